@@ -1,0 +1,19 @@
+"""Each module here is a suite of `python -m bench`: a docstring and `main(run: Run) -> None`.
+
+A suite times things through `run.measure`, and reports through `run.table` and `run.target`.
+Modules whose names start with an underscore are helpers.
+"""
+
+import importlib
+import pkgutil
+
+from bench.harness import Run
+
+
+def names() -> list[str]:
+    return sorted(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
+
+
+def run_suite(run: Run, name: str) -> None:
+    """Import the suite inside its own section, so that a broken one fails alone."""
+    run.suite(name, lambda run: importlib.import_module(f"{__name__}.{name}").main(run))
