@@ -1,6 +1,6 @@
 """The graphs that the benchmarks run on, made once from a seed and kept outside the checkout.
 
-Peers import this module from their own environments, so reading a workload needs only NumPy.
+Peers import this module from their own environments, so reading a workload needs no Numba.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 FANOUTS = (10, 10, 10)
@@ -61,6 +62,10 @@ class Workload:
     def array(self, array: str, *, mapped: bool = False) -> NDArray[Any]:
         loaded: NDArray[Any] = np.load(self.path(array), mmap_mode="r" if mapped else None)
         return loaded
+
+    def tensor(self, array: str) -> torch.Tensor:
+        """The array in RAM. NumPy asks for huge pages, so every contender gets them."""
+        return torch.from_numpy(self.array(array))
 
 
 def data_folder() -> Path:

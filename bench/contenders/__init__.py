@@ -1,0 +1,5 @@
+"""The same pipeline in each library. A module runs in its own library's environment.
+
+Each has `measure(workload, scale, fetch, seconds)`, which times its settings on a workload, with
+or without fetching features, and returns `timing.time_settings` of them.
+"""
