@@ -1,0 +1,29 @@
+"""This process's host memory, as Linux counts it."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import psutil
+
+from featstore.monitor.meter import Reading
+
+_SIZE = re.compile(rb"\nVm(RSS|HWM):\s+(\d+) kB")
+
+
+def read_resident() -> dict[str, Reading]:
+    # psutil has no peak on Linux, and getrusage's starts at the parent process's.
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        sizes = {name: int(size) * 1024 for name, size in _SIZE.findall(status.read(1 << 16))}
+    return {"host": Reading(sizes[b"RSS"], sizes.get(b"HWM"))}
+
+
+def read_proportional() -> dict[str, Reading]:
+    """Resident memory with each shared page split among its users. It walks the page tables."""
+    return {"proportional": Reading(psutil.Process().memory_full_info().pss)}
+
+
+def reset_peak() -> None:
+    if read_resident()["host"].peak_bytes is not None:  # Sandboxes such as gVisor keep none.
+        Path("/proc/self/clear_refs").write_text("5")

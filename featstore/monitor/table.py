@@ -1,0 +1,135 @@
+"""Workers' statistics as text, for `report()` and the terminal."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from featstore.monitor.meter import GB, KINDS
+from featstore.monitor.ranks import summarize
+from featstore.monitor.records import TIERS, Traffic, WorkerStats
+
+_UNKNOWN = "-"
+
+
+def format_report(workers: Sequence[WorkerStats], *, recent: bool = False) -> str:
+    """Rates cover each worker's whole run, or with `recent` its last few seconds."""
+    traffic = [worker.recent if recent else worker.total for worker in workers]
+    sections = [
+        _columns([_worker_row(*pair) for pair in zip(workers, traffic, strict=True)]),
+        _columns(_gpu_rows(workers)),
+        _columns(_memory_rows(workers)),
+        [*_host_lines(workers), *_stuck_lines(workers)],
+    ]
+    return "\n\n".join("\n".join(map(_printable, lines)) for lines in sections if lines)
+
+
+def _worker_row(worker: WorkerStats, traffic: Traffic) -> dict[str, str]:
+    rows = sum(traffic.rows_served.values())
+    hits = (_ratio(traffic.rows_served.get(tier, 0), rows, 100) for tier in TIERS)
+    return {
+        "<rank": str(worker.rank),
+        "<host": worker.host,
+        "pid": str(worker.pid),
+        "<status": worker.status,
+        "steps": str(worker.steps),
+        "CPU %": _ratio(worker.cpu_percent, 1),
+        "host GB": _gb(worker.memory["host"].current_bytes),
+        "peak GB": _gb(worker.memory["host"].peak_bytes),
+        "hit % gpu/cpu/disk": "/".join(hits) if rows else _UNKNOWN,
+        "disk MB/s": _ratio(traffic.disk_read_bytes, traffic.seconds, 1e-6),
+        "<waits for data": _waits(traffic),
+    }
+
+
+def _waits(traffic: Traffic) -> str:
+    if not (traffic.batches and traffic.seconds):
+        return _UNKNOWN
+    shares = {stage: wait / traffic.seconds for stage, wait in traffic.wait_seconds.items()}
+    stages = ", ".join(f"{stage} {share:.0%}" for stage, share in shares.items() if share >= 0.005)
+    return f"{sum(shares.values()):.0%}" + (f" ({stages})" if stages else "")
+
+
+def _gpu_rows(workers: Sequence[WorkerStats]) -> list[dict[str, str]]:
+    return [
+        {
+            "<rank": str(worker.rank),
+            "<GPU": gpu.name or _UNKNOWN,
+            "<UUID": gpu.uuid,
+            "busy %": _ratio(gpu.utilization_percent, 1),
+            "this rank GB": _gb(gpu.process_memory_bytes),
+            "used GB": _gb(gpu.memory_used_bytes),
+            "total GB": _gb(gpu.memory_total_bytes),
+            "alloc retries": _ratio(worker.alloc_retries, 1),
+        }
+        for worker in workers
+        for gpu in worker.gpus
+    ]
+
+
+def _memory_rows(workers: Sequence[WorkerStats]) -> list[dict[str, str]]:
+    rows = []
+    for kind, label in KINDS.items():
+        gauges = {worker.rank: worker.memory[kind] for worker in workers if kind in worker.memory}
+        lifetime_peak = max((gauge.lifetime_peak_bytes for gauge in gauges.values()), default=0)
+        if not lifetime_peak:
+            continue
+        now = summarize({rank: gauge.current_bytes for rank, gauge in gauges.items()})
+        peak = summarize({rank: gauge.peak_bytes for rank, gauge in gauges.items()})
+        rows.append(
+            {
+                "<memory, GB": label,
+                **{f"now {name}": _gb(now[name]) for name in ("avg", "max", "sum")},
+                **{f"peak {name}": _gb(peak[name]) for name in ("min", "avg", "max")},
+                "on rank": str(peak["max_rank"]),
+                "lifetime max": _gb(lifetime_peak),
+            }
+        )
+    return rows
+
+
+def _host_lines(workers: Sequence[WorkerStats]) -> list[str]:
+    used: dict[str, int] = defaultdict(int)
+    for worker in workers:
+        if worker.status not in ("lost", "exited"):
+            used[worker.host] += worker.memory["proportional"].current_bytes
+    capacity = {worker.host: worker.host_capacity_bytes for worker in workers}
+    return [
+        f"{host}: its ranks hold {_gb(size)} of {_gb(capacity[host])} GB, shared pages counted once"
+        for host, size in used.items()
+    ]
+
+
+def _stuck_lines(workers: Sequence[WorkerStats]) -> list[str]:
+    return [
+        f"rank {worker.rank} is {worker.status}: no progress for {worker.idle_seconds:.0f} s"
+        + (f", at {worker.location}" if worker.location else "")
+        for worker in workers
+        if worker.status not in ("running", "exited")
+    ]
+
+
+def _columns(rows: list[dict[str, str]]) -> list[str]:
+    """Aligned lines under their headings. A heading that starts with "<" aligns left."""
+    if not rows:
+        return []
+    columns = []
+    for heading in rows[0]:
+        cells = [heading.removeprefix("<"), *(row[heading] for row in rows)]
+        pad = str.ljust if heading.startswith("<") else str.rjust
+        width = max(map(len, cells))
+        columns.append([pad(cell, width) for cell in cells])
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def _gb(size: float | None) -> str:
+    return _UNKNOWN if size is None else f"{size / GB:.3f}"
+
+
+def _ratio(part: float | None, whole: float, scale: float = 1) -> str:
+    return _UNKNOWN if part is None or not whole else f"{scale * part / whole:.0f}"
+
+
+def _printable(line: str) -> str:
+    """Names come from users, and a terminal would obey the control characters in one."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
