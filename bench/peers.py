@@ -21,6 +21,7 @@ TUNED_MALLOC = {
     "MALLOC_TRIM_THRESHOLD_": str(16 << 30),
     "THP_MEM_ALLOC_ENABLE": "1",
 }
+_QUOTED = {"torch", "dgl", "torch_geometric", "pyg_lib"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Timing:
             "s/epoch": self.epoch_seconds,
             "rows/batch": round(self.rows_per_batch),
             "batches timed": self.batches_timed,
+            "versions": ", ".join(f"{k} {v}" for k, v in self.versions.items() if k in _QUOTED),
         }
 
 

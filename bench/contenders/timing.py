@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -12,6 +11,10 @@ from bench import machine
 from bench.workloads import Workload
 
 WARMUP_BATCHES = 6
+
+# Kept until the process ends: torch takes 5 s a worker to stop a loader that the garbage
+# collector finds. A finished loader fills its queue during the next one's warm-up, then sleeps.
+_streams: list[Iterator[int]] = []
 
 
 def passes(loader: Iterable[Any]) -> Iterator[Any]:
@@ -29,8 +32,8 @@ def time_settings(
     """Time each setting's loader for about `seconds`, once it has started and warmed up."""
     timings = {}
     for name, make_loader in settings.items():
-        timings[name] = _steady_rate(map(count_rows, passes(make_loader())), workload, seconds)
-        gc.collect()  # Stops this loader's workers before the next one is timed.
+        _streams.append(map(count_rows, passes(make_loader())))
+        timings[name] = _steady_rate(_streams[-1], workload, seconds)
     return {"settings": timings, "versions": machine.versions()}
 
 
