@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import statistics
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -50,6 +52,7 @@ class Meter:
         self.metrics: dict[str, float] = {}
         self._read = read
         self._time_share = time_share
+        self._costs: deque[float] = deque(maxlen=3)
         self._lock = threading.Lock()
         self.refresh()
         self._due = 0.0  # Much is loaded between making a monitor and the first step.
@@ -73,4 +76,6 @@ class Meter:
                 values = current / GB, peak / GB, lifetime_peak / GB
                 metrics.update(zip(METRIC_KEYS[kind], values, strict=True))
             self.gauges, self.metrics = gauges, metrics
-            self._due = time.monotonic() + (time.thread_time() - start) / self._time_share
+            # The median, or one read that met a garbage collection would put off the next for long.
+            self._costs.append(time.thread_time() - start)
+            self._due = time.monotonic() + statistics.median_low(self._costs) / self._time_share

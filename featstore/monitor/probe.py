@@ -48,7 +48,8 @@ class Probe:
             Meter(self._allocator.read, time_share=0.001),
             Meter(self._ledger.read, time_share=0.001),
         )
-        self._meters = (*self._quick_meters, Meter(host.read_proportional, time_share=0.001))
+        self._proportional = Meter(host.read_proportional, time_share=0.001)
+        self._meters = (*self._quick_meters, self._proportional)
 
         self._lock = threading.Lock()
         self._start = self._checkpoint()
@@ -78,8 +79,8 @@ class Probe:
         return metrics
 
     def worker(self) -> WorkerStats:
-        for meter in self._meters:
-            meter.refresh_if_due()
+        self.refresh(proportional=False)
+        self._proportional.refresh_if_due()
         with self._lock:
             now = self._checkpoint()
             earlier = self._start_of_recent(now)

@@ -1,0 +1,153 @@
+import dataclasses
+import json
+import os
+import time
+
+import pytest
+import torch
+
+from featstore.monitor import MemoryMonitor, WorkerStats, host
+from featstore.monitor.meter import Meter, Reading
+from featstore.stats import TierStats
+from tests.monitor.doubles import FakeFeature, FakeLoader
+
+
+def spike(gigabytes):
+    torch.ones(int(gigabytes * 1e9), dtype=torch.uint8)
+
+
+def test_peak_catches_a_spike_between_two_steps_and_survives_a_reset_as_lifetime_peak():
+    monitor = MemoryMonitor(1)
+    monitor.reset_peaks()
+    before = monitor.step()["memory/current_host_mem"]
+    spike(0.2)
+    after = monitor.step()
+    assert after["memory/current_host_mem"] == pytest.approx(before, abs=0.03)
+    assert after["memory/peak_host_mem"] == pytest.approx(before + 0.2, abs=0.03)
+
+    monitor.reset_peaks()
+    reset = monitor.step()
+    assert reset["memory/peak_host_mem"] == pytest.approx(before, abs=0.03)
+    assert reset["memory/lifetime_peak_host_mem"] >= after["memory/peak_host_mem"]
+
+
+def test_a_reset_keeps_a_spike_that_no_step_saw():
+    host.reset_peak()
+    monitor = MemoryMonitor()
+    spike(0.2)
+    monitor.reset_peaks()
+    metrics = monitor.step()
+    assert metrics["memory/lifetime_peak_host_mem"] > metrics["memory/peak_host_mem"] + 0.15
+
+
+def test_monitoring_leaves_the_kernels_peak_and_cuda_alone():
+    spike(0.2)
+    peak, initialized = host.read_resident()["host"].peak_bytes, torch.cuda.is_initialized()
+    monitor = MemoryMonitor(1)
+    monitor.step()
+    monitor.report()
+    assert host.read_resident()["host"].peak_bytes >= peak
+    assert torch.cuda.is_initialized() == initialized
+
+
+def test_aggregates_appear_on_the_interval_without_a_process_group():
+    monitor = MemoryMonitor(dist_aggregate_batch_interval=3)
+    steps = [monitor.step() for _ in range(6)]
+    assert ["memory/peak_host_mem_max" in step for step in steps] == [False, False, True] * 2
+    for suffix in ("avg", "min", "max", "sum"):
+        assert steps[2][f"memory/peak_host_mem_{suffix}"] == steps[2]["memory/peak_host_mem"]
+    assert steps[2]["memory/peak_host_mem_max_rank"] == 0
+    assert {type(value) for value in steps[2].values()} <= {int, float}
+
+
+def test_the_returned_dict_is_the_callers():
+    monitor = MemoryMonitor()
+    monitor.step().clear()
+    assert monitor.step()["memory/current_host_mem"] > 0
+
+
+def test_tiers_count_while_a_feature_lives_and_their_peaks_remain():
+    monitor = MemoryMonitor()
+    features = [
+        FakeFeature(gpu=TierStats(memory_bytes=10**9), pinned_bytes=3 * 10**8, output_bytes=10**8),
+        FakeFeature(gpu=TierStats(memory_bytes=10**9), cpu=TierStats(memory_bytes=5 * 10**8)),
+        FakeLoader(scratch_bytes=10**8),
+    ]
+    metrics = monitor.step()
+    expected = {"gpu_tier": 2.0, "cpu_tier": 0.5, "disk_tier": 0.0, "buffer": 0.2}
+    assert {kind: metrics[f"memory/current_{kind}_mem"] for kind in expected} == expected
+    assert metrics["memory/current_pinned_mem"] >= 0.3
+
+    features.clear()
+    metrics = monitor.aggregate()
+    assert (metrics["memory/current_gpu_tier_mem"], metrics["memory/peak_gpu_tier_mem"]) == (0, 2)
+    monitor.reset_peaks()
+    metrics = monitor.aggregate()
+    assert metrics["memory/peak_gpu_tier_mem"] == 0
+    assert metrics["memory/lifetime_peak_gpu_tier_mem"] == 2
+
+
+def test_totals_start_with_the_monitor_and_outlive_features_and_loaders():
+    old = FakeFeature("old", cpu=TierStats(hits=1000))
+    monitor = MemoryMonitor()
+    old.fields["cpu"] = TierStats(hits=1007)
+    for _ in range(50):  # Enough for ids to be reused.
+        epoch = [
+            FakeFeature(disk=TierStats(hits=2), disk_bytes_read=512),
+            FakeLoader(batches=3, wait_seconds={"fetch": 0.5}),
+        ]
+        monitor.aggregate()
+        epoch.clear()
+    [worker] = monitor.workers()
+    assert worker.total.rows_served == {"gpu": 0, "cpu": 7, "disk": 100}
+    assert (worker.total.batches, worker.total.disk_read_bytes) == (150, 50 * 512)
+    assert worker.total.wait_seconds == {"fetch": 25.0}
+    assert [feature.name for feature in worker.features] == ["old"]
+
+
+def test_a_worker_record_is_plain_json_with_none_for_the_unknown():
+    feature = FakeFeature(cpu=TierStats(hits=1))
+    [worker] = MemoryMonitor().workers()
+    assert (worker.rank, worker.pid, worker.status) == (0, os.getpid(), "running")
+    assert (worker.features[0].name, worker.collectives) == (feature.name, None)
+    assert WorkerStats.from_json(json.loads(json.dumps(dataclasses.asdict(worker)))) == worker
+
+
+def test_a_costly_source_is_read_no_more_than_its_share_allows(monkeypatch):
+    now, reads = [0.0], []
+
+    def read():
+        reads.append(now[0])
+        now[0] += 0.1 if len(reads) == 5 else 0.001  # One slow read must not silence the meter.
+        return {"host": Reading(1)}
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(time, "thread_time", lambda: now[0])
+    meter = Meter(read, time_share=0.001)
+    while now[0] < 10:
+        now[0] += 0.004
+        meter.refresh_if_due()
+    assert len(reads) == 1 + 10
+
+
+def test_without_a_kernel_peak_the_largest_reading_stands_in():
+    sizes = iter([1, 9, 4])
+    meter = Meter(lambda: {"host": Reading(next(sizes))}, time_share=1)
+    meter.refresh()
+    meter.refresh()
+    assert dataclasses.astuple(meter.gauges["host"]) == (4, 9, 9)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: MemoryMonitor(0), ValueError, "dist_aggregate_batch_interval"),
+        (lambda: MemoryMonitor(2.5), TypeError, "integer"),
+        (lambda: MemoryMonitor(group=-100), TypeError, "process group that this rank is in"),
+        (lambda: MemoryMonitor().serve(70000), ValueError, "port"),
+        (lambda: MemoryMonitor().serve(stall_seconds=0), ValueError, "stall_seconds"),
+    ],
+)
+def test_bad_arguments_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
