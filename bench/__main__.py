@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--peer-seconds",
         type=float,
         default=Run.peer_seconds,
-        help="time each setting of a peer for an epoch or this long (default: %(default)s)",
+        help="how long to time each setting of a loader (default: %(default)s)",
     )
     parser.add_argument("--out", type=Path, default=report.default_path("cpu"), help="a JSON file")
     args = parser.parse_args(argv)

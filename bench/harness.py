@@ -30,8 +30,8 @@ class Run:
     """What a suite is handed. `scale` is 1 for the real sizes, and smaller for a quick trial."""
 
     scale: float = 1.0
-    peer_seconds: float = 3.0
-    """How long to time each setting of a peer, if its epoch takes longer."""
+    peer_seconds: float = 2.0
+    """How long to time each setting of a loader, after its warm-up."""
     deadline: float = math.inf
     """The `time.monotonic()` at which child processes are stopped."""
     sections: dict[str, Section] = field(default_factory=dict)

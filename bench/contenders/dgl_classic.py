@@ -14,19 +14,27 @@ from bench.contenders.timing import time_settings
 
 def measure(workload: str, scale: float, fetch: bool, seconds: float) -> dict[str, Any]:
     data = workloads.load(workload, scale)
-    csc = data.tensor("indptr"), data.tensor("indices").long(), torch.empty(0, dtype=torch.int64)
-    graph = dgl.graph(("csc", csc), num_nodes=len(csc[0]) - 1).formats("csc")
-    graph.ndata["label"] = data.tensor("labels")
+    indptr, indices = data.tensor("indptr"), data.tensor("indices")
+    node_data = {"label": data.tensor("labels")}
     if fetch:
-        graph.ndata["feat"] = data.tensor("features")
-    sampler = dgl.dataloading.NeighborSampler(
-        workloads.FANOUTS, prefetch_node_feats=["feat"] if fetch else [], prefetch_labels=["label"]
-    )
+        node_data["feat"] = data.tensor("features")
 
-    def loader(workers: int) -> Any:
+    def loader(workers: int, fused: bool) -> Any:
+        # 32-bit ids are faster, but with them DGL 2.3's fused sampler returns a sixteenth of the
+        # nodes that it should.
+        ids = torch.int64 if fused else torch.int32
+        csc = indptr.to(ids), indices.to(ids), torch.empty(0, dtype=ids)
+        graph = dgl.graph(("csc", csc), num_nodes=len(indptr) - 1).formats("csc")
+        graph.ndata.update(node_data)
+        sampler = dgl.dataloading.NeighborSampler(
+            workloads.FANOUTS,
+            prefetch_node_feats=["feat"] if fetch else [],
+            prefetch_labels=["label"],
+            fused=fused,
+        )
         return dgl.dataloading.DataLoader(
             graph,
-            data.tensor("train_ids"),
+            data.tensor("train_ids").to(ids),
             sampler,
             batch_size=data.batch_size,
             shuffle=True,
@@ -38,5 +46,6 @@ def measure(workload: str, scale: float, fetch: bool, seconds: float) -> dict[st
         input_nodes, _, blocks = batch
         return len(blocks[0].srcdata["feat"] if fetch else input_nodes)
 
-    settings = {f"{n} workers": partial(loader, n) for n in (0, machine.cores())}
+    settings = {"0 workers, fused": partial(loader, 0, True)}  # Workers never fuse.
+    settings |= {f"{n} workers": partial(loader, n, False) for n in (0, machine.cores())}
     return time_settings(settings, count_rows, data, seconds)
