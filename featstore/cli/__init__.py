@@ -1,0 +1,34 @@
+"""The `featstore` command."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from featstore.cli import convert, info
+
+_COMMANDS = {"convert": convert, "info": info}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="featstore")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(argv)
+    try:
+        _COMMANDS[args.command].run(args)
+    except (ValueError, OSError) as error:
+        print(f"featstore {args.command}: {_one_line(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(str(error).splitlines())

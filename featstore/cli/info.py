@@ -1,0 +1,9 @@
+"""x"""
+
+
+def configure(p):
+    pass
+
+
+def describe(p):
+    return (p / "metadata.yaml").read_text()

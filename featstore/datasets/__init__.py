@@ -1,0 +1,6 @@
+"""Reading the datasets that people have, and converting them."""
+
+from featstore.datasets.dataset import Dataset, Task, open_dataset
+from featstore.datasets.tables import DatasetError
+
+__all__ = ["Dataset", "DatasetError", "Task", "open_dataset"]

@@ -1,0 +1,173 @@
+"""Binary arrays: .npy files, the members of .npz archives, and files with no header.
+
+They are read and written, never mapped, so that they add nothing to the resident memory.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from featstore.datasets.tables import Array, DatasetError, Table, ahead, spans
+
+_HEADER_BYTES = 4096
+
+
+class ArrayFile(Table):
+    """`raw=(dtype, row_shape)` describes a file that has no header."""
+
+    def __init__(
+        self,
+        path: Path,
+        member: str | None = None,
+        raw: tuple[DTypeLike, tuple[int, ...]] | None = None,
+    ) -> None:
+        self.files, self.path, self.member, self.is_raw = (path,), path, member, raw is not None
+        self.shape: tuple[int, ...]
+        self.dtype: np.dtype[Any]
+        with self._open() as (file, size):
+            if raw is None:
+                self.shape, self._by_column, self.dtype = self._read_header(file)
+            else:
+                self.dtype, self._by_column = np.dtype(raw[0]), False
+                row_bytes = self.dtype.itemsize * math.prod(raw[1])
+                self.shape = (size // row_bytes, *raw[1])
+                if size % row_bytes:
+                    raise DatasetError(f"{self}: {size:,} bytes are not rows of {row_bytes} bytes")
+            self.offset = file.tell()
+        needed = self.offset + math.prod(self.shape) * self.dtype.itemsize
+        if size < needed:
+            raise DatasetError(f"{self}: cut short, at {size:,} of {needed:,} bytes")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether rows can be used straight from the file."""
+        return self.member is None and not self._by_column and self.dtype.isnative
+
+    def transposed(self) -> ArrayFile:
+        flipped = ArrayFile(self.path, self.member)
+        flipped.shape, flipped._by_column = self.shape[::-1], not self._by_column
+        return flipped
+
+    def chunks(self) -> Iterator[Array]:
+        return self._read(spans(self.shape[0], math.prod(self.shape[1:]) * self.dtype.itemsize))
+
+    def rows(self, start: int, stop: int) -> Array:
+        (chunk,) = self._read([(min(start, self.shape[0]), min(stop, self.shape[0]))])
+        return chunk
+
+    def _read(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Array]:
+        rows, row_shape = self.shape[0], self.shape[1:]
+        width = math.prod(row_shape)
+        with ExitStack() as stack:
+            # Seeking back in an archive starts it again, so there each column has its own stream.
+            streams = max(width, 1) if self._by_column and self.member else 1
+            files = [stack.enter_context(self._open())[0] for _ in range(streams)]
+            for start, stop in ranges:
+                if self._by_column:
+                    chunk = np.empty((stop - start, width), self.dtype)
+                    for column in range(width):
+                        file = files[column % streams]
+                        chunk[:, column] = self._values(file, column * rows + start, stop - start)
+                else:
+                    chunk = self._values(files[0], start * width, (stop - start) * width)
+                shape = (stop - start, *row_shape)
+                chunk = chunk.reshape(shape, order="F" if self._by_column else "C")
+                yield chunk.astype(self.dtype.newbyteorder("="), order="C", copy=False)
+
+    def _values(self, file: io.BufferedIOBase, first: int, count: int) -> Array:
+        values = np.empty(count, self.dtype)
+        file.seek(self.offset + first * self.dtype.itemsize)
+        if file.readinto(values.view(np.uint8).data) != values.nbytes:
+            raise DatasetError(f"{self}: cut short while it was being read")
+        return values
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[Any, int]]:
+        if self.member is None:
+            with self.path.open("rb") as file:
+                yield file, self.path.stat().st_size
+            return
+        with _archive(self.path) as archive:
+            if (name := f"{self.member}.npy") not in archive.namelist():
+                raise DatasetError(f"{self.path}: holds no array named {self.member!r}")
+            with archive.open(name) as member:
+                yield member, archive.getinfo(name).file_size
+
+    def _read_header(self, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+        npy = np.lib.format
+        try:
+            old = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, by_column, dtype = read(file)
+        except ValueError:
+            raise DatasetError(f"{self}: not a .npy file, or its header is damaged") from None
+        if dtype.hasobject:
+            raise DatasetError(f"{self}: holds Python objects, which are never unpickled")
+        return shape or (1,), by_column and len(shape) > 1, dtype
+
+    def __str__(self) -> str:
+        return str(self.path) if self.member is None else f"{self.path}:{self.member}"
+
+
+def members(path: Path) -> list[str]:
+    with _archive(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise DatasetError(f"{path}: not a whole .npz file ({error})") from None
+
+
+def write_npy(path: Path, chunks: Iterable[Array], *, transpose: bool = False) -> int:
+    """Writes a sector-aligned .npy and returns its number of rows."""
+    with NpyWriter(path, transpose=transpose) as writer:
+        for chunk in ahead(chunks):
+            writer.append(chunk)
+    return writer.rows
+
+
+class NpyWriter:
+    """Writes rows as they come, and the header once their number is known.
+
+    With `transpose` the header calls the same bytes the transpose, in Fortran order.
+    """
+
+    def __init__(self, path: Path, *, transpose: bool = False) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.rows, self._transpose = 0, transpose
+        self._file = path.open("wb")
+        self._file.seek(_HEADER_BYTES)
+
+    def append(self, chunk: Array) -> None:
+        self._dtype, self._row_shape = chunk.dtype, chunk.shape[1:]
+        self._file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+        self.rows += len(chunk)
+
+    def __enter__(self) -> NpyWriter:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        with self._file as file:
+            if error is None:
+                shape = (self.rows, *self._row_shape)[:: -1 if self._transpose else 1]
+                fields = {"descr": self._dtype.str, "fortran_order": self._transpose}
+                length = _HEADER_BYTES - 10
+                file.seek(0)
+                file.write(np.lib.format.magic(1, 0) + struct.pack("<H", length))
+                file.write(repr({**fields, "shape": shape}).ljust(length - 1).encode() + b"\n")

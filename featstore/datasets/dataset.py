@@ -1,0 +1,149 @@
+"""`open_dataset`: a graph, a feature store and tasks, out of a folder as it is."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import featstore as fs
+from featstore.datasets import graphs
+from featstore.datasets.arrays import ArrayFile, write_npy
+from featstore.datasets.derived import DerivedCache
+from featstore.datasets.formats import read_layout
+from featstore.datasets.layout import (
+    SET_NAMES,
+    FeatureLayout,
+    Items,
+    Layout,
+    TaskLayout,
+    TypeName,
+    check_lengths,
+    label,
+)
+from featstore.datasets.limit import MemoryLimit
+from featstore.datasets.tables import Array, Table, progress
+
+
+@dataclass(frozen=True)
+class Task:
+    """A set that the dataset lacks is None."""
+
+    metadata: dict[str, Any]
+    train_set: fs.ItemSet | fs.HeteroItemSet | None
+    validation_set: fs.ItemSet | fs.HeteroItemSet | None
+    test_set: fs.ItemSet | fs.HeteroItemSet | None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    dataset_name: str
+    graph: fs.Graph
+    feature: fs.FeatureStore
+    tasks: list[Task]
+    all_nodes_set: fs.ItemSet | fs.HeteroItemSet
+
+
+def open_dataset(
+    path: str | os.PathLike[str],
+    cpu_cache: int | str = "auto",
+    gpu_cache: int | str = "auto",
+    device: torch.device | str | None = None,
+    undirected: bool | None = None,
+    *,
+    edge_ids: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Dataset:
+    """Opens a GraphBolt OnDiskDataset, or a download of OGB or IGB. Nothing is written to it.
+
+    Args:
+        path: The dataset's folder.
+        cpu_cache, gpu_cache, device: Those of the `FeatureStore`.
+        undirected: True gives every edge a reverse, unless it has one. False keeps the edges as
+            listed. None mirrors only the OGB datasets that list each undirected edge once.
+        edge_ids: Number sampled edges by their row in the source even if they have no features.
+        cache_dir: Where to keep what is derived, such as the graph. The default is
+            `$FEATSTORE_CACHE_DIR`, or else `~/.cache/featstore/datasets`.
+    """
+    folder = Path(path).expanduser().absolute()
+    layout = read_layout(folder)
+    if undirected:
+        layout = graphs.with_reverse_relations(layout)
+    opener = _Opener(layout, DerivedCache(folder, cache_dir))
+    graph = opener.graph(undirected, edge_ids)
+    # Where the graph and the store have a feature of one name, the store's comes later and wins.
+    features = {(f.domain, f.type, f.name): opener.feature(f) for f in layout.features}
+    store = fs.FeatureStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
+    tasks = [opener.task(index, task) for index, task in enumerate(layout.tasks)]
+    all_nodes = {name: fs.ItemSet(count, names="seeds") for name, count in layout.num_nodes.items()}
+    return Dataset(layout.name, graph, store, tasks, _by_type(all_nodes))
+
+
+class _Opener:
+    def __init__(self, layout: Layout, cache: DerivedCache) -> None:
+        self._layout, self._cache = layout, cache
+        self._edge_counts: dict[TypeName, int] = {}
+
+    def graph(self, undirected: bool | None, keep_ids: bool) -> fs.Graph:
+        layout, files = self._layout, {}
+        for edge_type in layout.edges:
+            recipe = graphs.csc_recipe(layout, edge_type, undirected, keep_ids, MemoryLimit())
+            entry = self._cache.get(*recipe)
+            self._edge_counts[edge_type] = graphs.source_edge_count(entry)
+            paths = (entry / f"{name}.npy" for name in ("indptr", "indices", "edge_ids"))
+            files[edge_type] = [path for path in paths if path.exists()]
+        arrays = {name: tuple(np.load(path) for path in paths) for name, paths in files.items()}
+        if None in arrays:
+            return fs.Graph.from_csc(*arrays[None])
+        return fs.Graph.from_csc(arrays, num_nodes=layout.num_nodes)
+
+    def feature(self, feature: FeatureLayout) -> fs.Feature:
+        array = feature.table
+        needs_a_column = isinstance(array, ArrayFile) and len(array.shape) == 1
+        if not (isinstance(array, ArrayFile) and array.is_plain) or (
+            needs_a_column and not feature.in_graph
+        ):
+            array = self._saved(label(feature.label, feature.in_graph or None), feature.rows())
+        self._layout.check_rows(feature, array.shape[0], self._edge_counts)
+        source = (
+            fs.RawFile(array.path, array.dtype, array.shape[1:]) if array.is_raw else array.path
+        )
+        return fs.Feature(source, metadata=feature.metadata)
+
+    def task(self, index: int, task: TaskLayout) -> Task:
+        sets, labels = {}, []
+        for set_name, by_type in task.sets.items():
+            item_sets = {}
+            for type_name, items in by_type.items():
+                arrays = self._items(label("task", index, set_name, type_name), items, type_name)
+                names = tuple(name for name, _ in items)
+                labels += [a for name, a in zip(names, arrays, strict=True) if name == "labels"]
+                tensors = tuple(map(torch.from_numpy, arrays))
+                item_sets[type_name] = fs.ItemSet(tensors, names=names if all(names) else None)
+            sets[set_name] = _by_type(item_sets)
+        return Task(task.settled_metadata(labels), *(sets.get(name) for name in SET_NAMES))
+
+    def _items(self, what: str, items: Items, type_name: TypeName) -> list[Array]:
+        stored: Items = [
+            (name, table if isinstance(table, ArrayFile) else self._saved(f"{what}-{i}", table))
+            for i, (name, table) in enumerate(items)
+        ]
+        arrays = [table.read() for _, table in self._layout.checked(stored, type_name)]
+        check_lengths(items, list(map(len, arrays)))
+        return arrays
+
+    def _saved(self, what: str, table: Table) -> ArrayFile:
+        def build(folder: Path, scratch: Path) -> None:
+            write_npy(
+                folder / "rows.npy", progress(table.chunks(), f"reading {table.files[0].name}")
+            )
+
+        return ArrayFile(self._cache.get(what, table.files, build) / "rows.npy")
+
+
+def _by_type(sets: dict[TypeName, fs.ItemSet]) -> fs.ItemSet | fs.HeteroItemSet:
+    return sets[None] if None in sets else fs.HeteroItemSet(sets)

@@ -1,0 +1,62 @@
+"""The cache of what has to be computed from a dataset's files: built once, shared by all ranks."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from featstore.datasets.atomic import drafting
+from featstore.datasets.tables import DatasetError
+
+FORMAT_VERSION = 1
+"""Part of every entry's name. Raise it whenever the same files would give a different entry."""
+BUNDLED = "derived"
+"""The folder of entries that `featstore convert` leaves inside its output."""
+
+
+def entry_name(dataset: Path, what: str, files: Iterable[Path]) -> str:
+    """Changes when a file's size or time does, but not when the dataset is moved."""
+    stamps = [(os.path.relpath(f, dataset), (s := f.stat()).st_size, s.st_mtime_ns) for f in files]
+    return f"{what}.v{FORMAT_VERSION}.{_digest(stamps)}"
+
+
+class DerivedCache:
+    def __init__(self, dataset: Path, root: str | os.PathLike[str] | None = None) -> None:
+        if not (root := root or os.environ.get("FEATSTORE_CACHE_DIR")):
+            home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+            root = Path(home, "featstore", "datasets")
+        self._dataset = dataset
+        real = dataset.resolve()
+        self.folder = Path(root).expanduser().absolute() / f"{real.name}-{_digest(str(real))}"
+
+    def get(self, what: str, files: Iterable[Path], build: Callable[[Path, Path], object]) -> Path:
+        """The entry's folder, which `build(folder, scratch)` fills unless it is up to date."""
+        files = list(files)
+        name = entry_name(self._dataset, what, files)
+        entry = self.folder / name
+        for ready in (self._dataset / BUNDLED / name, entry):
+            if ready.is_dir():
+                return ready
+        try:
+            with drafting(entry) as draft:
+                if not entry.is_dir():  # Otherwise another rank built it while this one waited.
+                    for stale in self.folder.glob(f"{what}.v{FORMAT_VERSION}.*"):
+                        shutil.rmtree(stale, ignore_errors=True)
+                    build(draft.folder, draft.scratch)
+                    if entry_name(self._dataset, what, files) != name:
+                        raise DatasetError(f"{files[0]}: changed while it was being read")
+                    draft.publish()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                raise
+            advice = f"{error.strerror}; set FEATSTORE_CACHE_DIR to a folder with room"
+            raise OSError(error.errno, advice, str(self.folder)) from None
+        return entry
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,162 @@
+"""How a text table is written, judged from its first lines."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from featstore.datasets.sheets import MISSING, SAMPLE_ROWS, Column, is_number
+from featstore.datasets.tables import DatasetError
+
+SPACES = " "
+"""As a delimiter, any run of spaces and tabs."""
+_COMMENT = r"(?:#|%|//)"
+_CAUTIOUS_COMMENT = rf"{_COMMENT}(?:[ \t#%]|$)"
+"""For files that start their lines with names, which may be hashtags."""
+_HEADER_WORDS = {
+    *("source", "src", "from", "head", "target", "dst", "dest", "destination", "to", "tail"),
+    *("id", "node", "vertex", "name", "label", "labels", "class", "category"),
+}
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d+)(e[-+]?\d+)?", re.I)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    comment: str
+    """A pattern for the start of a comment."""
+    decimal_comma: bool
+    first_line: int
+    """The index of the first line of data."""
+    width: int
+    columns: list[Column]
+
+
+def sniff(path: Path, lines: list[str], header: bool | None) -> Dialect:
+    """`header` settles only what the lines leave open: whether a first line of text is data."""
+    if lines and lines[0].startswith("%%MatrixMarket"):
+        raise DatasetError(f"{path}, line 1: Matrix Market files are not read; save it as .npz")
+    dialect = _sniff(path, lines, _COMMENT, False)
+    if dialect.columns and dialect.columns[0].is_text:
+        return _sniff(path, lines, _CAUTIOUS_COMMENT, header)
+    return _sniff(path, lines, _COMMENT, header) if header is not False else dialect
+
+
+def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> Dialect:
+    is_blank = re.compile(rf'[\s,;|"]*$|\s*{comment}').match
+    numbers = [i for i, line in enumerate(lines) if not is_blank(line)][:SAMPLE_ROWS]
+    if not numbers:
+        return Dialect(",", comment, False, len(lines), 0, [])
+    texts = [re.sub(r"\s+# .*", "", lines[i]) for i in numbers]
+    delimiter = _delimiter(texts)
+    rows = [_split(text, delimiter) for text in texts]
+    decimal_comma = delimiter != "," and _has_decimal_commas(rows)
+    if decimal_comma:
+        rows = [
+            [v.replace(",", ".") if _DECIMAL_COMMA.fullmatch(v) else v for v in r] for r in rows
+        ]
+
+    # Titles and headers come first, so the later rows say what data looks like.
+    width = Counter(map(len, rows[len(rows) // 2 :])).most_common(1)[0][0]
+    later = [row for row in rows[len(rows) // 2 :] if len(row) == width]
+    numeric = [i for i, values in enumerate(zip(*later, strict=True)) if _is_numeric(values)]
+    start = _count_preamble(rows, width, numeric)
+    if not (numeric and start):
+        verdict = (_is_pandas_header if numeric else _is_text_header)(rows[start:])
+        if header is not None and (verdict is None or not numeric):
+            verdict = header
+        if verdict is None:
+            raise DatasetError(
+                f"{path}, line {numbers[start] + 1}: {texts[start][:40]!r} could be a header "
+                "or data; say which with --header or --no-header"
+            )
+        start += verdict
+
+    names = rows[start - 1] if start else _commented_names(lines[: numbers[0]], delimiter)
+    if len(names) != width or (width > 1 and sum(map(bool, names)) < width - 1):
+        names = []
+    body = [row for row in rows[start:] if len(row) == width]
+    samples = list(zip(*body, strict=True)) or [()] * width
+    columns = [Column(i, names[i] if names else None, sample) for i, sample in enumerate(samples)]
+    columns = [column for column in columns if column.name or any(column.sample)]
+    first_line = numbers[start] if start < len(rows) else len(lines)
+    return Dialect(delimiter, comment, decimal_comma, first_line, width, columns)
+
+
+def _delimiter(lines: list[str]) -> str:
+    lines = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in lines[len(lines) // 2 :]]
+    only_numbers = all(is_number(word) for line in lines for word in line.split())
+    for delimiter in "\t;,|":
+        if 2 * sum(delimiter in line for line in lines) > len(lines):
+            # Tabs and spaces mix in files of numbers, but an empty field between tabs is a field.
+            tidy = len({line.count("\t") for line in lines}) == 1 and " " not in "".join(lines)
+            return SPACES if only_numbers and not tidy else delimiter
+    return SPACES if 10 * sum(" " in line for line in lines) >= 9 * len(lines) else ","
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    if delimiter == SPACES:
+        line = " ".join(line.split())
+    fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [field.strip() for field in fields]
+
+
+def _has_decimal_commas(rows: list[list[str]]) -> bool:
+    """Three digits after every comma could as well be thousands, so those stay text."""
+    found = (_DECIMAL_COMMA.fullmatch(value) for row in rows for value in row if "," in value)
+    return any(match and len(match[1]) != 3 for match in found)
+
+
+def _is_numeric(values: tuple[str, ...]) -> bool:
+    return any(map(is_number, values)) and not Column(0, None, values).is_text
+
+
+def _count_preamble(rows: list[list[str]], width: int, numeric: list[int]) -> int:
+    """How many rows are a title or a header, as far as numbers can tell."""
+    for count, row in enumerate(rows):
+        if not numeric:
+            is_title = width > 1 and not any(row[1:]) and count < len(rows) - 1
+            if not (
+                is_title and any(_names_columns(later) for later in rows[count + 1 : count + 4])
+            ):
+                return count
+        elif len(row) != width:
+            if is_number(row[0]) or (0 not in numeric and any(map(is_number, row))):
+                return count
+        elif any(is_number(row[i]) for i in numeric) or all(row[i] in MISSING[1:] for i in numeric):
+            return count
+    return len(rows)
+
+
+def _is_pandas_header(rows: list[list[str]]) -> bool | None:
+    """pandas names columns 0, 1, 2..., after an empty name for its index. None if unclear."""
+    first, later = rows[0], [value for row in rows[1:20] for value in row]
+    counted = first[1:] if first[0] == "" else first
+    if not later or counted != [str(i) for i in range(len(counted))]:
+        return False
+    if first[0] == "" or all("." in value for value in later):
+        return True
+    return None if len(first) > 3 else False
+
+
+def _names_columns(row: list[str]) -> bool:
+    return any(Column(0, name, ()).words & _HEADER_WORDS for name in row)
+
+
+def _is_text_header(rows: list[list[str]]) -> bool | None:
+    # A value belongs to the data if it comes again, or one that differs from it only in digits.
+    shapes = {re.sub(r"\d+", "0", value) for row in rows[1:] for value in row}
+    if any(value and re.sub(r"\d+", "0", value) in shapes for value in rows[0]):
+        return False
+    return _names_columns(rows[0]) or None
+
+
+def _commented_names(lines: list[str], delimiter: str) -> list[str]:
+    """`numpy.savetxt` writes its header as a comment. With spaces, prose would pass for one."""
+    if not lines or delimiter == SPACES:
+        return []
+    names = _split(re.sub(rf"\s*{_COMMENT}+", "", lines[-1], count=1) or " ", delimiter)
+    return names if all(re.fullmatch(r"[^\W\d][\w.-]*", name) for name in names) else []

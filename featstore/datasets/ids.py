@@ -1,0 +1,182 @@
+"""From the ids in users' files, which may be names or sparse numbers, to rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featstore.datasets.limit import MemoryLimit
+from featstore.datasets.tables import Array
+from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch
+from featstore_kernels.random import random_bits
+
+_AHEAD = 16
+
+
+class IdMap:
+    """Numbers ids in the order in which they are added: a hash table over their bytes.
+
+    Arrow's own lookups build their table anew on every call, which would make a stream quadratic.
+    """
+
+    def __init__(self, kind: pa.DataType, limit: MemoryLimit) -> None:
+        self._is_text, self._limit = kind == pa.string(), limit
+        self.count = 0
+        # A slot is (key, row). A number is its own key; a name has its hash, and its bytes aside.
+        self._slots = np.full((1024, 2), -1, np.int64)
+        self._ends, self._bytes = np.zeros(1, np.int64), np.empty(0, np.uint8)
+
+    def rows(self, ids: pa.Array, *, add: bool = False) -> Array:
+        """The row of each id. One that is unknown gets the next row with `add`, and -1 without."""
+        ends, data = self._ends[:0], self._bytes[:0]
+        if self._is_text:
+            _, offsets, values = ids.buffers()
+            ends = np.frombuffer(offsets or bytes(4), np.int32)[ids.offset :][: len(ids) + 1]
+            ends, data = ends.astype(np.int64), np.frombuffer(values or b"", np.uint8).copy()
+        keys = _hashes(ends, data) if self._is_text else ids.to_numpy().copy()
+        if add:
+            self._make_room(len(ids), len(data))
+        rows = np.empty(len(ids), np.int64)
+        known = (self._slots, self._ends, self._bytes)
+        self.count = _find(keys, ends, data, *known, self.count, add, rows)
+        return rows
+
+    def originals(self) -> pa.Array:
+        """The id of each row."""
+        if self._is_text:
+            buffers = [None, pa.py_buffer(self._ends), pa.py_buffer(self._bytes)]
+            return pa.Array.from_buffers(pa.large_string(), self.count, buffers)
+        return pa.array(_keys_by_row(self._slots, self.count))
+
+    def sort(self) -> None:
+        """Renumbers the ids in their own order, so that the order of the edges does not matter."""
+        self._limit.check(24 * self.count + self._bytes.nbytes, f"sorting {self.count:,} ids")
+        originals = self.originals()
+        order = pc.sort_indices(originals).to_numpy()
+        if self._is_text:
+            _, ends, data = originals.take(order).buffers()
+            self._ends = np.frombuffer(ends, np.int64).copy()
+            self._bytes = np.frombuffer(data, np.uint8).copy()
+        renumbered = np.full(self.count + 1, -1)  # The last entry keeps empty slots empty.
+        renumbered[order] = np.arange(self.count)
+        for part in np.array_split(self._slots, 64):
+            part[:, 1] = renumbered[part[:, 1]]
+
+    def _make_room(self, ids: int, size: int) -> None:
+        count = self.count + ids
+        if 4 * count > 3 * len(self._slots):
+            length = 1 << (4 * count // 3).bit_length()
+            self._grow(self._slots.nbytes, 16 * length)
+            self._slots = _rehashed(self._slots, length)
+        if self._is_text:
+            self._bytes = self._at_least(self._bytes, self._ends[self.count] + size)
+            self._ends = self._at_least(self._ends, count + 1)
+
+    def _at_least(self, array: Array, length: int) -> Array:
+        if length <= len(array):
+            return array
+        grown = np.empty(length * 3 // 2, array.dtype)
+        self._grow(array.nbytes, grown.nbytes)
+        grown[: len(array)] = array
+        return grown
+
+    def _grow(self, old: int, new: int) -> None:
+        what = f"mapping more than {self.count:,} ids"
+        self._limit.check(new, what)
+        self._limit.reserve(new - old, what)
+
+
+def collect(columns: Iterable[pa.Array], kind: pa.DataType, limit: MemoryLimit) -> IdMap:
+    ids = IdMap(kind, limit)
+    for column in columns:
+        ids.rows(column, add=True)
+    ids.sort()
+    return ids
+
+
+@kernel
+def _hashes(ends: Array, data: Array) -> Array:
+    """FNV-1a."""
+    keys = np.empty(len(ends) - 1, np.int64)
+    for i in range(len(keys)):
+        key = np.uint64(0xCBF29CE484222325)
+        for byte in data[ends[i] : ends[i + 1]]:
+            key = (key ^ np.uint64(byte)) * np.uint64(0x100000001B3)
+        keys[i] = key
+    return keys
+
+
+@inlined
+def _home(key: int, slots: Array) -> int:
+    return int(np.int64(random_bits(key, 1) & np.uint64(len(slots) - 1)))
+
+
+@kernel
+def _find(
+    keys: Array,
+    ends: Array,
+    data: Array,
+    slots: Array,
+    known_ends: Array,
+    known_data: Array,
+    count: int,
+    add: bool,
+    rows: Array,
+) -> int:
+    is_text, flat = len(ends) > 0, slots.reshape(-1)
+    for i in range(len(keys)):
+        prefetch(address_of(flat, 2 * _home(keys[min(i + _AHEAD, len(keys) - 1)], slots)))
+        slot = _home(keys[i], slots)
+        row = slots[slot, 1]
+        while row >= 0:
+            if slots[slot, 0] == keys[i] and (
+                not is_text or _equal(data, ends, i, known_data, known_ends, row)
+            ):
+                break
+            slot = (slot + 1) & (len(slots) - 1)
+            row = slots[slot, 1]
+        if row < 0 and add:
+            row = count
+            count += 1
+            slots[slot, 0], slots[slot, 1] = keys[i], row
+            if is_text:
+                known_ends[count] = known_ends[row] + ends[i + 1] - ends[i]
+                for k in range(ends[i + 1] - ends[i]):
+                    known_data[known_ends[row] + k] = data[ends[i] + k]
+        rows[i] = row
+    return count
+
+
+@kernel
+def _equal(a: Array, a_ends: Array, i: int, b: Array, b_ends: Array, j: int) -> bool:
+    length = a_ends[i + 1] - a_ends[i]
+    if length != b_ends[j + 1] - b_ends[j]:
+        return False
+    differences = 0
+    for k in range(length):
+        differences += a[a_ends[i] + k] != b[b_ends[j] + k]
+    return differences == 0
+
+
+@kernel
+def _rehashed(old: Array, length: int) -> Array:
+    slots = np.full((length, 2), -1, np.int64)
+    for i in range(len(old)):
+        if old[i, 1] >= 0:
+            slot = _home(old[i, 0], slots)
+            while slots[slot, 1] >= 0:
+                slot = (slot + 1) & (length - 1)
+            slots[slot, 0], slots[slot, 1] = old[i, 0], old[i, 1]
+    return slots
+
+
+@kernel
+def _keys_by_row(slots: Array, count: int) -> Array:
+    keys = np.empty(count, np.int64)
+    for i in range(len(slots)):
+        if slots[i, 1] >= 0:
+            keys[slots[i, 1]] = slots[i, 0]
+    return keys

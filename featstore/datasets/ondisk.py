@@ -1,0 +1,161 @@
+"""GraphBolt's OnDiskDataset: a metadata.yaml that names the other files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from featstore.datasets.arrays import ArrayFile
+from featstore.datasets.layout import (
+    SET_NAMES,
+    CsvFile,
+    FeatureLayout,
+    Items,
+    Layout,
+    TaskLayout,
+    TypeName,
+    edge_array,
+    ends,
+)
+from featstore.datasets.tables import Array, DatasetError, Table
+
+METADATA = "metadata.yaml"
+FORMAT_VERSION = 1
+"""Of what `featstore convert` adds to GraphBolt's format, under the key `featstore`."""
+_FEATURE_KEYS = {"domain", "type", "name", "format", "path", "in_memory"}
+_OLD_ITEM_NAMES: dict[str | None, str] = {"seed_nodes": "seeds", "node_pairs": "seeds"}
+
+
+class _Entry:
+    """A mapping in metadata.yaml, which knows its own place there."""
+
+    def __init__(self, fields: object, file: Path, place: str = "") -> None:
+        self.file, self._place = file, place
+        if not isinstance(fields, dict):
+            raise self.error("expected keys and values")
+        self.fields: dict[str, Any] = fields
+
+    def error(self, cause: str) -> DatasetError:
+        return DatasetError(f"{self.file}{', ' if self._place else ''}{self._place}: {cause}")
+
+    def get(self, key: str, kind: type, *, optional: bool = False) -> Any:
+        value = self.fields.get(key)
+        if value is None and not optional:
+            raise self.error(f"'{key}' is missing")
+        if value is not None and type(value) is not kind:
+            raise self.error(f"'{key}' must be of type {kind.__name__}, not {value!r}")
+        return value
+
+    def entries(self, key: str, *, optional: bool = True) -> list[_Entry]:
+        values = self.get(key, list, optional=optional) or []
+        prefix = f"{self._place}.{key}" if self._place else key
+        return [_Entry(value, self.file, f"{prefix}[{i}]") for i, value in enumerate(values)]
+
+    def type_among(self, known: set[TypeName]) -> TypeName:
+        name: TypeName = self.get("type", str, optional=True)
+        if name not in known:
+            raise self.error(f"the type {name!r} is not one of {sorted(known, key=str)}")
+        return name
+
+    def path(self) -> Path:
+        path: Path = self.file.parent / self.get("path", str)
+        if not path.is_file():
+            raise self.error(f"{path} does not exist")
+        return path
+
+    def array(self) -> ArrayFile:
+        if (name := self.get("format", str)) == "torch":
+            raise self.error("torch files are pickles, which are never loaded; use numpy.save")
+        if name != "numpy":
+            raise self.error(f"unknown format {name!r}")
+        return ArrayFile(self.path())
+
+
+def read(folder: Path) -> Layout:
+    file = folder / METADATA
+    try:
+        top = _Entry(yaml.safe_load(file.read_bytes()), file)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        raise DatasetError(f"{file}{place}: not YAML: {getattr(error, 'problem', error)}") from None
+    if "graph_topology" in top.fields and "graph" not in top.fields:
+        raise top.error("its graph is a pickle; open the folder that was preprocessed instead")
+    ours = _Entry(top.get("featstore", dict, optional=True) or {"version": 1}, file, "featstore")
+    if ours.get("version", int) > FORMAT_VERSION:
+        raise ours.error("written by a newer featstore; upgrade this one")
+    graph = _Entry(top.get("graph", dict), file, "graph")
+
+    num_nodes: dict[TypeName, int] = {}
+    for entry in graph.entries("nodes", optional=False):
+        node_type = entry.get("type", str, optional=True)
+        if num_nodes and (node_type in num_nodes or None in (node_type, *num_nodes)):
+            raise entry.error("each entry needs a 'type' of its own")
+        num_nodes[node_type] = entry.get("num", int)
+        if num_nodes[node_type] < 0:
+            raise entry.error("'num' is negative")
+
+    edges: dict[TypeName, Table] = {}
+    for entry in graph.entries("edges", optional=False):
+        edge_type = entry.get("type", str, optional=None in num_nodes)
+        if edge_type in edges:
+            raise entry.error("each entry needs a 'type' of its own")
+        if not set(ends(edge_type)) <= set(num_nodes) or (edge_type or "::").count(":") != 2:
+            raise entry.error(f"{edge_type!r} is not source:relation:destination of known types")
+        edges[edge_type] = _edges(entry)
+    if not edges:
+        raise graph.error("'edges' is empty")
+
+    types = {"node": set(num_nodes), "edge": set(edges), "graph": {None}}
+    features: dict[tuple[str, bool], FeatureLayout] = {}
+    for parent in (graph, top):
+        for entry in parent.entries("feature_data"):
+            feature = _feature(entry, types, in_graph=parent is graph)
+            if features.setdefault((feature.label, feature.in_graph), feature) is not feature:
+                raise entry.error(f"the feature {feature.name!r} is listed twice")
+    tasks = [_task(entry, set(num_nodes)) for entry in top.entries("tasks")]
+    name = str(top.fields.get("dataset_name") or folder.resolve().name)
+    symmetric = bool(ours.get("undirected", bool, optional=True))
+    return Layout(name, num_nodes, edges, list(features.values()), tasks, is_symmetric=symmetric)
+
+
+def _edges(entry: _Entry) -> Table:
+    if entry.get("format", str) != "csv":
+        return edge_array(entry.array(), rows_are_edges=False)
+    table = CsvFile(entry.path(), np.int64)
+
+    def two_columns(start: int, chunk: Array) -> Array:
+        if len(chunk) and chunk.shape[1] != 2:
+            raise DatasetError(f"{table.place(0)}: edges need 2 columns, not {chunk.shape[1]}")
+        return chunk.reshape(-1, 2)
+
+    return table.map(two_columns)
+
+
+def _feature(entry: _Entry, types: dict[str, set[TypeName]], in_graph: bool) -> FeatureLayout:
+    if (domain := entry.get("domain", str)) not in types:
+        raise entry.error(f"the domain {domain!r} is not one of {list(types)}")
+    extra = {key: value for key, value in entry.fields.items() if key not in _FEATURE_KEYS}
+    type_name = entry.type_among(types[domain])
+    return FeatureLayout(domain, type_name, entry.get("name", str), entry.array(), extra, in_graph)
+
+
+def _task(task: _Entry, node_types: set[TypeName]) -> TaskLayout:
+    sets: dict[str, dict[TypeName, Items]] = {}
+    for set_name in SET_NAMES:
+        for entry in task.entries(set_name):
+            # A link task may predict a relation that the graph does not hold.
+            written = str(entry.fields.get("type"))
+            is_relation = set(ends(written)) <= node_types
+            type_name = entry.type_among(node_types | ({written} if is_relation else set()))
+            if type_name in sets.setdefault(set_name, {}):
+                raise entry.error("each entry needs a 'type' of its own")
+            sets[set_name][type_name] = items = []
+            for data in entry.entries("data", optional=False):
+                name = data.get("name", str, optional=True)
+                items.append((_OLD_ITEM_NAMES.get(name, name), data.array()))
+    metadata = {key: value for key, value in task.fields.items() if key not in SET_NAMES}
+    return TaskLayout(metadata, sets)
