@@ -1,18 +1,6 @@
-// Elements and time charts. Strings only ever become text nodes, so no name can be markup.
+// Line charts and stacked charts over time, in SVG.
 
-export function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children);
-  return node;
-}
-
-export function styled(node, style) {
-  Object.assign(node.style, style);
-  return node;
-}
-
-export const swatch = (background) => styled(element("i", "swatch"), { background });
+import { element, styled, swatch } from "./common.js";
 
 function shape(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);

@@ -22,12 +22,10 @@ from urllib.parse import parse_qs, urlsplit
 from . import LOOPBACK
 from .board import Board
 
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/chart.js": ("chart.js", "text/javascript"),
-}
+_FOLDER = Path(__file__).parent
+_CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_FILES = {f"/{file.name}": file for file in _FOLDER.iterdir() if file.suffix in _CONTENT_TYPES}
+_FILES["/"] = _FILES["/index.html"]
 # Any port, since an SSH tunnel may change it. Another name means a site has rebound its DNS to us.
 _LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 
@@ -56,8 +54,8 @@ class Page(BaseHTTPRequestHandler):
         elif url.path == "/api/workers":
             self._send_workers(parse_qs(url.query).get("since"))
         elif url.path in _FILES:
-            name, content_type = _FILES[url.path]
-            self._send(Path(__file__).with_name(name).read_bytes(), content_type)
+            file = _FILES[url.path]
+            self._send(file.read_bytes(), _CONTENT_TYPES[file.suffix])
         else:
             self.send_error(HTTPStatus.NOT_FOUND)
 
