@@ -1,0 +1,1 @@
+"""Reads rows of files to any addresses: merge them into requests, then run those."""

@@ -1,0 +1,171 @@
+"""Gather and scatter on the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from featstore_kernels.gather.segments import SegmentTable
+from featstore_kernels.intrinsics import (
+    claim,
+    copy_bytes,
+    fence,
+    inlined,
+    int64_array,
+    kernel,
+    prefetch,
+    stream_16_bytes,
+    stream_64_bytes,
+)
+from featstore_kernels.threads import available_threads, run_together
+
+_LINE = 64
+_PREFETCH_BYTES = 8192
+_MOST_ROWS_AHEAD = 48
+_BLOCK_ROWS = 512
+_BLOCK_BYTES = 128 << 10
+_BYTES_PER_THREAD = 1 << 20  # Less than this is done before a helper wakes up.
+_STREAMING_BYTES = 8 << 20  # A larger batch would only push the table out of the CPU's caches.
+
+
+def launch(
+    table: SegmentTable, rows: Tensor, batch: Tensor, positions: Tensor | None, into_table: bool
+) -> None:
+    count, row_bytes, address = rows.numel(), table.row_bytes, batch.data_ptr()
+    streaming = (
+        count * row_bytes >= _STREAMING_BYTES
+        and not (into_table or address % 16 or row_bytes % 16)
+        and (row_bytes >= _LINE and (positions is None or row_bytes % _LINE == 0))
+    )
+    claimed = np.zeros(1, np.int64)
+
+    def work() -> None:  # The closure keeps the tensors alive for helper threads.
+        _move_rows(
+            table.entries.data_ptr(),
+            table.num_segments,
+            rows.data_ptr(),
+            0 if positions is None else positions.data_ptr(),
+            count,
+            batch.data_ptr(),
+            row_bytes,
+            into_table,
+            streaming,
+            claimed,
+        )
+
+    threads = count * max(row_bytes, _LINE) // _BYTES_PER_THREAD
+    if threads > 1:
+        run_together(work, min(threads, available_threads()))
+    else:
+        work()
+
+
+@kernel
+def _move_rows(
+    entries_at: int,
+    num_segments: int,
+    rows_at: int,
+    positions_at: int,
+    count: int,
+    batch_at: int,
+    row_bytes: int,
+    into_table: bool,
+    streaming: bool,
+    claimed: Any,
+) -> None:
+    entries = int64_array(entries_at, 2 * num_segments)
+    rows = int64_array(rows_at, count)
+    positions = int64_array(positions_at, count)
+    ahead = min(_PREFETCH_BYTES // row_bytes + 1, _MOST_ROWS_AHEAD)
+    block = min(_BLOCK_BYTES // row_bytes + 1, _BLOCK_ROWS)
+    in_table = np.empty(block + ahead, np.int64)
+
+    while True:
+        first = claim(claimed, block)
+        if first >= count:
+            break
+        size = min(block, count - first)
+        for i in range(size + ahead):
+            row = rows[np.uint64(min(first + i, count - 1))]
+            in_table[i] = _locate(entries, num_segments, row, row_bytes)
+        for i in range(size):
+            here = in_table[i]
+            if here == 0:
+                continue
+            upcoming = in_table[np.uint64(i + ahead)] or here
+            position = positions[first + i] if positions_at else first + i
+            in_batch = batch_at + position * row_bytes
+            if streaming:
+                _stream_row(in_batch, here, row_bytes, upcoming)
+            elif into_table:
+                copy_row(here, in_batch, row_bytes, upcoming)
+            else:
+                copy_row(in_batch, here, row_bytes, upcoming)
+    fence()
+
+
+@inlined
+def _locate(entries: Any, num_segments: int, row: int, row_bytes: int) -> Any:
+    """The row's address, or 0 in an absent segment. The search has no branch to mispredict."""
+    segment, span = 0, num_segments
+    while span > 1:
+        half = span >> 1
+        segment += half & -np.int64(entries[np.uint64(segment + half)] <= row)
+        span -= half
+    base = entries[np.uint64(num_segments + segment)]
+    return (base + (row - entries[np.uint64(segment)]) * row_bytes) & -np.int64(base != 0)
+
+
+@inlined
+def copy_row(target: int, source: int, size: int, upcoming: int) -> None:
+    """Copies in fixed-size pieces, the last overlapping, and prefetches the row at `upcoming`.
+
+    A line is prefetched per line copied: a whole row's worth at once stalls the core.
+    """
+    if size >= _LINE:
+        for offset in range(0, size - _LINE, _LINE):
+            prefetch(upcoming + offset)
+            copy_bytes(target + offset, source + offset, _LINE)
+        prefetch(upcoming + size - _LINE)
+        prefetch(upcoming + size - 1)
+        copy_bytes(target + size - _LINE, source + size - _LINE, _LINE)
+        return
+    prefetch(upcoming)
+    if size >= 32:
+        _copy_both_ends(target, source, size, 32)
+    elif size >= 16:
+        _copy_both_ends(target, source, size, 16)
+    elif size >= 8:
+        _copy_both_ends(target, source, size, 8)
+    elif size >= 4:
+        _copy_both_ends(target, source, size, 4)
+    elif size >= 2:
+        _copy_both_ends(target, source, size, 2)
+    else:
+        copy_bytes(target, source, 1)
+
+
+@inlined
+def _copy_both_ends(target: int, source: int, size: int, piece: int) -> None:
+    copy_bytes(target, source, piece)
+    copy_bytes(target + size - piece, source + size - piece, piece)
+
+
+@inlined
+def _stream_row(target: int, source: int, size: int, upcoming: int) -> None:
+    """`copy_row` past the caches, for a target and a size that are multiples of 16."""
+    offset = 0
+    while (target + offset) % _LINE:
+        stream_16_bytes(target + offset, source + offset)
+        offset += 16
+    prefetch(upcoming)
+    while offset + _LINE <= size:
+        prefetch(upcoming + offset + _LINE - 1)
+        stream_64_bytes(target + offset, source + offset)
+        offset += _LINE
+    prefetch(upcoming + size - 1)
+    while offset < size:
+        stream_16_bytes(target + offset, source + offset)
+        offset += 16

@@ -1,0 +1,143 @@
+"""Machine operations that Numba lacks. Addresses are plain integers, and nothing is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic as numba_intrinsic
+
+F = TypeVar("F", bound=Callable[..., Any])
+_BYTE, _INT, _LONG, _WIDE = (ir.IntType(bits) for bits in (8, 32, 64, 128))
+
+
+def kernel(function: F) -> F:
+    """Compiles `function` to run without the GIL, and caches the machine code on disk."""
+    return cast(F, numba.njit(function, nogil=True, cache=True, error_model="numpy"))
+
+
+def inlined(function: F) -> F:
+    """Compiles `function` into its callers, which spares them counting array references."""
+    return cast(F, numba.njit(function, inline="always", error_model="numpy"))
+
+
+def _intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
+    return cast(Callable[..., Any], numba_intrinsic(define))
+
+
+def _at(builder: Any, address: Any, pointee: Any) -> Any:
+    return builder.inttoptr(address, pointee.as_pointer())
+
+
+@_intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Starts loading a cache line. Any address is allowed."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = _at(builder, args[0], _BYTE)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        for_reading, keep_close, data = _INT(0), _INT(3), _INT(1)
+        builder.call(function, [pointer, for_reading, keep_close, data])
+
+    return types.void(types.int64), generate
+
+
+@inlined
+def address_of(array: Any, index: Any) -> Any:
+    return numba.int64(array.ctypes.data) + numba.int64(index) * array.itemsize
+
+
+@_intrinsic
+def _pointer(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _at(builder, args[0], _BYTE)
+
+    return types.voidptr(types.int64), generate
+
+
+@inlined
+def int64_array(address: int, count: int) -> Any:
+    return numba.carray(_pointer(address), count, numba.int64)
+
+
+@_intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    """memcpy. With a constant count it compiles to a few moves."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, source = (_at(builder, address, _BYTE) for address in args[:2])
+        cgutils.raw_memcpy(builder, target, source, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+def _streaming_copy(size: int) -> Callable[..., Any]:
+    def stream(typing: Any, target: Any, source: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            vector = ir.VectorType(_LONG, size // 8)
+            value = builder.load(_at(builder, args[1], vector), align=1)
+            store = builder.store(value, _at(builder, args[0], vector), align=size)
+            store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+        return types.void(types.int64, types.int64), generate
+
+    return _intrinsic(stream)
+
+
+# Copies that bypass the caches. The target must be aligned to the size; end with `fence`.
+stream_16_bytes = _streaming_copy(16)
+stream_64_bytes = _streaming_copy(64)
+
+
+@_intrinsic
+def fence(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+@_intrinsic
+def _fetch_add(typing: Any, address: Any, amount: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", _at(builder, args[0], _LONG), args[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@inlined
+def claim(counter: Any, amount: int) -> Any:
+    """Takes the next `amount` items of work that threads share, and returns the first."""
+    return _fetch_add(address_of(counter, 0), amount)
+
+
+@_intrinsic
+def load_acquire(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(_at(builder, args[0], _INT), "acquire", 4)
+
+    return types.uint32(types.int64), generate
+
+
+@_intrinsic
+def store_release(typing: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store_atomic(args[1], _at(builder, args[0], _INT), "release", 4)
+
+    return types.void(types.int64, types.uint32), generate
+
+
+@_intrinsic
+def scale(typing: Any, fraction: Any, bound: Any) -> Any:
+    """`fraction * bound >> 64`: maps 64 random bits onto range(bound), with no division."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        product = builder.mul(builder.zext(args[0], _WIDE), builder.zext(args[1], _WIDE))
+        return builder.trunc(builder.lshr(product, _WIDE(64)), _LONG)
+
+    return types.int64(types.uint64, types.int64), generate

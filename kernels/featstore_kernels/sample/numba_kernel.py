@@ -1,0 +1,153 @@
+"""Neighbour sampling on the CPU. Indices are cast to unsigned to skip Numba's wraparound test."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import uint64
+from numpy.typing import NDArray
+
+from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch
+from featstore_kernels.random import random_below, random_bits
+
+Integers = NDArray[np.integer[Any]]
+_AHEAD = 64
+_MASK_BITS = 64
+_LONGEST_SCAN = 48
+
+
+@kernel
+def find_spans(indptr: Integers, nodes: Integers, spans: Integers) -> None:
+    """Fills `spans` `[n, 2]` with each node's first edge and degree."""
+    for i in range(len(nodes)):
+        prefetch(address_of(indptr, nodes[uint64(min(i + _AHEAD, len(nodes) - 1))]))
+        node = uint64(nodes[i])
+        spans[i, 0], spans[i, 1] = indptr[node], indptr[node + uint64(1)] - indptr[node]
+
+
+@kernel
+def count_picks(spans: Integers, fanout: int, replace: bool, offsets: Integers) -> int:
+    """Fills `offsets` `[n + 1]`, the sample's indptr, and returns its number of edges."""
+    total = offsets[0] = 0
+    for i in range(len(spans)):
+        degree = spans[i, 1]
+        if fanout < 0:
+            total += degree
+        elif replace:
+            total += fanout if degree else 0
+        else:
+            total += min(degree, fanout)
+        offsets[i + 1] = total
+    return total
+
+
+@kernel
+def pick_edges(
+    spans: Integers, offsets: Integers, replace: bool, key: int, edges: Integers
+) -> None:
+    """Fills `edges` with the picks' positions in the graph. Node `i` draws from `(key, i)`."""
+    for i in range(len(spans)):
+        first, degree = spans[i, 0], spans[i, 1]
+        out, picks = offsets[i], offsets[i + 1] - offsets[i]
+        stream = random_bits(key, i)
+        if replace:
+            for j in range(picks):
+                edges[uint64(out + j)] = first + random_below(stream, j, degree)
+        elif picks == degree:
+            for j in range(picks):
+                edges[uint64(out + j)] = first + j
+        else:
+            _pick_distinct(stream, first, degree, picks, edges, out)
+
+
+@inlined
+def _pick_distinct(
+    stream: Any, first: int, degree: int, picks: int, edges: Integers, out: int
+) -> None:
+    """Floyd's method. The three loops differ only in how they remember what is taken."""
+    spare = degree - picks
+    if degree <= _MASK_BITS:
+        mask = 0
+        for j in range(picks):
+            pick = random_below(stream, j, spare + j + 1)
+            pick += (spare + j - pick) & -((mask >> pick) & 1)
+            mask |= 1 << pick
+            edges[uint64(out + j)] = first + pick
+    elif picks <= _LONGEST_SCAN:
+        for j in range(picks):
+            edge = first + random_below(stream, j, spare + j + 1)
+            for earlier in range(j):
+                if edges[uint64(out + earlier)] == edge:
+                    edge = first + spare + j
+                    break
+            edges[uint64(out + j)] = edge
+    else:
+        _pick_many(stream, first, spare, edges[out : out + picks])
+
+
+@kernel
+def _pick_many(stream: Any, first: int, spare: int, edges: Integers) -> None:
+    taken = np.full(4 * len(edges), -1, np.int64)  # An open-addressed set.
+    for j in range(len(edges)):
+        for pick in (random_below(stream, j, spare + j + 1), spare + j):
+            cell = random_below(0, pick, len(taken))
+            while taken[cell] != -1 and taken[cell] != pick:
+                cell = (cell + 1) % len(taken)
+            if taken[cell] == -1:
+                taken[cell] = pick
+                edges[j] = first + pick
+                break
+
+
+@kernel
+def take_picks(
+    spans: Integers, offsets: Integers, picks: Integers, own_offsets: Integers, edges: Integers
+) -> int:
+    """Takes one relation's edges from picks over several, and rebases those on the next relation."""
+    count = own_offsets[0] = 0
+    for i in range(len(spans)):
+        for j in range(offsets[i], offsets[i + 1]):
+            if 0 <= picks[j] < spans[i, 1]:
+                edges[count] = spans[i, 0] + picks[j]
+                count += 1
+            picks[j] -= spans[i, 1]
+        own_offsets[i + 1] = count
+    return count
+
+
+@kernel
+def load_neighbors(indices: Integers, edges: Integers, neighbors: Integers) -> None:
+    """`neighbors[:] = indices[edges]`."""
+    for i in range(len(edges)):
+        prefetch(address_of(indices, edges[uint64(min(i + _AHEAD, len(edges) - 1))]))
+        neighbors[i] = indices[uint64(edges[i])]
+
+
+@kernel
+def number_seeds(seeds: Integers, numbers: NDArray[np.uint32], base: int) -> None:
+    """Numbers `seeds` by position; a repeated seed keeps its first. See `number_nodes`."""
+    for i in range(len(seeds) - 1, -1, -1):
+        numbers[seeds[i]] = base + i
+
+
+@kernel
+def number_nodes(
+    ids: Integers, numbers: NDArray[np.uint32], base: int, nodes: Integers, count: int
+) -> int:
+    """Replaces `ids` by their positions in `nodes[:count]`, appending new ones as they occur.
+
+    `numbers[id] - base` is a known node's position. Entries below `base` are left from earlier
+    batches, so the table needs no clearing. `nodes` needs one spare element. Returns the new count.
+    """
+    for i in range(len(ids)):
+        prefetch(address_of(numbers, ids[uint64(min(i + _AHEAD, len(ids) - 1))]))
+        node = ids[i]
+        known = np.int64(numbers[uint64(node)]) - base
+        is_new = known >> 63  # All ones or zero: a branch here would be a coin toss.
+        position = known + ((count - known) & is_new)
+        numbers[uint64(node)] = base + position
+        nodes[uint64(count)] = node
+        ids[i] = position
+        count -= is_new
+    return count
