@@ -1,0 +1,34 @@
+"""A disk, CPU and GPU feature store for training graph neural networks."""
+
+from featstore.datasets import open_dataset
+from featstore.device.allocator import enable_expandable_segments
+from featstore.feature import Feature
+from featstore.monitor import MemoryMonitor
+from featstore.pipeline.loader import DataLoader
+from featstore.pipeline.pipe import ItemSampler
+from featstore.sampling.graph import Graph
+from featstore.sampling.items import HeteroItemSet, ItemSet
+from featstore.sampling.minibatch import MiniBatch
+from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph
+from featstore.stats import Stats
+from featstore.storage.files import RawFile
+from featstore.store import FeatureStore
+
+__version__ = "0.1.0"
+__all__ = [
+    "CSCFormatBase",
+    "DataLoader",
+    "Feature",
+    "FeatureStore",
+    "Graph",
+    "HeteroItemSet",
+    "ItemSampler",
+    "ItemSet",
+    "MemoryMonitor",
+    "MiniBatch",
+    "RawFile",
+    "SampledSubgraph",
+    "Stats",
+    "enable_expandable_segments",
+    "open_dataset",
+]

@@ -30,6 +30,9 @@ class Registry(Generic[T]):
         references, key = self._references, id(member)
         references[key] = weakref.ref(member, lambda _: references.pop(key, None))
 
+    def discard(self, member: T) -> None:
+        self._references.pop(id(member), None)
+
     def alive(self) -> list[T]:
         members = (reference() for reference in self._references.copy().values())
         return [member for member in members if member is not None]

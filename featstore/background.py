@@ -1,0 +1,158 @@
+"""Background threads that always come to an end, and an ordered parallel map on them."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+# The collector may close a loader from a thread whose lock the loader's threads are waiting for.
+_LONGEST_JOIN_SECONDS = 30
+
+
+class Stopped(BaseException):
+    """Unwinds a thread whose crew was told to stop."""
+
+
+class Crew:
+    """Threads with one condition. They are stopped at exit, if not before."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.stopped = False
+        self._threads: list[threading.Thread] = []
+        self._at_exit = weakref.finalize(self, self.stop)
+
+    def start(self, name: str, target: Callable[[], None]) -> None:
+        def run() -> None:
+            try:  # noqa: SIM105 (suppress would keep the traceback's frames alive a little longer)
+                target()
+            except Stopped:
+                pass
+
+        self._threads.append(threading.Thread(target=run, name=f"featstore-{name}", daemon=True))
+        self._threads[-1].start()
+
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.stopped or ready())
+            if self.stopped:
+                raise Stopped
+
+    def notify(self) -> None:
+        with self.changed:
+            self.changed.notify_all()
+
+    def stop(self) -> None:
+        self.stopped = True
+        self.notify()
+        for thread in self._threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(_LONGEST_JOIN_SECONDS)
+        self._at_exit.detach()
+
+
+def ordered_map(
+    work: Callable[[T], R],
+    items: Iterator[T],
+    threads: int,
+    depth: int,
+    prepare_thread: Callable[[], None] = lambda: None,
+) -> Generator[R, None, None]:
+    """`map`, with up to `depth` results under way on `threads` threads.
+
+    `items` is advanced by one thread at a time. An error is raised in its item's turn.
+    """
+    crew, pulling = Crew(), threading.Lock()
+    outcomes: dict[int, _Outcome] = {}
+    pulled = taken = 0
+    exhausted = False
+
+    def run_one() -> None:
+        nonlocal pulled, exhausted
+        with pulling:
+            crew.wait_until(lambda: exhausted or pulled - taken < depth)
+            if exhausted:
+                raise Stopped
+            number, pulled = pulled, pulled + 1
+            outcome = _Outcome(next, items, _END)
+            exhausted = outcome.is_last
+        outcomes[number] = outcome if outcome.is_last else _Outcome(work, outcome.value)
+        crew.notify()
+
+    def run() -> None:
+        prepare_thread()
+        while True:
+            run_one()
+
+    try:
+        for _ in range(threads):
+            crew.start("worker", run)
+        while True:
+            crew.wait_until(lambda: taken in outcomes)
+            if outcomes[taken].value is _END:
+                return
+            taken += 1
+            crew.notify()
+            yield outcomes.pop(taken - 1).result()
+    finally:
+        crew.stop()
+        outcomes.clear()
+
+
+class Replay(Generic[T]):
+    """Lets several readers take the items of one iterator, which runs once and in order."""
+
+    def __init__(self, items: Iterator[T], first: int = 0) -> None:
+        self._items, self._next = items, first
+        self._outcomes: dict[int, _Outcome] = {}
+        self._last: _Outcome | None = None
+        self._pulling = threading.Lock()
+
+    def peek_from(self, first: int) -> Iterator[T]:
+        """The items from number `first`, which must not have been taken."""
+        for number in itertools.count(first):
+            if (outcome := self._get(number)).is_last:
+                return
+            yield outcome.value
+
+    def take_from(self, first: int) -> Iterator[T]:
+        """As `peek_from`, but forgets each item, and raises the iterator's error."""
+        for number in itertools.count(first):
+            if self._get(number).value is _END:
+                return
+            yield self._outcomes.pop(number).result()
+
+    def _get(self, number: int) -> _Outcome:
+        if number >= self._next:
+            with self._pulling:
+                while number >= self._next and self._last is None:
+                    outcome = self._outcomes[self._next] = _Outcome(next, self._items, _END)
+                    self._last = outcome if outcome.is_last else None
+                    self._next += 1
+        return self._outcomes.get(number) or _Outcome(lambda: _END)
+
+
+_END = object()
+
+
+class _Outcome:
+    """What a call returned or raised."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.value: Any = None
+        self._errors: list[BaseException] = []
+        try:
+            self.value = function(*args)
+        except BaseException as error:
+            self._errors.append(error)
+        self.is_last = self.value is _END or bool(self._errors)
+
+    def result(self) -> Any:
+        if self._errors:
+            raise self._errors.pop()  # Keeping it would make a cycle through its traceback.
+        return self.value

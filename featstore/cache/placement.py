@@ -1,0 +1,114 @@
+"""Chooses the hot rows from sampled batches, and how many slots to leave for reading ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featstore.cache.capacity import Capacity
+from featstore.dtypes import Ids, index_dtype
+from featstore.storage.cost import DiskCost
+from featstore.storage.shard_mask import ShardMask
+
+MOST_PROFILED_BATCHES = 64
+MOST_BATCHES_AHEAD = 128
+MOST_STRIPES = 32
+_RING_USE = 0.95  # Batches vary, and a full ring sends rows back to the slow path.
+_CANDIDATES = 65
+
+
+@dataclass(frozen=True)
+class Profile:
+    """How often batches ask for each row of a table."""
+
+    num_rows: int
+    ranking: NDArray[np.integer[Any]]
+    """The rows that were seen, most frequent first."""
+    hot_counts: NDArray[np.float64]
+    miss_counts: NDArray[np.float64]
+    """The rows that a fresh batch would miss, with so many of `ranking` held."""
+    is_training: bool
+
+    def misses(self, hot: Any) -> Any:
+        return np.interp(hot, self.hot_counts, self.miss_counts)
+
+
+class FrequencyCounter:
+    """Counts in how many batches each row occurs, for up to 255 batches."""
+
+    def __init__(self, counted: ShardMask) -> None:
+        self._counted = counted
+        self._counts = np.zeros(counted.num_rows, np.uint8)
+        self._batches = 0
+
+    def add(self, ids: Ids) -> None:
+        self._counts[self._counted.select(ids)] += 1
+        self._batches += 1
+
+    def profile(self, is_training: bool) -> Profile:
+        batches = max(self._batches, 1)
+        seen = np.flatnonzero(self._counts).astype(index_dtype(len(self._counts)))
+        counts = self._counts[seen]
+        rows_seen = np.bincount(counts, minlength=batches + 2)
+        level = np.arange(batches + 1)
+        # Holding the rows seen more than c times, the sample itself misses those seen up to c
+        # times. A fresh batch also misses about as much as those seen c + 1 times (Good-Turing).
+        uses = np.cumsum(rows_seen * np.arange(len(rows_seen))) / batches
+        misses = np.where(2 * level < batches, uses[level + 1], uses[level])
+        hot = len(seen) - np.cumsum(rows_seen)[level]
+        hot, first = np.unique(hot, return_index=True)
+        ranking = seen[np.argsort(~counts, kind="stable")]
+        return Profile(len(self._counts), ranking, 1.0 * hot, misses[first], is_training)
+
+
+def profile_of(batches: Iterable[Ids], num_rows: int, is_training: bool = True) -> Profile:
+    counter = FrequencyCounter(ShardMask(np.array([0, num_rows]), np.array([True])))
+    for ids in batches:
+        counter.add(ids)
+    return counter.profile(is_training)
+
+
+def stripes_for(ring: Any, misses: Any) -> Any:
+    """Into how many stripes a sweep can cut the table, if a group is at least one batch."""
+    affordable = 2 * _RING_USE * ring / np.maximum(misses, 1) - 3
+    return np.clip(np.floor(affordable), 0, MOST_STRIPES)
+
+
+def group_rows(ring: Any, stripes: Any) -> Any:
+    """The rows per group that fill the ring.
+
+    Of the groups in a sweep, the n-th newest holds n stripes' worth; a finished one is in use.
+    """
+    return _RING_USE * ring / ((stripes + 1) / 2 + 1)
+
+
+class Placement(NamedTuple):
+    hot_rows: int
+    misses: float
+    """Rows per batch that are not hot."""
+    batches_ahead: float
+    disk_seconds: float
+    """Per batch."""
+
+
+def place(profile: Profile, capacity: Capacity, row_bytes: int, cost: DiskCost) -> Placement:
+    """Divides the slots between hot rows and the ring, for the least time on the disk.
+
+    A hot row is never read again. A slot in the ring lets the sweep see further, so that one pass
+    over the file serves more batches and more of its requests merge.
+    """
+    gpu_slots, num_rows = capacity.gpu_slots, profile.num_rows
+    slots, seen = capacity.slots, len(profile.ranking)
+    hot = np.linspace(min(slots, seen), min(gpu_slots, seen), _CANDIDATES).astype(np.int64)
+    misses, ring = np.maximum(profile.misses(hot), 1e-3), slots - hot
+    stripes = stripes_for(ring, misses)
+    ahead = np.clip(stripes * group_rows(ring, stripes) / misses, 1, MOST_BATCHES_AHEAD)
+    cold = np.maximum(num_rows - hot, 1)
+    distinct = np.maximum(-cold * np.expm1(-ahead * misses / cold), misses)
+    seconds = cost.pass_seconds(distinct, row_bytes, num_rows * row_bytes) / ahead
+    best = int(np.argmin(seconds))
+    return Placement(int(hot[best]), float(misses[best]), float(ahead[best]), float(seconds[best]))

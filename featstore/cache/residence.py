@@ -1,0 +1,47 @@
+"""How a device reaches each shard of a source when nothing is cached."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from featstore.cache.capacity import Share
+from featstore.device import Device
+from featstore.storage.shard import Shard
+from featstore.storage.shard_mask import ShardMask
+from featstore.storage.source import Source
+
+
+class Residence:
+    """Page-locks the shards in host memory, for a GPU, for as long as it lives."""
+
+    def __init__(self, source: Source, device: Device) -> None:
+        self.source, self.device = source, device
+        self.locks: list[object] = []
+        self.pinned_bytes = 0
+        self.segments = [self._reach(shard) for shard in source.shards]
+        """The shards that kernels read in place, and None for those that must be fetched."""
+
+        self.fetched = np.array([segment is None for segment in self.segments], np.bool_)
+        self.on_gpu = ~self.fetched & np.array([s.on_gpu for s in source.shards], np.bool_)
+        # Slots go to the slowest shards. Locked ones gain only from the GPU's.
+        slowest = self.fetched if self.fetched.any() else ~self.on_gpu
+        self.cacheable = ShardMask(source.bounds, slowest)
+        sizes = np.array([shard.size for shard in source.shards], np.int64)
+        self.need = Share(
+            cpu=int(sizes[self.fetched].sum()),
+            gpu=int(sizes[~self.on_gpu].sum()) if device.is_gpu else 0,
+        )
+
+    def _reach(self, shard: Shard) -> Tensor | None:
+        segment = shard.segment
+        if segment is None or segment.is_cuda:
+            here = segment is not None and segment.device == self.device.torch_device
+            return segment if here else None
+        if self.device.is_gpu:
+            memory = shard.lockable_memory()
+            if memory is None or (lock := self.device.page_lock(memory)) is None:
+                return None
+            self.locks.append(lock)
+            self.pinned_bytes += shard.size
+        return segment

@@ -1,0 +1,165 @@
+"""A source with its caches: keeps them consistent among threads, and rebuilds them on demand."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featstore.cache.capacity import STAGING_FLOOR, Capacity, Share, capacity_of
+from featstore.cache.counters import CPU, DISK, GPU, Counters
+from featstore.cache.placement import Profile, place
+from featstore.cache.residence import Residence
+from featstore.cache.shared_lock import SharedLock
+from featstore.cache.tiers import Tiers
+from featstore.device import Device
+from featstore.dtypes import Ids, carrier_dtype
+from featstore.forking import reset_in_children
+from featstore.ids import first_of_each
+from featstore.memory.pool import BufferPool
+from featstore.stats import Stats, TierStats
+from featstore.storage.arrays import as_bytes
+from featstore.storage.cost import DiskCost
+from featstore.storage.source import Source
+
+_IDLE_OUTPUTS = 6
+_ROWS_PER_PLAN = 1 << 24  # Bounds a read's scratch, and the leases that one slot can have.
+
+
+class Table:
+    """Hold `lock` to call `read` or to use `tiers`, and `lock.alone()` to change anything."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.lock = SharedLock()
+        self.version = 0
+        self.closed = False
+        self.limit: tuple[int | None, int | None] = (None, None)
+        """The most that the table takes of its budget's CPU and GPU bytes."""
+        self.residence: Residence | None = None
+        self.share = Share(0, 0)
+        self.profile: Profile | None = None
+        self.disk_cost = DiskCost()
+        self.tiers: Tiers | None = None
+        self.counters = Counters()
+        self._outputs = BufferPool(_IDLE_OUTPUTS)
+        reset_in_children(self)
+
+    def read(self, tiers: Tiers, ids: Ids, shape: tuple[int, ...]) -> Tensor:
+        source, device = self.source, tiers.device
+        shape = (*shape, *source.row_shape)
+        if device.is_gpu:
+            out = device.empty(shape, source.dtype)
+        else:
+            out = torch.from_numpy(self._outputs.empty(shape, carrier_dtype(source.dtype)))
+            out = out if out.dtype == source.dtype else out.view(source.dtype)
+        if len(ids) > _ROWS_PER_PLAN and source.row_bytes:
+            parts = as_bytes(out, source.row_bytes).split(_ROWS_PER_PLAN)
+            for i, part in enumerate(parts):
+                tiers.read(ids[i * _ROWS_PER_PLAN : (i + 1) * _ROWS_PER_PLAN], part)
+        elif out.numel():
+            tiers.read(ids, out)
+        device.hand_over(out)
+        return out
+
+    def write(self, ids: Ids, values: Tensor) -> None:
+        """Writes through to the source. Of repeated ids the last wins."""
+        order = np.argsort(ids, kind="stable")[::-1]
+        order = order[first_of_each(ids[order])][::-1].copy()
+        rows = ids[order]
+        self.source.check_writable(rows)
+        if not values.numel():
+            return
+        # Indexing copies, which also protects against values that alias the source.
+        values = as_bytes(values.cpu().contiguous(), self.source.row_bytes)[torch.from_numpy(order)]
+        self.version += 1
+        try:
+            self.source.write(rows, values)
+            if self.tiers is not None:
+                self.tiers.refresh(rows, values)
+        except BaseException:
+            self.tiers = None  # Some copies may now differ from the source.
+            raise
+
+    @property
+    def capacity(self) -> Capacity:
+        residence = self.residence
+        return (
+            capacity_of(residence.source, self.share, residence.need) if residence else Capacity()
+        )
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ValueError("the feature is closed")
+
+    def settle_on(self, device: Device) -> None:
+        self.check_open()
+        self.tiers = self.residence = None
+        self.residence = Residence(self.source, device)
+
+    def learn(self, profile: Profile) -> None:
+        if self.residence is None or profile.num_rows != self.source.num_rows:
+            return  # It was closed or rebound meanwhile.
+        self.profile, self.tiers = profile, None
+        staging = max(self.capacity.staging_bytes, STAGING_FLOOR)
+        if reader := self.source.open_reader(staging, self.counters.count_requests):
+            self.disk_cost = reader.cost
+
+    def build_tiers(self) -> None:
+        if self.residence is None or self.tiers is not None:
+            return
+        source, profile, capacity = self.source, self.profile, self.capacity
+        slots = capacity.slots
+        hot_rows = np.empty(0, np.int64)
+        if profile is not None and slots:
+            placement = place(profile, capacity, source.row_bytes, self.disk_cost)
+            hot_rows = profile.ranking[: placement.hot_rows].astype(np.int64)
+            self.profile = dataclasses.replace(profile, ranking=profile.ranking[:slots].copy())
+        self.tiers = Tiers(self.residence, capacity, hot_rows, self.counters)
+
+    def rebind(self, source: Source) -> None:
+        old, self.source = self.source, source
+        self.version += 1
+        self._forget()
+        old.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self._forget()
+        self.source.close()
+
+    def stats(self) -> Stats:
+        counters, tiers = self.counters, self.tiers
+        used = tiers.capacity.used if tiers else Share(0, 0)
+        staging = tiers.fetcher.memory_bytes if tiers and tiers.fetcher else 0
+
+        def tier(index: int, memory: int = 0, budget: int = 0) -> TierStats:
+            return TierStats(counters.hits[index], counters.bytes_served[index], memory, budget)
+
+        return Stats(
+            gpu=tier(GPU, used.gpu, self.share.gpu),
+            cpu=tier(CPU, used.cpu, self.share.cpu),
+            disk=tier(DISK),
+            prefetched_rows=counters.prefetched_rows,
+            disk_requests=counters.disk_requests,
+            disk_bytes_read=counters.disk_bytes_read,
+            pinned_bytes=tiers.pinned_bytes if tiers else 0,
+            staging_floor_bytes=max(staging - tiers.capacity.staging_bytes, 0) if tiers else 0,
+            output_bytes=self._outputs.memory_bytes,
+        )
+
+    def reset_after_fork(self) -> None:
+        """The parent keeps the disk queues and the GPU, and its threads may hold any lock."""
+        self.lock, self.counters.lock = SharedLock(), threading.Lock()
+        if self.residence is not None and self.residence.device.is_gpu:
+            self._forget()
+        elif self.tiers is not None and self.tiers.slots is not None:
+            self.tiers = None
+
+    def _forget(self) -> None:
+        self.tiers = self.residence = self.profile = None
+        self.share = Share(0, 0)
+        self._outputs.clear()

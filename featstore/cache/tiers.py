@@ -1,0 +1,224 @@
+"""The memory of one table's caches, and the reads and writes that move rows through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featstore.cache.capacity import Capacity
+from featstore.cache.counters import CPU, DISK, GPU, Counters
+from featstore.cache.fetcher import Fetcher, HostRows
+from featstore.cache.residence import Residence
+from featstore.cache.slots import SlotTable
+from featstore.dtypes import Ids
+from featstore.ids import first_of_each
+from featstore.storage.arrays import as_bytes
+from featstore.storage.shard_mask import ShardMask
+from featstore_kernels.gather import SegmentTable, gather, scatter
+from featstore_kernels.slots import Slots
+
+_LOADING_ROWS = 1 << 18
+_LOADING_STAGING = 8 << 20
+_SCAN_BYTES = 1 << 20
+
+
+class Tiers:
+    """One segment table over the shards, then the GPU's slots, then the CPU's.
+
+    So a row's location is its id or `num_rows + slot`, and one gather serves every tier. Shards
+    that are neither in reach nor held whole are absent from the table, and their rows are fetched.
+
+    Every method waits for its work on the device, so leases and staging end with the call.
+    """
+
+    def __init__(
+        self, residence: Residence, capacity: Capacity, hot_rows: Ids, counters: Counters
+    ) -> None:
+        self.residence, self.capacity, self._counters = residence, capacity, counters
+        source, device = self.source, self.device = residence.source, residence.device
+        self._host_rows: list[HostRows] = []
+
+        held = np.zeros_like(residence.fetched)
+        if capacity.whole_on_gpu or capacity.whole_on_cpu:
+            held = ~residence.on_gpu if capacity.whole_on_gpu else residence.fetched
+        self._holds_copies = bool(held.any())
+        self._absent = residence.fetched & ~held
+        on_disk = self._absent & np.array([shard.on_disk for shard in source.shards], np.bool_)
+        on_gpu = residence.on_gpu | capacity.whole_on_gpu
+        self._tier_of_shard = np.select([on_gpu, on_disk], [GPU, DISK], CPU)
+        self._only_tier = (
+            int(self._tier_of_shard[0]) if len(set(self._tier_of_shard)) == 1 else None
+        )
+        self._reads_users_gpu_memory = bool(residence.on_gpu.any())
+
+        segments: list[Tensor | int] = [
+            shard.num_rows if segment is None else segment
+            for shard, segment in zip(source.shards, residence.segments, strict=True)
+        ]
+        for i in np.flatnonzero(held):
+            segments[i] = self._allocate(source.shards[i].num_rows, capacity.whole_on_gpu)
+        self._cpu_cache = self._allocate(capacity.cpu_slots, on_gpu=False)
+        caches = [self._allocate(capacity.gpu_slots, on_gpu=True), self._cpu_cache]
+        self._table = self._segment_table([*segments, *caches])
+        self._load_whole(np.flatnonzero(held))
+
+        self.fetcher: Fetcher | None = None
+        if self._absent.any():
+            self.fetcher = Fetcher(source, device, capacity.staging_bytes, counters)
+        self.slots: SlotTable | None = None
+        if self.fetcher or capacity.gpu_slots:
+            self.slots = SlotTable(
+                source.num_rows, capacity.gpu_slots, capacity.cpu_slots, hot_rows
+            )
+
+    @property
+    def pinned_bytes(self) -> int:
+        own = sum(rows.tensor.nbytes for rows in self._host_rows) if self.device.is_gpu else 0
+        return (
+            own + self.residence.pinned_bytes + (self.fetcher.pinned_bytes if self.fetcher else 0)
+        )
+
+    def read(self, ids: Ids, out: Tensor) -> None:
+        """`out[:] = table[ids]`: plan, gather, fetch, admit, release."""
+        if self._reads_users_gpu_memory:
+            self.device.follow_caller()
+        if self.slots is None:
+            self._run(gather, ids, out)
+            self._count_uncached(ids)
+            return
+        plan = self.slots.plan(ids)
+        try:
+            self._run(gather, plan.locations, out)
+        finally:
+            self.slots.release(plan.leased)
+        rows = ids[plan.missed]
+        if len(rows) and (self.fetcher or self.slots.ring):
+            self._serve_misses(self.slots, rows, plan.missed, out)
+        self._count(GPU, plan.gpu_hits)
+        self._count(CPU, len(ids) - len(rows) - plan.gpu_hits)
+        self._count_uncached(rows)
+
+    def hold(self, rows: Ids) -> Slots:
+        """Caches sorted, distinct rows ahead of their use. Returns leased slots, -1 for no room."""
+        assert self.slots is not None
+        slots, unfilled = self.slots.assign(rows, len(rows), urgent=True)
+        try:
+            self._fill(rows[unfilled], slots[unfilled].astype(np.int64))
+            self.slots.publish(rows[unfilled], slots[unfilled], used=False)
+        except BaseException:
+            self.slots.release(slots)
+            raise
+        self._counters.count_prefetched(len(unfilled))
+        return slots
+
+    def refresh(self, rows: Ids, values: Tensor) -> None:
+        """Rewrites every copy of the distinct `rows`. Nothing else may be using the tiers."""
+        slots = self.slots.find(rows) if self.slots else np.full(0, -1)
+        cached = np.flatnonzero(slots >= 0)
+        if self._holds_copies or len(cached):
+            values = self.device.upload(values)
+            self._run(scatter, self._locations(slots[cached]), values, cached)
+            if self._holds_copies:
+                self._run(scatter, rows, values)
+
+    def _serve_misses(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor) -> None:
+        order = np.flatnonzero(self.residence.cacheable.covers(rows))
+        order = order[np.argsort(rows[order])]
+        rows, positions = rows[order], positions[order]
+        if self.fetcher is not None and len(rows):
+            out_rows = as_bytes(out, self.source.row_bytes)
+            if self.device.is_gpu:
+                self.fetcher.to_device(rows, self._segment_table([out_rows]), positions)
+            else:
+                self.fetcher.to_host(rows, out_rows, positions)
+        if slots.ring and len(rows):
+            first = first_of_each(rows)
+            self._admit(slots, rows[first], positions[first], out)
+
+    def _admit(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor) -> None:
+        """Copies rows that have just been served from the output into slots."""
+        is_scan = rows[-1] - rows[0] < len(rows) and out.nbytes >= _SCAN_BYTES
+        room = slots.never_used if is_scan else slots.ring
+        if not room:
+            return
+        rows, positions = rows[:room], positions[:room]
+        assigned, unfilled = slots.assign(rows, room, urgent=False)
+        try:
+            self._run(scatter, self._locations(assigned[unfilled]), out, positions[unfilled])
+            slots.publish(rows[unfilled], assigned[unfilled], used=True)
+        finally:
+            slots.release(assigned)
+
+    def _fill(self, rows: Ids, slots: Ids) -> None:
+        gpu_slots = self.capacity.gpu_slots
+        if self.fetcher is None:
+            self._copy_within_table(rows, self._locations(slots))
+        elif slots.min(initial=gpu_slots) >= gpu_slots:
+            self.fetcher.to_host(rows, self._cpu_cache, slots - gpu_slots)
+        else:
+            self.fetcher.to_device(rows, self._table, self._locations(slots))
+
+    def _copy_within_table(self, rows: Ids, locations: Ids) -> None:
+        step = _LOADING_STAGING // self.source.row_bytes + 1
+        moving = self.device.empty((min(step, len(rows)), self.source.row_bytes), torch.uint8)
+        for start in range(0, len(rows), step):
+            self._run(gather, rows[start : start + step], moving)
+            self._run(scatter, locations[start : start + step], moving)
+
+    def _load_whole(self, shards: Ids) -> None:
+        if not (len(shards) and self.source.row_bytes):
+            return
+        staging = min(_LOADING_STAGING, sum(self.capacity.used))
+        fetcher = Fetcher(self.source, self.device, staging, self._counters)
+        for shard in shards:
+            first, stop = self.source.bounds[shard : shard + 2]
+            for start in range(first, stop, _LOADING_ROWS):
+                rows = np.arange(start, min(start + _LOADING_ROWS, stop))
+                if self.capacity.whole_on_gpu:
+                    fetcher.to_device(rows, self._table, rows)
+                else:
+                    copy = self._table.segments[shard]
+                    assert isinstance(copy, Tensor)
+                    fetcher.to_host(rows, copy, rows - first)
+
+    def _run(
+        self, kernel: Callable[..., None], rows: Ids, batch: Tensor, positions: Ids | None = None
+    ) -> None:
+        device = self.device
+        try:
+            device.launch(
+                kernel,
+                self._table,
+                device.upload(torch.from_numpy(rows)),
+                batch,
+                None if positions is None else device.upload(torch.from_numpy(positions)),
+            )
+        finally:
+            device.wait()
+
+    def _allocate(self, count: int, on_gpu: bool) -> Tensor:
+        if on_gpu:
+            return self.device.empty((count, self.source.row_bytes), torch.uint8)
+        self._host_rows.append(HostRows(count, self.source.row_bytes, self.device))
+        return self._host_rows[-1].tensor
+
+    def _segment_table(self, segments: Sequence[Tensor | int]) -> SegmentTable:
+        device = self.device
+        return SegmentTable(segments, self.source.row_bytes, device.torch_device, device.backend)
+
+    def _locations(self, slots: Slots | Ids) -> Ids:
+        return slots.astype(np.int64) + self.source.num_rows
+
+    def _count(self, tier: int, rows: int) -> None:
+        self._counters.count_hits(tier, rows, self.source.row_bytes)
+
+    def _count_uncached(self, rows: Ids) -> None:
+        if self._only_tier is not None:
+            self._count(self._only_tier, len(rows))
+            return
+        for tier in (GPU, CPU, DISK):
+            shards = ShardMask(self.source.bounds, self._tier_of_shard == tier)
+            self._count(tier, int(shards.covers(rows).sum()))

@@ -1,0 +1,55 @@
+"""Turns on the CUDA allocator's expandable segments, which irregular batches fragment less."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import warnings
+
+import torch
+
+# Torch reads the first of these that is set, and ignores the others.
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def enable_expandable_segments() -> bool:
+    """Turns expandable segments on, unless the user has chosen. Returns whether they are on.
+
+    The first use of CUDA by a store or a loader calls this. It affects later allocations only, so
+    call it yourself before building a model. The user's other allocator settings are kept.
+    """
+    return torch.cuda.is_available() and _enable_once()
+
+
+@functools.cache
+def _enable_once() -> bool:
+    in_variables = [os.environ[name] for name in _VARIABLES if name in os.environ]
+    getter = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
+    settings = (getter() if getter else "") or next(iter(in_variables), "")
+    if _option(settings, "backend") not in (None, "native"):
+        return False
+    if (chosen := _option(settings, "expandable_segments")) is not None:
+        return chosen == "True"
+    # A choice in a variable that torch ignores is still the user's.
+    choices = (_option(text, "expandable_segments") for text in in_variables)
+    if (chosen := next(filter(None, choices), None)) not in (None, "True"):
+        return False
+
+    setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    setter = setter or torch.cuda.memory._set_allocator_settings
+    # The setter resets whatever its string leaves out.
+    setter(",".join(filter(None, [settings.strip(" ,"), "expandable_segments:True"])))
+    if chosen is None:
+        variable = next((name for name in _VARIABLES if name in os.environ), _VARIABLES[0])
+        warnings.warn(
+            "featstore turned on the CUDA allocator's expandable segments. To turn them off, put "
+            f"expandable_segments:False in {variable}; expandable_segments:True silences this.",
+            stacklevel=3,
+        )
+    return True
+
+
+def _option(settings: str, name: str) -> str | None:
+    values = re.findall(rf"(?:^|,){name}:(\w+)", "".join(settings.split()))
+    return values[-1] if values else None

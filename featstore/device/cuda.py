@@ -1,0 +1,102 @@
+"""A CUDA card. One side stream orders every cache write and gather, apart from training."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from featstore.device.host import Device
+
+_PORTABLE_AND_MAPPED = 1 | 2
+
+
+class CudaDevice(Device):
+    is_gpu = True
+    backend = "triton"
+
+    def __init__(self, index: int) -> None:
+        self.torch_device = torch.device("cuda", index)
+        self._stream = torch.cuda.Stream(self.torch_device, priority=-1)
+
+    def free_memory(self) -> int:
+        return int(torch.cuda.mem_get_info(self.torch_device)[0])
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        with self._side_stream():
+            return super().empty(shape, dtype)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cuda:
+            self.follow_caller()
+        with self._side_stream():
+            return tensor.to(self.torch_device, non_blocking=True)
+
+    def launch(self, kernel: Callable[..., None], *args: Any) -> None:
+        with self._side_stream():
+            kernel(*args)
+
+    def wait(self) -> None:
+        # An event, because other threads keep adding to the stream.
+        self._stream.record_event().synchronize()
+
+    def follow_caller(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self.torch_device))
+
+    def hand_over(self, tensor: Tensor) -> None:
+        if tensor.device == self.torch_device and tensor.numel():
+            tensor.record_stream(torch.cuda.current_stream(self.torch_device))
+
+    def adopt_thread(self) -> None:
+        torch.cuda.set_device(self.torch_device)
+
+    def page_lock(self, memory: Tensor) -> object | None:
+        with self._side_stream():
+            return _PageLock.covering(memory)
+
+    @contextlib.contextmanager
+    def _side_stream(self) -> Iterator[None]:
+        with torch.cuda.device(self.torch_device), torch.cuda.stream(self._stream):
+            yield
+
+
+class _PageLock:
+    """One registration with the driver, which refuses overlaps, shared by all that lie in it."""
+
+    _live: weakref.WeakSet[_PageLock] = weakref.WeakSet()
+    _registering = threading.Lock()
+
+    def __init__(self, memory: Tensor) -> None:
+        self.start, self.stop = memory.data_ptr(), memory.data_ptr() + memory.nbytes
+        weakref.finalize(self, _unregister, memory, os.getpid()).atexit = False
+
+    @classmethod
+    def covering(cls, memory: Tensor) -> object | None:
+        start, stop = memory.data_ptr(), memory.data_ptr() + memory.nbytes
+        if start == stop:
+            return memory
+        with cls._registering:
+            for lock in cls._live:
+                if lock.start < stop and start < lock.stop:
+                    return lock if lock.start <= start and stop <= lock.stop else None
+            if memory.is_pinned() and memory.view(-1)[-1:].is_pinned():
+                return memory
+            cudart = torch.cuda.cudart()
+            if int(cudart.cudaHostRegister(start, stop - start, _PORTABLE_AND_MAPPED)):
+                # The failure would surface at the user's next launch: let ours take it instead.
+                with contextlib.suppress(RuntimeError):
+                    torch.ones(1, device="cuda")
+                return None
+            cls._live.add(lock := cls(memory))
+            return lock
+
+
+def _unregister(memory: Tensor, pid: int) -> None:
+    if pid == os.getpid():
+        torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

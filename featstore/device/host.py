@@ -1,0 +1,49 @@
+"""The CPU as a device, and with it the contract that a GPU fulfils."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from featstore_kernels.gather import Backend
+
+
+class Device:
+    """Runs work in order. On a GPU it is queued, and done only once `wait` has returned."""
+
+    is_gpu = False
+    backend: Backend = "numba"
+    torch_device = torch.device("cpu")
+
+    def free_memory(self) -> int:
+        """Bytes that a GPU cache could take."""
+        return 0
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.torch_device)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Queues a copy to this device. `tensor` must not change before `wait`."""
+        return tensor.cpu()
+
+    def launch(self, kernel: Callable[..., None], *args: Any) -> None:
+        kernel(*args)
+
+    def wait(self) -> None:
+        """Blocks this thread until the work queued so far is done."""
+
+    def follow_caller(self) -> None:
+        """Orders later work after what this thread has queued on its own stream."""
+
+    def hand_over(self, tensor: Tensor) -> None:
+        """Keeps a finished tensor's memory from reuse while this thread's stream may read it."""
+
+    def adopt_thread(self) -> None:
+        """Makes this the current device of a new thread."""
+
+    def page_lock(self, memory: Tensor) -> object | None:
+        """Lets kernels address host memory while the result lives. None if they cannot."""
+        return memory

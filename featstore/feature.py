@@ -1,0 +1,195 @@
+"""One table of rows, on disk or in memory, behind a CPU cache and a GPU cache."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featstore import registry
+from featstore.cache.budget import Account, Amount, Budget, parse_amount
+from featstore.cache.table import Table
+from featstore.device import CPU, DeviceLike, open_device
+from featstore.ids import as_integers, checked_ids
+from featstore.stats import Stats
+from featstore.storage import npy
+from featstore.storage.source import Source, SourceLike
+
+
+class Feature:
+    """A table whose `read(ids)` equals `table[ids]`, bit for bit. Threads may share it.
+
+    Args:
+        source: a `.npy` path, an `fs.RawFile`, a tensor, an array, or a list of these: consecutive
+            shards of any sizes. Tensors and arrays are used in place.
+        cpu_cache: bytes, text such as "8GiB", or "auto" for a safe share of what is free.
+        gpu_cache: likewise, for when rows go to a GPU.
+        device: where rows come back. By default the pipeline's `copy_to` device, and in a plain
+            `read` the device of `ids`.
+        writable: whether `update` may write to the source's files.
+    """
+
+    def __init__(
+        self,
+        source: SourceLike,
+        cpu_cache: Amount = "auto",
+        gpu_cache: Amount = "auto",
+        device: DeviceLike | None = None,
+        writable: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        limit = parse_amount(cpu_cache, "cpu_cache"), parse_amount(gpu_cache, "gpu_cache")
+        self.device = None if device is None else torch.device(device)
+        self._table = Table(Source(source, writable))
+        self._table.limit = limit
+        self._budget = self._own_budget = Budget(*limit)
+        self._writable = writable
+        self._metadata = dict(metadata or {})
+        on_disk = (shard.name for shard in self._table.source.shards if shard.on_disk)
+        self.name = os.path.basename(next(on_disk, "the feature"))
+        """For messages and monitors. A store sets it to the feature's key."""
+        registry.features.add(self)
+
+    @classmethod
+    def create(
+        cls, path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype, **options: Any
+    ) -> Feature:
+        """A new, writable table of zeros in a `.npy` file. An existing file is never replaced."""
+        npy.create(os.path.expanduser(path), shape, dtype)
+        try:
+            return cls(path, **{**options, "writable": True})
+        except BaseException:
+            os.unlink(os.path.expanduser(path))
+            raise
+
+    def read(self, ids: Any = None, *, device: DeviceLike | None = None) -> Tensor:
+        """The rows `ids`, or all of them, as a new tensor of shape `ids.shape + size()`.
+
+        `device` says where they should go if the feature has no device of its own.
+        """
+        wanted = self._device_for(ids) if device is None else self.device or torch.device(device)
+        given = np.arange(len(self)) if ids is None else as_integers(ids, "ids")
+        table = self._table
+        while True:
+            with table.lock:
+                flat = checked_ids(given, table.source.num_rows, self.name, "rows")
+                tiers = table.tiers
+                if tiers is not None and (tiers.device.is_gpu or wanted == CPU):
+                    rows = table.read(tiers, flat, given.shape)
+                    break
+            self.account(wanted).open()
+        if tiers.device.is_gpu and wanted != tiers.device.torch_device:
+            return rows.to(open_device(wanted).torch_device)
+        return rows
+
+    def update(self, value: Tensor, ids: Any = None) -> None:
+        """Writes rows to the source and to every cached copy. Of repeated ids the last wins.
+
+        Without `ids`, the feature becomes `value`, of any shape and dtype, and no file is touched.
+        """
+        table = self._table
+        with table.lock.alone():
+            table.check_open()
+            if ids is None:
+                table.rebind(Source(value, writable=False))
+                return
+            given, value = as_integers(ids, "ids"), torch.as_tensor(value).detach()
+            flat = checked_ids(given, len(self), self.name, "rows")
+            if value.dtype != self.dtype:
+                raise TypeError(f"{self.name} holds {self.dtype}, but the value is {value.dtype}")
+            if value.shape != (expected := (*given.shape, *self.size())):
+                raise ValueError(
+                    f"these ids of {self.name} need a value of shape {expected}, "
+                    f"not {tuple(value.shape)}"
+                )
+            table.write(flat, value.resolve_conj().resolve_neg().reshape(len(flat), *self.size()))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        """`read`, which here also takes a slice or a mask, and further indices within a row."""
+        if isinstance(index, tuple):
+            rows = self[index[0]]
+            return rows[(slice(None),) * (rows.dim() - len(self.size())) + index[1:]]
+        if isinstance(index, slice):
+            return self.read(np.arange(*index.indices(len(self))))
+        if getattr(index, "dtype", None) in (torch.bool, np.bool_):
+            if tuple(index.shape) != (len(self),):
+                raise IndexError(f"a mask for {self.name} needs shape ({len(self)},)")
+            index = torch.as_tensor(index).nonzero().squeeze(1)
+        return self.read(index)
+
+    def size(self) -> torch.Size:
+        """The shape of one row."""
+        return self._table.source.row_shape
+
+    def count(self) -> int:
+        """The number of rows."""
+        return self._table.source.num_rows
+
+    __len__ = count
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self), *self.size()))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._table.source.dtype
+
+    @property
+    def version(self) -> int:
+        """Goes up with every update."""
+        return self._table.version
+
+    def metadata(self) -> dict[str, Any]:
+        return self._metadata
+
+    def stats(self) -> Stats:
+        return self._table.stats()
+
+    def resize(self, cpu_cache: Amount | None = None, gpu_cache: Amount | None = None) -> None:
+        """Changes the budgets that are given. The caches start afresh."""
+        self._table.limit = self._own_budget.resize(cpu_cache, gpu_cache)
+        self._budget.release(self._table)
+
+    def flush(self) -> None:
+        """Returns once all updates are on the disk."""
+        with self._table.lock:
+            self._table.source.flush()
+
+    def close(self) -> None:
+        """Flushes, and frees the caches and files. Rows that were returned stay valid."""
+        with self._table.lock.alone():
+            self._table.close()
+
+    def __enter__(self) -> Feature:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._table.check_open()
+        budgets = ("auto" if limit is None else limit for limit in self._table.limit)
+        arguments = self._table.source.parts, *budgets, self.device, self._writable, self._metadata
+        return Feature, arguments, {"name": self.name}
+
+    def __repr__(self) -> str:
+        return f"Feature({self.name!r}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def account(self, device: torch.device) -> Account:
+        """For stores and loaders: the cache behind this feature, when rows go to `device`."""
+        return Account(self._table, self._budget, open_device(self.device or device))
+
+    def join(self, budget: Budget | None) -> None:
+        """For stores: draws on `budget` from now on, or on the feature's own again."""
+        budget = budget or self._own_budget
+        if budget is not self._budget:
+            previous, self._budget = self._budget, budget
+            previous.release(self._table)
+
+    def _device_for(self, ids: Any) -> torch.device:
+        return self.device or (ids.device if isinstance(ids, Tensor) else CPU)

@@ -1,0 +1,50 @@
+"""Turns users' ids into the validated arrays that kernels trust."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from featstore.dtypes import Ids
+from featstore_kernels.bounds import first_outside
+
+
+def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
+    """A tensor, array or sequence as an integer array, without a copy where possible."""
+    if isinstance(values, torch.Tensor):
+        if values.is_floating_point():
+            raise TypeError(f"{name} must be integers, not {values.dtype}")
+        array = values.numpy(force=not values.is_cpu)
+    else:
+        array = np.asarray(values)
+    if array.dtype.kind in "iu":
+        return array
+    if array.size == 0:
+        return array.astype(np.int64)
+    raise TypeError(f"{name} must be integers, not {array.dtype}")
+
+
+def flat_ids(values: NDArray[np.integer[Any]]) -> Ids:
+    ids: Any = values.ravel()
+    return ids if ids.dtype == np.int64 and ids.flags.carray else ids.astype(np.int64)  # type: ignore[no-any-return]
+
+
+def checked_ids(values: NDArray[np.integer[Any]], stop: int, name: str, unit: str) -> Ids:
+    """Flat, contiguous int64 ids, each in `range(stop)`."""
+    ids = flat_ids(values)
+    if (position := first_outside(ids, stop)) >= 0:
+        raise IndexError(
+            f"id {values.flat[position]} at position {position} is out of range: "
+            f"{name} has {stop} {unit}"
+        )
+    return ids
+
+
+def first_of_each(sorted_ids: NDArray[Any]) -> NDArray[np.bool_]:
+    """Marks the start of each run of equal ids."""
+    starts = np.ones(len(sorted_ids), np.bool_)
+    np.not_equal(sorted_ids[1:], sorted_ids[:-1], out=starts[1:])
+    return starts

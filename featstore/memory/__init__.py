@@ -1,0 +1,1 @@
+"""Host memory: huge pages, pooled buffers and the machine's limits."""

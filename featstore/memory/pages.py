@@ -1,0 +1,42 @@
+"""Anonymous memory on huge pages, which spare random reads most of their TLB misses."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+HUGE_PAGE = 2 << 20
+
+
+def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+    """A page-aligned array that takes memory only where it is written."""
+    count = math.prod(shape) if isinstance(shape, tuple) else shape
+    size = count * np.dtype(dtype).itemsize
+    slack = HUGE_PAGE if size >= HUGE_PAGE else 0
+    try:
+        region = mmap.mmap(-1, max(size + slack, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"cannot reserve {size:,} bytes: {error.strerror}") from None
+    start = -np.frombuffer(region, np.uint8).ctypes.data % (slack or 1)
+    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # A kernel without them still works, more slowly.
+            region.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    return np.frombuffer(region, dtype, count, start).reshape(shape)
+
+
+class Borrowed:
+    """Memory at an address, as `np.asarray` takes it. The array keeps `owner` alive."""
+
+    def __init__(self, owner: Any, address: int, shape: tuple[int, ...], typestr: str) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": shape,
+            "typestr": typestr,
+            "version": 3,
+        }

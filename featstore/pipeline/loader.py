@@ -1,0 +1,143 @@
+"""Runs a pipe on background threads, beside training."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import time
+from collections.abc import Generator, Iterator
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from featstore import registry
+from featstore.background import ordered_map
+from featstore.cache.lookahead import Lookahead
+from featstore.memory.limits import format_bytes
+from featstore.pipeline.fetch import FetchFeature
+from featstore.pipeline.pipe import Pipe
+from featstore.pipeline.planner import Planner
+from featstore.pipeline.route import Route, runs
+from featstore.pipeline.stages import Job, SampleNeighbor
+from featstore.stats import LoaderStats, Stats
+from featstore_kernels.threads import limit_threads
+
+_FEWEST_WORKERS, _MOST_WORKERS = 2, 4
+
+
+class DataLoader:
+    """Yields the same batches as iterating `datapipe`, prepared ahead of time.
+
+    Args:
+        num_workers: threads that each prepare a whole batch. 0 chooses for the machine.
+        lookahead: the most batches whose rows are read ahead from disk. "auto" is as many as the
+            budget allows, and 0 turns all planning off.
+    """
+
+    def __init__(
+        self, datapipe: Pipe, num_workers: int = 0, lookahead: int | Literal["auto"] = "auto"
+    ) -> None:
+        if not isinstance(datapipe, Pipe):
+            raise TypeError(
+                f"expected a pipe that starts with fs.ItemSampler, not {type(datapipe).__name__}; "
+                "for other iterables, use FeatureStore.prefetch"
+            )
+        ahead = None if lookahead == "auto" else operator.index(lookahead)
+        if min(operator.index(num_workers), ahead or 0) < 0:
+            raise ValueError("num_workers and lookahead must not be negative")
+        self.datapipe = datapipe
+        automatic = min(max(torch.get_num_threads(), _FEWEST_WORKERS), _MOST_WORKERS)
+        self.num_workers = num_workers or automatic
+        self._planner = Planner(datapipe.epochs, ahead, self.num_workers)
+        self._batches = 0
+        self._wait_seconds: dict[str, float] = {}
+        registry.loaders.add(self)
+
+    def __len__(self) -> int:
+        return len(self.datapipe)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The next epoch. Its threads end with it, or as soon as the iterator is dropped."""
+        return self._run(Route(self.datapipe.stages), self.datapipe.epochs.begin())
+
+    def set_epoch(self, epoch: int) -> None:
+        self.datapipe.set_epoch(epoch)
+
+    def stats(self) -> LoaderStats:
+        graphs = {s.sampler.graph for s in self.datapipe.stages if isinstance(s, SampleNeighbor)}
+        scratch = sum(graph.scratch.memory_bytes for graph in graphs)
+        return LoaderStats(self._batches, self._wait_seconds.copy(), scratch)
+
+    def _run(self, route: Route, numbers: range) -> Generator[Any, None, None]:
+        if not numbers:
+            return
+        try:
+            # The lookahead stops first, which frees any worker that is waiting for it.
+            with contextlib.ExitStack() as workers, self._planner.plan(route, numbers) as planned:
+                prepared = self._start(route, *planned, workers)
+                for _ in numbers:
+                    yield self._next(route, prepared)
+        except torch.cuda.OutOfMemoryError as error:
+            raise type(error)(f"{error}\n{self._memory_advice()}") from error
+
+    def _start(
+        self,
+        route: Route,
+        jobs: Iterator[Job],
+        lookahead: Lookahead | None,
+        workers: contextlib.ExitStack,
+    ) -> Iterator[Job]:
+        kernel_threads = max(torch.get_num_threads() // self.num_workers, 1)
+
+        def prepare_thread() -> None:
+            limit_threads(kernel_threads)
+            route.device.adopt_thread()
+
+        def in_parallel(work: Any, jobs: Iterator[Job]) -> Iterator[Job]:
+            depth = self.num_workers + 1
+            results = ordered_map(work, jobs, self.num_workers, depth, prepare_thread)
+            return workers.enter_context(contextlib.closing(results))
+
+        def finish(job: Job) -> Job:
+            job.run(stage for stage in route.fetching if isinstance(stage, SampleNeighbor))
+            if lookahead:
+                start = time.perf_counter()
+                lookahead.wait_for(job.number)
+                job.spend("disk", start)
+            job.run(stage for stage in route.fetching if not isinstance(stage, SampleNeighbor))
+            if lookahead:
+                lookahead.finish(job.number)
+            return job
+
+        for is_users, stages in runs(route.middle):
+            work = partial(Job.run, stages=stages)
+            jobs = _in_order(work, jobs) if is_users else in_parallel(work, jobs)
+        return in_parallel(finish, jobs)
+
+    def _next(self, route: Route, prepared: Iterator[Job]) -> Any:
+        start = time.perf_counter()
+        job = next(prepared)
+        # A wait is shared out among the stages by the time that each spent on this batch.
+        share = (time.perf_counter() - start) / (sum(job.seconds.values()) or 1)
+        job.seconds = {name: seconds * share for name, seconds in job.seconds.items()}
+        batch = route.deliver(job)
+        for name, seconds in job.seconds.items():
+            self._wait_seconds[name] = self._wait_seconds.get(name, 0.0) + seconds
+        self._batches += 1
+        return batch
+
+    def _memory_advice(self) -> str:
+        stores = {s.store for s in self.datapipe.stages if isinstance(s, FetchFeature)}
+        stats = Stats.total(store.stats() for store in stores)
+        return (
+            f"featstore's GPU tier holds {format_bytes(stats.gpu.memory_bytes)} and its CPU tier "
+            f"{format_bytes(stats.cpu.memory_bytes)}, and up to {self.num_workers + 1} batches are "
+            "on their way to the GPU. Lower gpu_cache (store.resize does it without a restart), "
+            "then num_workers, the batch size or the fanouts."
+        )
+
+
+def _in_order(work: Any, jobs: Iterator[Job]) -> Iterator[Job]:
+    """Unlike `map`, this cannot mistake a transform's StopIteration for the end."""
+    return (work(job) for job in jobs)

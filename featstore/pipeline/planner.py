@@ -1,0 +1,79 @@
+"""Shows the lookahead a pipe's coming batches, by sampling them a first time."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
+
+from featstore.background import Replay, ordered_map
+from featstore.cache.lookahead import Lookahead
+from featstore.cache.placement import MOST_BATCHES_AHEAD
+from featstore.dtypes import Ids
+from featstore.pipeline.epochs import Epochs
+from featstore.pipeline.fetch import wanted_ids
+from featstore.pipeline.route import Route
+from featstore.pipeline.stages import Job
+from featstore.prefetch import BATCHES_HELD
+
+T = TypeVar("T")
+_SAMPLED_AHEAD = 8
+
+
+class Planner:
+    """A loader's link to its lookahead, which it keeps from one epoch to the next."""
+
+    def __init__(self, epochs: Epochs, ahead: int | None, threads: int) -> None:
+        self._epochs, self._ahead, self._threads = epochs, ahead, threads
+        self._resting: list[Lookahead] = []
+        self._epochs_run = 0
+
+    @contextlib.contextmanager
+    def plan(
+        self, route: Route, numbers: range
+    ) -> Iterator[tuple[Iterator[Job], Lookahead | None]]:
+        """An epoch's jobs after the route's head, and a running lookahead if one would help."""
+        jobs: Iterator[Job] = (job.run(route.head) for job in self._epochs.jobs(numbers))
+        accounts = {}
+        for fetch in route.fetches:
+            accounts.update({account: key for key, account in fetch.accounts().items()})
+        lookahead = self._resting.pop() if self._resting else None
+        if lookahead is None or lookahead.accounts != list(accounts):
+            most = BATCHES_HELD if route.head else MOST_BATCHES_AHEAD
+            ahead = min(most, len(numbers)) if self._ahead is None else self._ahead
+            lookahead = Lookahead(list(accounts), ahead, is_training=self._epochs.shuffle)
+        if not lookahead.open():
+            yield jobs, None
+            return
+
+        # A user's transform must run once, so batches that one may have changed are held.
+        replay = Replay(jobs, numbers.start) if route.head else None
+
+        def coming(first: int) -> Iterator[Job]:
+            if replay:
+                return (Job(j.number, j.key, copy.copy(j.batch)) for j in replay.peek_from(first))
+            # Only a training loader that the store has seen before is likely to be run again.
+            goes_on = self._epochs.shuffle and (self._epochs_run or lookahead.has_profiled)
+            return self._epochs.jobs(range(first, sys.maxsize if goes_on else numbers.stop))
+
+        def future(first: int, digest: Callable[[list[Ids]], T]) -> Generator[T, None, None]:
+            def foresee(job: Job) -> T:
+                batch = job.run(route.samplers).batch
+                return digest([wanted_ids(batch, key) for key in accounts.values()])
+
+            # A bad batch ends the future. Its error is raised when its turn comes for real.
+            with contextlib.suppress(IndexError, TypeError, ValueError, AttributeError):
+                yield from ordered_map(foresee, coming(first), self._threads, _SAMPLED_AHEAD)
+
+        lookahead.start(numbers.start, future)
+        try:
+            yield replay.take_from(numbers.start) if replay else jobs, lookahead
+        finally:
+            lookahead.stop()
+        self._resting[:] = [lookahead]
+        self._epochs_run += 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_resting": []}

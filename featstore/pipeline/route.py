@@ -1,0 +1,97 @@
+"""A pipe's stages, made ready to run and cut where their order or their thread matters."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from featstore.device import HOST, open_device
+from featstore.pipeline.fetch import FetchFeature
+from featstore.pipeline.stages import CopyTo, Job, SampleNeighbor, Stage, Transform
+from featstore.sampling.minibatch import map_tensors
+
+
+class Route:
+    """`head + middle + fetching + tail` are all the stages.
+
+    Attributes:
+        head: up to the last transform that may decide the seeds, so it can run only once.
+        middle: up to the last transform before the first fetch.
+        fetching: up to the next transform. It runs again if the features change.
+        tail: the rest, which sees only batches that are known to be fresh.
+    """
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        ordered = _with_devices(_copies_last(stages))
+        fetch = _first(FetchFeature, ordered)
+        head = _after_last_transform(ordered[: min(_first(SampleNeighbor, ordered), fetch)])
+        middle = _after_last_transform(ordered[:fetch])
+        tail = fetch + _first(Transform, ordered[fetch:])
+        self.head, self.middle = ordered[:head], ordered[head:middle]
+        self.fetching, self.tail = ordered[middle:tail], ordered[tail:]
+        self.samplers = [s for s in ordered[head:fetch] if isinstance(s, SampleNeighbor)]
+        self.fetches = [stage for stage in self.fetching if isinstance(stage, FetchFeature)]
+
+        devices = [open_device(stage.device) for stage in ordered if isinstance(stage, CopyTo)]
+        devices += [a.device for fetch in self.fetches for a in fetch.accounts().values()]
+        self.gpus = [device for device in dict.fromkeys(devices) if device.is_gpu]
+        self.device = self.gpus[0] if self.gpus else HOST
+
+    def deliver(self, job: Job) -> Any:
+        """The last steps, on the thread that trains."""
+        if any(fetch.is_stale(job) for fetch in self.fetches):
+            self._hand_over(job)
+            job.run(stage for stage in self.fetching if not isinstance(stage, SampleNeighbor))
+        self._hand_over(job)
+        for stage in self.tail:
+            if not isinstance(stage, Transform):
+                self._hand_over(job.run([stage]))
+            else:
+                job.run([stage])
+        return job.batch
+
+    def _hand_over(self, job: Job) -> None:
+        def hand_over(tensor: Tensor) -> Tensor:
+            for gpu in self.gpus:
+                gpu.hand_over(tensor)
+            return tensor
+
+        if self.gpus:
+            job.batch = map_tensors(job.batch, hand_over)
+
+
+def runs(stages: Sequence[Stage]) -> list[tuple[bool, list[Stage]]]:
+    """Consecutive transforms (marked True), and the consecutive other stages between them."""
+    groups = itertools.groupby(stages, lambda stage: isinstance(stage, Transform))
+    return [(is_users, list(run)) for is_users, run in groups]
+
+
+def _copies_last(stages: Sequence[Stage]) -> list[Stage]:
+    """Sampling and planning happen on the host, so ids stay there until a user could tell."""
+    return [
+        stage
+        for _, run in runs(stages)
+        for stage in sorted(run, key=lambda stage: isinstance(stage, CopyTo))
+    ]
+
+
+def _with_devices(stages: list[Stage]) -> list[Stage]:
+    """Tells each fetch the device of the next `copy_to`, or else of the last."""
+    copies = [(i, stage.device) for i, stage in enumerate(stages) if isinstance(stage, CopyTo)]
+    for i, stage in enumerate(stages):
+        if isinstance(stage, FetchFeature) and copies:
+            device = next((device for at, device in copies if at > i), copies[-1][1])
+            stages[i] = dataclasses.replace(stage, device=device)
+    return stages
+
+
+def _first(kind: type[Stage], stages: Sequence[Stage]) -> int:
+    return next((i for i, stage in enumerate(stages) if isinstance(stage, kind)), len(stages))
+
+
+def _after_last_transform(stages: Sequence[Stage]) -> int:
+    return len(stages) - _first(Transform, stages[::-1])

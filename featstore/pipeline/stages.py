@@ -1,0 +1,96 @@
+"""The steps that a batch goes through. Each works on a `Job` in place."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from featstore.device import DeviceLike, open_device
+from featstore.sampling.minibatch import MiniBatch, map_tensors
+from featstore.sampling.neighbor import NeighborSampler
+
+
+@dataclass
+class Job:
+    """A batch on its way, with what the pipeline must know whatever a transform does to it."""
+
+    number: int
+    """Counts on across epochs."""
+    key: int
+    """The source of all its randomness."""
+    batch: Any
+    seconds: dict[str, float] = field(default_factory=dict)
+    versions: dict[object, object] = field(default_factory=dict)
+    """For each fetch, what the features' versions were."""
+
+    def spend(self, name: str, since: float) -> None:
+        self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - since
+
+    def run(self, stages: Iterable[Stage]) -> Job:
+        for stage in stages:
+            start = time.perf_counter()
+            stage(self)
+            self.spend(stage.name, start)
+        return self
+
+
+class Stage(ABC):
+    """Any stage but a `Transform` can run on any thread, in any order, and more than once."""
+
+    name: str
+
+    @abstractmethod
+    def __call__(self, job: Job) -> None: ...
+
+    def minibatch(self, job: Job) -> MiniBatch:
+        if not isinstance(job.batch, MiniBatch):
+            raise TypeError(
+                f"{self.name} needs a MiniBatch, but a transform before it returned "
+                f"{type(job.batch).__name__}"
+            )
+        return job.batch
+
+
+class SampleNeighbor(Stage):
+    name = "sample_neighbor"
+
+    def __init__(self, sampler: NeighborSampler) -> None:
+        self.sampler = sampler
+
+    def __call__(self, job: Job) -> None:
+        batch = self.minibatch(job)
+        batch.sampled_subgraphs = self.sampler.sample(batch.seeds, job.key)
+        batch.input_nodes = batch.sampled_subgraphs[0].original_row_node_ids
+
+
+class CopyTo(Stage):
+    name = "copy_to"
+
+    def __init__(self, device: DeviceLike) -> None:
+        self.device = torch.device(device)
+
+    def __call__(self, job: Job) -> None:
+        device = open_device(self.device)
+        try:
+            job.batch = map_tensors(job.batch, device.upload)
+            if not isinstance(job.batch, MiniBatch | dict | list | tuple | torch.Tensor):
+                job.batch = job.batch.to(device.torch_device)  # Such as a transform's PyG Data.
+        finally:
+            device.wait()
+
+
+class Transform(Stage):
+    name = "transform"
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __call__(self, job: Job) -> None:
+        job.batch = self.function(job.batch)
+        if job.batch is None:
+            raise TypeError(f"the transform {self.function!r} returned None instead of the batch")

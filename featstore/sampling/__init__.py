@@ -1,0 +1,1 @@
+"""Graphs, item sets, samplers and the minibatch. Nothing here knows about storage."""

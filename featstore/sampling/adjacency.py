@@ -1,0 +1,101 @@
+"""The edges of one relation, as compressed columns that have been checked once for all."""
+
+from __future__ import annotations
+
+import mmap
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featstore.dtypes import index_dtype
+from featstore.ids import as_integers
+from featstore.memory import pages
+from featstore_kernels.bounds import first_outside
+from featstore_kernels.csc import count_columns, place_edges
+
+Integers = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    """The edges into node `v` come from `indices[indptr[v] : indptr[v + 1]]`."""
+
+    indptr: Integers
+    indices: Integers
+    edge_ids: Integers | None
+    """Each edge's id, where that is not its position."""
+
+    @classmethod
+    def from_csc(
+        cls, indptr: Any, indices: Any, edge_ids: Any, num_sources: int, num_targets: int
+    ) -> Adjacency:
+        indptr, indices = vector(indptr, "indptr"), vector(indices, "indices")
+        if len(indptr) != num_targets + 1:
+            raise ValueError(f"indptr needs {num_targets} + 1 entries, but has {len(indptr)}")
+        if indptr[0] != 0 or indptr[-1] != len(indices):
+            raise ValueError(
+                f"indptr must run from 0 to the number of edges, {len(indices)}, "
+                f"but runs from {indptr[0]} to {indptr[-1]}"
+            )
+        if len(falls := np.flatnonzero(indptr[1:] < indptr[:-1])):
+            raise ValueError(f"indptr must not decrease, but does after node {falls[0]}")
+        if (edge := first_outside(np.asarray(indices), num_sources)) >= 0:
+            target = np.searchsorted(indptr, edge, side="right") - 1
+            raise _bad_edge(edge, indices[edge], target, indices[edge], num_sources)
+        if edge_ids is not None:
+            edge_ids = vector(edge_ids, "edge_ids")
+            if len(edge_ids) != len(indices):
+                raise ValueError(f"there are {len(indices)} edges, but {len(edge_ids)} edge_ids")
+            largest = max(int(edge_ids.max(initial=0)), -int(edge_ids.min(initial=0)))
+            edge_ids = _keep(edge_ids, largest)
+        return cls(_keep(indptr, len(indices)), _keep(indices, num_sources), edge_ids)
+
+    @classmethod
+    def from_edges(
+        cls, src: Any, dst: Any, num_sources: int, num_targets: int, undirected: bool
+    ) -> Adjacency:
+        src, dst = np.asarray(vector(src, "src")), np.asarray(vector(dst, "dst"))
+        if len(src) != len(dst):
+            raise ValueError(f"src has {len(src)} entries, but dst has {len(dst)}")
+        for ends, count in ((src, num_sources), (dst, num_targets)):
+            if (edge := first_outside(ends, count)) >= 0:
+                raise _bad_edge(edge, src[edge], dst[edge], ends[edge], count)
+
+        cursors = pages.zeros(num_targets + 1, np.int64)
+        count_columns(src, dst, undirected, cursors[1:])
+        num_edges = int(np.cumsum(cursors, out=cursors)[-1])
+        indptr = _keep(cursors, num_edges)
+        indices = pages.zeros(num_edges, index_dtype(num_sources))
+        edge_ids = pages.zeros(num_edges, index_dtype(len(src)))
+        place_edges(src, dst, undirected, cursors, indices, edge_ids)
+        return cls(indptr, indices, edge_ids)
+
+
+def vector(values: Any, name: str) -> Integers:
+    array = values if isinstance(values, np.memmap) and values.dtype.kind in "iu" else None
+    array = as_integers(values, name) if array is None else array
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, but has shape {array.shape}")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _keep(array: Integers, largest: int) -> Integers:
+    """A mapped file as it is. Otherwise a narrow copy on huge pages, safe from later edits."""
+    if isinstance(array, np.memmap) and array.dtype.kind == "i" and array.flags.c_contiguous:
+        mapping: Any = array
+        while isinstance(mapping, np.ndarray):
+            mapping = mapping.base
+        if isinstance(mapping, mmap.mmap):
+            mapping.madvise(mmap.MADV_RANDOM)  # Readahead would evict more than it saves.
+            return np.asarray(array)
+    copy = pages.zeros(len(array), index_dtype(largest))
+    copy[:] = array
+    return copy
+
+
+def _bad_edge(edge: int, source: Any, target: Any, node: Any, count: int) -> ValueError:
+    return ValueError(
+        f"edge {edge} ({source} -> {target}) names node {node}, but there are {count} nodes"
+    )

@@ -1,0 +1,124 @@
+"""The graph that minibatches are sampled from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from featstore.sampling.adjacency import Adjacency, vector
+from featstore.sampling.scratch import Scratch
+from featstore.sampling.types import Kind, as_given, by_type, endpoints
+
+NodeCounts = int | Mapping[str, int]
+
+
+class Graph:
+    """A directed graph, indexed by destination. Build one with `from_csc` or `from_edges`.
+
+    A typed graph has a relation per edge type, "src:rel:dst", and numbers each type from zero.
+    """
+
+    def __init__(
+        self, relations: Mapping[Kind, Adjacency], node_counts: Mapping[Kind, int]
+    ) -> None:
+        self.relations = dict(relations)
+        self.node_counts = dict(node_counts)
+        self.scratch = Scratch(self.node_counts)
+
+    @classmethod
+    def from_csc(
+        cls,
+        indptr: Any,
+        indices: Any = None,
+        edge_ids: Any = None,
+        num_nodes: NodeCounts | None = None,
+    ) -> Graph:
+        """The edges into node `v` come from `indices[indptr[v] : indptr[v + 1]]`.
+
+        An edge's id is its position, unless `edge_ids` says otherwise. Arrays are copied, except an
+        `np.memmap`, which stays on disk and must not change. For a typed graph, pass
+        `{"src:rel:dst": (indptr, indices[, edge_ids])}` and `num_nodes` by type.
+        """
+        if isinstance(indptr, Mapping):
+            arrays = {kind: (*parts, None)[:3] for kind, parts in indptr.items()}
+        else:
+            arrays = {None: (indptr, indices, edge_ids)}
+            num_nodes = (
+                max(len(vector(indptr, "indptr")) - 1, 0) if num_nodes is None else num_nodes
+            )
+        counts = _node_counts(num_nodes, arrays)
+        relations = {
+            kind: Adjacency.from_csc(*parts, *(counts[end] for end in endpoints(kind)))
+            for kind, parts in arrays.items()
+        }
+        return cls(relations, counts)
+
+    @classmethod
+    def from_edges(
+        cls,
+        src: Any,
+        dst: Any = None,
+        num_nodes: NodeCounts | None = None,
+        undirected: bool = False,
+    ) -> Graph:
+        """Edge `i` runs from `src[i]` to `dst[i]`, in any order, and its id is `i`.
+
+        `undirected` adds the reverse of every edge but a self-loop, under the same id. For a typed
+        graph, pass `{"src:rel:dst": (src, dst)}` and `num_nodes` by type.
+        """
+        edges = dict(src) if isinstance(src, Mapping) else {None: (src, dst)}
+        if num_nodes is None and None in edges:
+            ends = vector(src, "src"), vector(dst, "dst")
+            num_nodes = max((int(ids.max()) + 1 for ids in ends if len(ids)), default=0)
+        counts = _node_counts(num_nodes, edges)
+        relations = {}
+        for kind, (sources, targets) in edges.items():
+            source_type, target_type = endpoints(kind)
+            if undirected and source_type != target_type:
+                raise ValueError(f"{kind} cannot be undirected; give its reverse as a relation")
+            sizes = counts[source_type], counts[target_type]
+            relations[kind] = Adjacency.from_edges(sources, targets, *sizes, undirected)
+        return cls(relations, counts)
+
+    @property
+    def num_nodes(self) -> int | dict[str, int]:
+        return as_given(self.node_counts)
+
+    @property
+    def num_edges(self) -> int | dict[str, int]:
+        return as_given({kind: len(edges.indices) for kind, edges in self.relations.items()})
+
+    @property
+    def total_num_nodes(self) -> int:
+        return sum(self.node_counts.values())
+
+    @property
+    def total_num_edges(self) -> int:
+        return sum(len(edges.indices) for edges in self.relations.values())
+
+    @property
+    def node_type_to_id(self) -> dict[str, int] | None:
+        return _numbered(self.node_counts)
+
+    @property
+    def edge_type_to_id(self) -> dict[str, int] | None:
+        return _numbered(self.relations)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graph, (self.relations, self.node_counts)
+
+    def __repr__(self) -> str:
+        return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+
+def _node_counts(num_nodes: NodeCounts | None, relations: Mapping[Kind, Any]) -> dict[Kind, int]:
+    counts = {} if num_nodes is None else {kind: int(n) for kind, n in by_type(num_nodes).items()}
+    for kind in relations:
+        for end in endpoints(kind):
+            if counts.get(end, -1) < 0:
+                raise ValueError(f"num_nodes must give the number of {end or 'the'} nodes")
+    return counts
+
+
+def _numbered(typed: Mapping[Kind, Any]) -> dict[str, int] | None:
+    return None if None in typed else {str(kind): i for i, kind in enumerate(typed)}

@@ -1,0 +1,80 @@
+"""Memory that samplers reuse from batch to batch. It belongs to the graph, so loaders share it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from featstore.dtypes import Ids
+from featstore.memory import pages
+from featstore.memory.pool import BufferPool
+from featstore.sampling.types import Kind
+from featstore_kernels.sample import number_nodes, number_seeds
+
+_IDLE_BUFFERS = 48
+_INT64 = np.dtype(np.int64)
+MOST_NODES_PER_BATCH = 2**31 - 1
+
+
+class Numbering:
+    """Numbers one type's nodes within a batch, by first occurrence, through a direct table."""
+
+    def __init__(self, num_nodes: int, pool: BufferPool) -> None:
+        self.numbers = pages.zeros(num_nodes, np.uint32)
+        self.nodes: Ids = np.empty(0, np.int64)
+        """The nodes so far, in order. Each `extend` makes a new array."""
+        self._pool, self._base = pool, 1
+
+    def start(self, seeds: Ids) -> None:
+        self.nodes = seeds
+        number_seeds(seeds, self.numbers, self._base)
+
+    def extend(self, ids: Ids) -> None:
+        """Replaces `ids` by their numbers."""
+        known = len(self.nodes)
+        most = known + min(len(ids), len(self.numbers))
+        if most > MOST_NODES_PER_BATCH:
+            raise ValueError(f"a batch can have at most {MOST_NODES_PER_BATCH:,} nodes of a type")
+        nodes = self._pool.empty((most + 1,), _INT64)
+        nodes[:known] = self.nodes
+        self.nodes = nodes[: number_nodes(ids, self.numbers, self._base, nodes, known)]
+
+    def finish(self) -> None:
+        self._base += len(self.nodes)
+        self.nodes = np.empty(0, np.int64)
+        if self._base > MOST_NODES_PER_BATCH:
+            self.numbers[:], self._base = 0, 1
+
+
+class Scratch:
+    def __init__(self, node_counts: Mapping[Kind, int]) -> None:
+        self._node_counts = node_counts
+        self._pool = BufferPool(_IDLE_BUFFERS)
+        self._idle: list[dict[Kind, Numbering]] = []
+        self._made = 0
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._pool.memory_bytes + 4 * self._made * sum(self._node_counts.values())
+
+    def empty(self, *shape: int) -> Ids:
+        return self._pool.empty(shape, _INT64)
+
+    @contextlib.contextmanager
+    def numberings(self) -> Iterator[dict[Kind, Numbering]]:
+        """One per node type, for one batch. After an error their state is unknown, so they go."""
+        try:
+            typed = self._idle.pop()
+        except IndexError:
+            typed = {kind: Numbering(n, self._pool) for kind, n in self._node_counts.items()}
+            self._made += 1
+        try:
+            yield typed
+        except BaseException:
+            self._made -= 1
+            raise
+        for numbering in typed.values():
+            numbering.finish()
+        self._idle.append(typed)

@@ -1,0 +1,131 @@
+"""Shards that are a user's tensor or array, used in place."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from featstore.dtypes import Ids, carrier_dtype, torch_dtype
+from featstore.memory.pages import Borrowed
+from featstore.storage.shard import MemoryShard
+from featstore_kernels.gather import SegmentTable, gather, scatter
+
+_COPY_BYTES = 1 << 20
+_MAPS = Path("/proc/self/maps")
+
+
+def shard_of_tensor(tensor: Tensor, name: str) -> MemoryShard:
+    if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
+        raise TypeError(f"{name} must be a dense tensor on the CPU or a CUDA device")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(f"{name} is a lazy view; call resolve_conj() or resolve_neg() on it")
+    tensor = tensor.detach()
+    if tensor.is_cuda:
+        return GpuShard(tensor, name)
+    array = tensor.view(torch_dtype(carrier_dtype(tensor.dtype))).numpy()
+    return shard_of_array(array, name, tensor.dtype)
+
+
+def shard_of_array(array: NDArray[Any], name: str, dtype: torch.dtype | None = None) -> MemoryShard:
+    kind = FlatShard if array.flags.c_contiguous and array.dtype.isnative else StridedShard
+    return kind(array, name, dtype or torch_dtype(array.dtype))
+
+
+def as_bytes(tensor: Tensor, row_bytes: int) -> Tensor:
+    """A contiguous tensor's rows as uint8."""
+    if not tensor.numel():
+        return tensor.new_empty((len(tensor), row_bytes), dtype=torch.uint8)
+    flat = tensor.as_strided((tensor.numel(),), (1,))  # A lone element may have any stride.
+    return flat.view(torch.uint8).view(-1, row_bytes)
+
+
+class StridedShard(MemoryShard):
+    """An array with any strides and byte order, which NumPy reads and writes."""
+
+    def __init__(self, array: NDArray[Any], name: str, dtype: torch.dtype) -> None:
+        refusal = None if array.flags.writeable else "it is a read-only array"
+        strides = zip(array.shape, array.strides, strict=True)
+        if array.size and any(size > 1 and not stride for size, stride in strides):
+            refusal = "it is an expanded view, whose elements share memory"
+        super().__init__(name, array.shape, dtype, refusal)
+        self.array = array
+        self._native = array.dtype.newbyteorder("=")
+
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+        step = _COPY_BYTES // self.row_bytes + 1
+        for start in range(0, len(rows), step):
+            part = np.ascontiguousarray(self.array[rows[start : start + step]], self._native)
+            part = part.reshape(-1).view(np.uint8).reshape(len(part), -1)
+            out.numpy()[positions[start : start + step]] = part
+
+    def write(self, rows: Ids, values: Tensor) -> None:
+        self.array[rows] = values.numpy().view(self._native).reshape(-1, *self.row_shape)
+
+    def flush(self) -> None:
+        if isinstance(self.array, np.memmap) and self.refusal is None:
+            self.array.flush()
+
+
+class FlatShard(StridedShard):
+    """A contiguous array in the machine's byte order, which kernels read and write."""
+
+    segment: Tensor
+
+    def __init__(self, array: NDArray[Any], name: str, dtype: torch.dtype) -> None:
+        super().__init__(array, name, dtype)
+        self.segment = _bytes_of(array, (self.num_rows, self.row_bytes))
+        self._table = SegmentTable([self.segment], self.row_bytes)
+
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+        gather(self._table, torch.from_numpy(rows), out, torch.from_numpy(positions))
+
+    def write(self, rows: Ids, values: Tensor) -> None:
+        scatter(self._table, torch.from_numpy(rows), values)
+
+    def lockable_memory(self) -> Tensor | None:
+        # CUDA refuses to copy a range that is locked only in part, so lock all of the owner.
+        owner: Any = self.array
+        while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray | Tensor):
+            owner = owner.base
+        if isinstance(owner, Tensor):
+            memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(owner.untyped_storage())
+        else:
+            memory = _bytes_of(owner, (owner.nbytes,)) if owner.flags.forc else self.segment
+        return None if _maps_a_file(memory.data_ptr()) else memory
+
+
+class GpuShard(MemoryShard):
+    segment: Tensor
+
+    def __init__(self, tensor: Tensor, name: str) -> None:
+        super().__init__(name, tensor.shape, tensor.dtype, None)
+        if not tensor.is_contiguous():
+            raise ValueError(f"{name} is a strided view on a GPU; call contiguous() on it")
+        self.segment = as_bytes(tensor, self.row_bytes)
+
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+        out[torch.from_numpy(positions)] = self.segment[torch.from_numpy(rows)].cpu()
+
+    def write(self, rows: Ids, values: Tensor) -> None:
+        self.segment[torch.from_numpy(rows)] = values.to(self.segment.device)
+        torch.cuda.current_stream(self.segment.device).synchronize()
+
+
+def _bytes_of(array: NDArray[Any], shape: tuple[int, ...]) -> Tensor:
+    """Works for read-only arrays too, which torch would warn about."""
+    return torch.from_numpy(np.asarray(Borrowed(array, array.ctypes.data, shape, "|u1")))
+
+
+def _maps_a_file(address: int) -> bool:
+    """Locking a mapped file would pull all of it into memory."""
+    for line in _MAPS.read_text(errors="replace").splitlines() if _MAPS.exists() else ():
+        span, _, _, _, inode, *path = line.split(maxsplit=5)
+        start, stop = (int(bound, 16) for bound in span.split("-"))
+        if start <= address < stop:
+            return inode != "0" and not path[0].startswith(("/dev/", "/memfd:"))
+    return False

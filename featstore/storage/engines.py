@@ -1,0 +1,64 @@
+"""Two ways to keep many reads in flight: io_uring, and threads where the system refuses it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featstore.dtypes import Bytes, Ids
+from featstore.memory import pages
+from featstore.storage.files import LARGEST_SECTOR
+from featstore_kernels.disk import blocking
+from featstore_kernels.disk.uring import Ring
+from featstore_kernels.threads import run_together
+
+Lane = Callable[..., tuple[int, int]]
+"""Runs requests on one thread, through its own part of the staging buffer."""
+
+_LONGEST_REQUEST = 1 << 20
+_READ_THREADS = 32
+_MOST_RINGS = 4
+_CORES_PER_RING = 4
+
+
+class Engine:
+    """Runs one list of requests at a time, through about `staging_bytes` of memory."""
+
+    def __init__(self, staging_bytes: int, row_bytes: int) -> None:
+        self.row_bytes = row_bytes
+        self._busy = threading.Lock()
+        one_row = (row_bytes // LARGEST_SECTOR + 2) * LARGEST_SECTOR
+        self.staging: Bytes = pages.zeros(max(staging_bytes, one_row))
+        most_lanes = len(self.staging) // one_row
+        try:
+            count = min((os.cpu_count() or 1) // _CORES_PER_RING, _MOST_RINGS, most_lanes) or 1
+            parts = self._divide_staging(count)
+            self._lanes: list[Lane] = [partial(Ring().read_requests, part) for part in parts]
+            self.name, in_flight, self._requests_per_lane = "io_uring", 4, 256
+        except OSError:
+            parts = self._divide_staging(min(_READ_THREADS, most_lanes))
+            self._lanes = [partial(blocking.read_requests, part) for part in parts]
+            self.name, in_flight, self._requests_per_lane = "threads", 1, 4
+        self.longest_request = max(min(len(parts[0]) // in_flight, _LONGEST_REQUEST), one_row)
+
+    def run(self, requests: NDArray[Any], offsets: Ids, targets: Ids) -> tuple[int, int]:
+        """Returns a failed request's index and errno, or `NO_FAILURE`."""
+        claimed = np.zeros(1, np.int64)
+        idle = self._lanes.copy()
+        lanes = min(len(idle), len(requests) // self._requests_per_lane + 1)
+        with self._busy:
+            return max(
+                run_together(
+                    lambda: idle.pop()(requests, claimed, offsets, targets, self.row_bytes), lanes
+                )
+            )
+
+    def _divide_staging(self, lanes: int) -> list[Bytes]:
+        size = len(self.staging) // lanes // LARGEST_SECTOR * LARGEST_SECTOR
+        return [self.staging[lane * size : (lane + 1) * size] for lane in range(lanes)]

@@ -1,0 +1,69 @@
+"""NumPy's `.npy` format: reading a header, and creating a file whose rows start on a sector."""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from numpy.lib import format as npy_format
+
+from featstore.dtypes import stored_dtype
+
+DATA_OFFSET = 4096
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    data_offset: int
+    fortran_order: bool = False
+
+    @property
+    def file_size(self) -> int:
+        return self.data_offset + math.prod(self.shape) * self.dtype.itemsize
+
+
+def read_layout(file: BinaryIO, path: str) -> Layout:
+    try:
+        if npy_format.read_magic(file) == (1, 0):
+            shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
+        else:
+            shape, fortran_order, dtype = npy_format.read_array_header_2_0(file)
+    except Exception as error:  # NumPy lets several kinds of parser error through.
+        raise ValueError(
+            f"{path} is not a whole .npy file ({error}). "
+            "For a file with no header, use fs.RawFile(path, dtype, row_shape)."
+        ) from None
+    if not shape or min(shape) < 0:
+        raise ValueError(f"{path} has shape {shape}, which is not a table of rows")
+    return Layout(shape, dtype, file.tell(), fortran_order)
+
+
+def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype) -> int:
+    """Creates a file of zeros, never over an existing one, and returns its data offset.
+
+    Its space is reserved now, so that a full disk is not found out half-way through a job.
+    """
+    layout = Layout(tuple(map(int, shape)), stored_dtype(dtype), DATA_OFFSET)
+    if not layout.shape or min(layout.shape) < 0:
+        raise ValueError(f"shape must be (rows, ...) with no negative size, not {tuple(shape)}")
+    description = npy_format.dtype_to_descr(layout.dtype)
+    fields = {"descr": description, "fortran_order": False, "shape": layout.shape}
+    magic = npy_format.magic(1, 0)
+    length = DATA_OFFSET - len(magic) - 2
+    with open(path, "xb", buffering=0) as file:
+        try:
+            file.write(magic + struct.pack("<H", length))
+            file.write(repr(fields).ljust(length - 1).encode() + b"\n")
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, layout.file_size)
+            file.truncate(layout.file_size)
+        except OSError as error:
+            os.unlink(path)
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    return DATA_OFFSET

@@ -1,0 +1,63 @@
+"""What every kind of shard has in common."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from featstore.dtypes import Ids
+
+
+class Shard(ABC):
+    """Consecutive rows of a table. Rows travel as uint8 tensors of shape `[n, row_bytes]`."""
+
+    on_disk = False
+    segment: Tensor | None = None
+    """All the rows, if they are one flat buffer that kernels can read in place."""
+
+    def __init__(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, refusal: str | None
+    ) -> None:
+        if not shape:
+            raise ValueError(f"{name} is a single value, not a table of rows")
+        self.name = name
+        self.num_rows = shape[0]
+        self.row_shape = torch.Size(shape[1:])
+        self.dtype = dtype
+        self.row_bytes = math.prod(self.row_shape) * dtype.itemsize
+        self.refusal = refusal
+        """Why the shard cannot be written, if it cannot."""
+
+    @property
+    def size(self) -> int:
+        return self.num_rows * self.row_bytes
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.segment is not None and self.segment.is_cuda
+
+    def lockable_memory(self) -> Tensor | None:
+        """The whole allocation around `segment`, if it may be page-locked."""
+        return None
+
+    @abstractmethod
+    def write(self, rows: Ids, values: Tensor) -> None:
+        """Stores host `values` at the sorted, distinct `rows`."""
+
+    def flush(self) -> None:  # noqa: B027 (most shards have nothing to do)
+        """Makes earlier writes durable."""
+
+    def close(self) -> None:
+        self.flush()
+
+
+class MemoryShard(Shard):
+    """A shard that is read without the disk reader."""
+
+    @abstractmethod
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+        """`out[positions] = shard[rows]`, for `out` on the host."""

@@ -1,0 +1,113 @@
+"""A table as its owner stores it: consecutive shards of any kinds and sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from featstore.dtypes import Ids
+from featstore.storage.arrays import shard_of_array, shard_of_tensor
+from featstore.storage.files import FileShard, RawFile, open_file
+from featstore.storage.reader import DiskReader
+from featstore.storage.shard import MemoryShard, Shard
+
+ShardLike = str | os.PathLike[str] | RawFile | Tensor | NDArray[Any]
+SourceLike = ShardLike | Sequence[ShardLike]
+
+
+class Source:
+    def __init__(self, source: SourceLike, writable: bool) -> None:
+        given = list(source) if isinstance(source, list | tuple) else [source]
+        if not given:
+            raise ValueError("a feature needs at least one shard")
+        self.parts = [_with_absolute_path(part) for part in given]
+        """What was given, in a form that another process can open."""
+        shards = [_open(part, i, writable) for i, part in enumerate(self.parts)]
+        first = shards[0]
+        for shard in shards:
+            if (shard.dtype, shard.row_shape) != (first.dtype, first.row_shape):
+                raise ValueError(
+                    f"shards must agree, but {first.name} has rows of {first.dtype} "
+                    f"{tuple(first.row_shape)} and {shard.name} of {shard.dtype} "
+                    f"{tuple(shard.row_shape)}"
+                )
+        self.dtype, self.row_shape, self.row_bytes = first.dtype, first.row_shape, first.row_bytes
+        self.shards = [shard for shard in shards if shard.num_rows]
+        self.bounds: Ids = np.cumsum(
+            [0, *(shard.num_rows for shard in self.shards)], dtype=np.int64
+        )
+        self.num_rows = int(self.bounds[-1])
+
+    def open_reader(
+        self, staging_bytes: int, report: Callable[[int, int], None]
+    ) -> DiskReader | None:
+        files = [
+            (int(start), shard)
+            for start, shard in zip(self.bounds, self.shards, strict=False)
+            if isinstance(shard, FileShard) and shard.size
+        ]
+        return DiskReader(files, staging_bytes, report) if files else None
+
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids, reader: DiskReader | None) -> None:
+        """`out[positions] = table[rows]`, for sorted `rows` and `out` on the host."""
+        in_files = np.ones(len(rows), np.bool_)
+        for shard, start, span in self._split(rows):
+            if isinstance(shard, MemoryShard):
+                shard.fetch(rows[span] - start, out, positions[span])
+                in_files[span] = False
+        if not in_files.all():
+            rows, positions = rows[in_files], positions[in_files]
+        if reader is not None:
+            reader.fetch(rows, out.data_ptr(), positions)
+
+    def check_writable(self, rows: Ids) -> None:
+        for shard, _, _ in self._split(rows):
+            if shard.refusal:
+                raise PermissionError(f"cannot update {shard.name}: {shard.refusal}")
+
+    def write(self, rows: Ids, values: Tensor) -> None:
+        """Stores host `values` at the sorted, distinct `rows`."""
+        for shard, start, span in self._split(rows):
+            shard.write(rows[span] - start, values[span])
+
+    def flush(self) -> None:
+        for shard in self.shards:
+            shard.flush()
+
+    def close(self) -> None:
+        shards, self.shards, self.parts = self.shards, [], []
+        for shard in shards:
+            shard.close()
+
+    def _split(self, rows: Ids) -> Iterator[tuple[Shard, int, slice]]:
+        """Each shard that holds some of the sorted `rows`, its first row, and which ones."""
+        cuts = rows.searchsorted(self.bounds)
+        for i in np.flatnonzero(cuts[1:] > cuts[:-1]):
+            yield self.shards[i], int(self.bounds[i]), slice(cuts[i], cuts[i + 1])
+
+
+def _with_absolute_path(part: Any) -> Any:
+    if isinstance(part, RawFile):
+        return dataclasses.replace(part, path=_with_absolute_path(part.path))
+    if isinstance(part, str | os.PathLike):
+        return os.path.join(os.getcwd(), os.path.expanduser(part))
+    return part
+
+
+def _open(part: Any, index: int, writable: bool) -> Shard:
+    if isinstance(part, str | RawFile):
+        return open_file(part, writable)
+    if isinstance(part, Tensor):
+        return shard_of_tensor(part, f"shard {index}")
+    if isinstance(part, np.ndarray):
+        return shard_of_array(part, f"shard {index}")
+    raise TypeError(
+        f"shard {index} is of type {type(part).__name__}; "
+        "expected a .npy path, an fs.RawFile, a tensor or an array"
+    )

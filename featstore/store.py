@@ -1,0 +1,194 @@
+"""Named features under one pair of budgets."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from featstore.cache.budget import Amount, Budget, parse_amount
+from featstore.device import DeviceLike
+from featstore.feature import Feature
+from featstore.prefetch import BATCHES_HELD, prefetch
+from featstore.stats import Stats
+from featstore.storage.source import SourceLike
+
+T = TypeVar("T")
+
+
+class FeatureKey(NamedTuple):
+    domain: str
+    type: str | None
+    name: str
+
+
+KeyLike = str | tuple[str, str | None, str]
+
+
+@runtime_checkable
+class FeatureLike(Protocol):
+    """GraphBolt's contract. A store needs `read`, and passes other calls on as they come."""
+
+    def read(self, ids: Any = None) -> Tensor: ...
+
+
+class FeatureStore:
+    """Maps `(domain, type_name, feature_name)` to features; "x" means `("node", None, "x")`.
+
+    Args:
+        features: sources as `Feature` takes them, features, or any objects with a `read` method.
+        cpu_cache, gpu_cache: shared by the features in use. A feature's own budgets cap its share.
+        device: for the features that have none.
+        writable: for the features that the store opens itself.
+    """
+
+    def __init__(
+        self,
+        features: Mapping[Any, SourceLike | FeatureLike] | None = None,
+        cpu_cache: Amount = "auto",
+        gpu_cache: Amount = "auto",
+        device: DeviceLike | None = None,
+        writable: bool = False,
+    ) -> None:
+        self._budget = Budget(
+            parse_amount(cpu_cache, "cpu_cache"), parse_amount(gpu_cache, "gpu_cache")
+        )
+        self.device = None if device is None else torch.device(device)
+        self._writable = writable
+        self._features: dict[FeatureKey, Any] = {}
+        self._changes: dict[FeatureKey, int] = {}
+        for key, feature in (features or {}).items():
+            self[key] = feature
+
+    def __getitem__(self, key: KeyLike) -> Any:
+        if key not in self:
+            known = ", ".join(str(tuple(key)) for key in self._features) or "none"
+            raise KeyError(f"no feature {tuple(_full(key))}; the store has {known}")
+        return self._features[_full(key)]
+
+    def __setitem__(self, key: KeyLike, value: SourceLike | FeatureLike) -> None:
+        key = _full(key)
+        feature = (
+            value if isinstance(value, FeatureLike) else Feature(value, writable=self._writable)
+        )
+        if isinstance(feature, Feature):
+            feature.name = key.name if key[:2] == ("node", None) else "/".join(filter(None, key))
+            feature.device = feature.device or self.device
+            feature.join(self._budget)
+        self._replace(key, feature)
+
+    def __delitem__(self, key: KeyLike) -> None:
+        self[key]
+        self._replace(_full(key), None)
+
+    def __contains__(self, key: KeyLike) -> bool:
+        return _full(key) in self._features
+
+    def __iter__(self) -> Iterator[FeatureKey]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def keys(self) -> list[FeatureKey]:
+        return list(self._features)
+
+    def read(
+        self, domain: str, type_name: str | None, feature_name: str, ids: Any = None
+    ) -> Tensor:
+        rows: Tensor = self[domain, type_name, feature_name].read(ids)
+        return rows
+
+    def update(
+        self, domain: str, type_name: str | None, feature_name: str, value: Tensor, ids: Any = None
+    ) -> None:
+        key = FeatureKey(domain, type_name, feature_name)
+        self[key].update(value, ids)
+        self._changes[key] += 1
+
+    def size(self, domain: str, type_name: str | None, feature_name: str) -> torch.Size:
+        return torch.Size(self[domain, type_name, feature_name].size())
+
+    def count(self, domain: str, type_name: str | None, feature_name: str) -> int:
+        return int(self[domain, type_name, feature_name].count())
+
+    def metadata(self, domain: str, type_name: str | None, feature_name: str) -> Any:
+        return self[domain, type_name, feature_name].metadata()
+
+    def version(self, key: KeyLike) -> tuple[int, int]:
+        """Changes when the feature is updated or replaced."""
+        return getattr(self[key], "version", 0), self._changes[_full(key)]
+
+    def prefetch(
+        self,
+        batches: Iterable[T],
+        ids: Callable[[T], Any],
+        keys: Iterable[KeyLike] | None = None,
+        lookahead: int = BATCHES_HELD,
+    ) -> Iterator[T]:
+        """Yields `batches` unchanged, each once the rows that it needs have been read ahead.
+
+        Args:
+            batches: any iterable. A background thread advances it, up to `lookahead` batches early.
+            ids: gives the ids that will be read for a batch: a tensor, or a dict of them by type.
+            keys: the features that will be read. By default all node features.
+        """
+        keys = [key for key in self if key.domain == "node"] if keys is None else map(_full, keys)
+        features = [(key.type, self[key]) for key in keys if isinstance(self[key], Feature)]
+        return prefetch(batches, ids, features, lookahead)
+
+    def stats(self) -> Stats:
+        """The sum over all features. Each has its own `stats()` too."""
+        return Stats.total(feature.stats() for feature in self._own_features())
+
+    def resize(self, cpu_cache: Amount | None = None, gpu_cache: Amount | None = None) -> None:
+        """Changes the budgets that are given. The caches start afresh."""
+        self._budget.resize(cpu_cache, gpu_cache)
+
+    def flush(self) -> None:
+        for feature in self._own_features():
+            feature.flush()
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:  # One failed flush must not stop the others.
+            for feature in self._own_features():
+                closing.callback(feature.close)
+
+    def __enter__(self) -> FeatureStore:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        budgets = (
+            "auto" if size is None else size for size in (self._budget.cpu, self._budget.gpu)
+        )
+        return FeatureStore, (self._features, *budgets, self.device, self._writable)
+
+    def __repr__(self) -> str:
+        return f"FeatureStore({ {tuple(key): value for key, value in self._features.items()} })"
+
+    def _replace(self, key: FeatureKey, feature: FeatureLike | None) -> None:
+        previous = self._features.get(key)
+        if feature is None:
+            del self._features[key]
+        else:
+            self._features[key] = feature
+        self._changes[key] = self._changes.get(key, 0) + 1
+        if isinstance(previous, Feature) and previous not in self._own_features():
+            previous.join(None)
+
+    def _own_features(self) -> list[Feature]:
+        return list(dict.fromkeys(f for f in self._features.values() if isinstance(f, Feature)))
+
+
+def _full(key: KeyLike) -> FeatureKey:
+    if isinstance(key, str):
+        return FeatureKey("node", None, key)
+    if not (isinstance(key, tuple) and len(key) == 3):
+        raise KeyError(f"a key is a name or (domain, type_name, feature_name), not {key!r}")
+    return FeatureKey(*key)

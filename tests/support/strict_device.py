@@ -1,0 +1,150 @@
+"""A stand-in for a GPU that makes ordering and lifetime mistakes visible on the CPU.
+
+Kernels run under Triton's interpreter, with their programs in shuffled order. Work is queued, and
+runs only when a wait forces it. Fresh and released memory is poisoned. A kernel may touch only
+"device" memory or page-locked memory that is still alive when it runs.
+"""
+
+import contextlib
+import os
+import random
+import threading
+import weakref
+from collections import deque
+from unittest import mock
+
+import numpy as np
+import torch
+
+import featstore.device
+from featstore.device.host import Device
+from featstore.memory.pages import Borrowed
+from featstore_kernels.gather import SegmentTable
+
+POISON = 0xA5
+_interpreter = threading.RLock()  # Triton's interpreter is not thread-safe.
+
+
+@contextlib.contextmanager
+def shuffled_programs(seed=0):
+    """Makes the interpreter run a launch's programs in random order, as a GPU may."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    assert os.environ.get("TRITON_INTERPRET") == "1", "set TRITON_INTERPRET=1 before importing"
+    generator, order = random.Random(seed), []
+    set_dim, set_idx = builder.set_grid_dim, builder.set_grid_idx
+
+    def start_launch(x, y, z):
+        order[:] = generator.sample(range(x), x)
+        set_dim(x, y, z)
+
+    with (
+        _interpreter,
+        mock.patch.object(builder, "set_grid_dim", start_launch),
+        mock.patch.object(builder, "set_grid_idx", lambda x, y, z: set_idx(order[x], y, z)),
+    ):
+        yield
+
+
+class _Region:
+    """Memory that kernels may address for as long as this object lives."""
+
+    def __init__(self, regions, memory):
+        self.memory = memory
+        self.start, self.stop = memory.data_ptr(), memory.data_ptr() + memory.nbytes
+        regions[id(self)] = self
+
+
+class StrictDevice(Device):
+    is_gpu = True
+    backend = "triton"
+
+    def __init__(self, free_memory=1 << 30):
+        self.can_lock = True
+        self.launches = 0
+        self.handed_over = weakref.WeakValueDictionary()
+        self._free_memory = free_memory
+        self._queue = deque()
+        self._on_device = weakref.WeakValueDictionary()
+        self._locked = weakref.WeakValueDictionary()
+
+    @property
+    def is_idle(self):
+        return not self._queue
+
+    @property
+    def locked_bytes(self):
+        return sum(region.stop - region.start for region in _alive(self._locked))
+
+    def holds(self, tensor):
+        """Whether a tensor is in this device's own memory."""
+        return _covered(self._on_device, tensor.data_ptr(), tensor.nbytes)
+
+    def free_memory(self):
+        return self._free_memory
+
+    def empty(self, shape, dtype):
+        size = int(np.prod(shape)) * dtype.itemsize
+        if not size:
+            return torch.empty(shape, dtype=dtype)
+        memory = torch.full((size,), POISON, dtype=torch.uint8)
+        region = _Region(self._on_device, memory)
+        weakref.finalize(region, memory.fill_, POISON).atexit = False
+        alias = np.asarray(Borrowed(region, region.start, (size,), "|u1"))
+        return torch.from_numpy(alias).view(dtype).view(shape)
+
+    def upload(self, tensor):
+        if self.holds(tensor):
+            return tensor
+        copy = self.empty(tuple(tensor.shape), tensor.dtype)
+        self._queue.append(lambda: copy.copy_(tensor))
+        return copy
+
+    def launch(self, kernel, *args):
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        for table in (arg for arg in args if isinstance(arg, SegmentTable)):
+            assert table.backend == "triton"
+            tensors += [part for part in table.segments if isinstance(part, torch.Tensor)]
+
+        def run():
+            for tensor in tensors:
+                reachable = self.holds(tensor) or _covered(
+                    self._locked, tensor.data_ptr(), tensor.nbytes
+                )
+                assert reachable, "a kernel was given memory that is neither on the GPU nor locked"
+            with shuffled_programs(self.launches):
+                kernel(*args)
+            self.launches += 1
+
+        self._queue.append(run)
+
+    def wait(self):
+        with _interpreter:
+            while self._queue:
+                self._queue.popleft()()
+
+    def hand_over(self, tensor):
+        self.handed_over[id(tensor)] = tensor
+
+    def page_lock(self, memory):
+        # Users' allocations come flat, and CUDA may refuse those. The store's own have rows.
+        if not self.can_lock and memory.dim() == 1:
+            return None
+        return _Region(self._locked, memory)
+
+
+def _alive(regions):
+    return [region for ref in regions.valuerefs() if (region := ref()) is not None]
+
+
+def _covered(regions, start, size):
+    return not size or any(r.start <= start and start + size <= r.stop for r in _alive(regions))
+
+
+@contextlib.contextmanager
+def strict_gpu(**options):
+    """Within this, "cuda" means a `StrictDevice`, whose tensors are on the CPU."""
+    device = StrictDevice(**options)
+    with mock.patch.object(featstore.device, "open_gpu", lambda index: device):
+        yield device
+    assert device.is_idle, "work was queued that nobody waited for"
