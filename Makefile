@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Without a GPU, torch's build does not matter, so development keeps to one known release.
+TORCH ?= torch==2.13.0
+
+.PHONY: example test test-slow test-dgl lint bench
+
+example: .venv/.ready
+	$(BIN)/python examples/node_classification.py
+
+test: .venv/.ready
+	$(BIN)/python -m pytest -m "not slow and not dgl"
+
+test-slow: .venv/.ready
+	$(BIN)/python -m pytest -m "slow and not dgl"
+
+# DGL needs an older torch, so these run in an environment that micromamba builds.
+test-dgl: .venv/.ready
+	"$$($(BIN)/python -m bench.environments dgl)" -m pytest -m dgl tests/interop
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.ready
+	$(BIN)/python -m bench
+
+.venv/.ready: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
