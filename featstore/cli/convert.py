@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from featstore.cli import info
 from featstore.datasets.layout import SET_NAMES, TypeName
+from featstore.memory.limits import parse_bytes
 
 if TYPE_CHECKING:
     from featstore.datasets.loose import Files
@@ -35,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="random shares of the labelled nodes (default: 0.6 0.2 0.2), or else of the edges",
     )
     add("--seed", type=int, default=0, help="for the split (default: %(default)s)")
-    add("--memory-limit", type=size, metavar="SIZE", help="for the whole process, such as 2GB")
+    add("--memory-limit", metavar="SIZE", help="for the whole process, such as 2GB")
 
     files = parser.add_argument_group(
         "files, in place of a dataset",
@@ -62,10 +63,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--string-ids", action="store_true", help="ids are names, even if they look like numbers")
 
 
-def size(text: str) -> int:
-    return int(text)
-
-
 def run(args: argparse.Namespace) -> None:
     from featstore.datasets.convert import Options, convert
 
@@ -75,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
         dtype=args.dtype,
         split=args.split and tuple(args.split),
         seed=args.seed,
-        memory_limit=args.memory_limit,
+        memory_limit=args.memory_limit and parse_bytes(args.memory_limit, "--memory-limit"),
         overwrite=args.overwrite,
     )
     if bool(args.dataset) == bool(args.edges):

@@ -13,14 +13,13 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from featstore.datasets.tables import Array, DatasetError, Table, ahead, spans
-
-_HEADER_BYTES = 4096
+from featstore.storage import npy
 
 
 class ArrayFile(Table):
@@ -104,17 +103,14 @@ class ArrayFile(Table):
             with archive.open(name) as member:
                 yield member, archive.getinfo(name).file_size
 
-    def _read_header(self, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-        npy = np.lib.format
+    def _read_header(self, file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         try:
-            old = npy.read_magic(file) == (1, 0)
-            read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, by_column, dtype = read(file)
+            layout = npy.read_layout(file, str(self))
         except ValueError:
-            raise DatasetError(f"{self}: not a .npy file, or its header is damaged") from None
-        if dtype.hasobject:
+            raise DatasetError(f"{self}: not a .npy file of rows, or a damaged one") from None
+        if layout.dtype.hasobject:
             raise DatasetError(f"{self}: holds Python objects, which are never unpickled")
-        return shape or (1,), by_column and len(shape) > 1, dtype
+        return layout.shape, layout.fortran_order and len(layout.shape) > 1, layout.dtype
 
     def __str__(self) -> str:
         return str(self.path) if self.member is None else f"{self.path}:{self.member}"
@@ -152,7 +148,7 @@ class NpyWriter:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.rows, self._transpose = 0, transpose
         self._file = path.open("wb")
-        self._file.seek(_HEADER_BYTES)
+        self._file.seek(npy.DATA_OFFSET)
 
     def append(self, chunk: Array) -> None:
         self._dtype, self._row_shape = chunk.dtype, chunk.shape[1:]
@@ -166,8 +162,11 @@ class NpyWriter:
         with self._file as file:
             if error is None:
                 shape = (self.rows, *self._row_shape)[:: -1 if self._transpose else 1]
-                fields = {"descr": self._dtype.str, "fortran_order": self._transpose}
-                length = _HEADER_BYTES - 10
+                fields = {
+                    "descr": np.lib.format.dtype_to_descr(self._dtype),
+                    "fortran_order": self._transpose,
+                }
+                length = npy.DATA_OFFSET - 10
                 file.seek(0)
                 file.write(np.lib.format.magic(1, 0) + struct.pack("<H", length))
                 file.write(repr({**fields, "shape": shape}).ljust(length - 1).encode() + b"\n")

@@ -28,7 +28,9 @@ def read_labels(selection: Selection, limit: MemoryLimit) -> Labels:
     if len(columns) == 1 and columns[0].is_text:
         return _named(selection)
     chunks, size = [], 0
-    for chunk in sheet.numbers(columns, np.float64, missing_is_nan=True).chunks():
+    table = sheet.numbers(columns, np.float64, missing_is_nan=True)
+    for start, chunk in table.numbered():
+        table.require(~np.isinf(chunk), start, chunk, "the label is {}")
         size += chunk.nbytes + 8 * len(chunk)
         limit.check(3 * size, f"{sheet.path}: splitting its labels")
         chunks.append(chunk)
@@ -39,7 +41,7 @@ def read_labels(selection: Selection, limit: MemoryLimit) -> Labels:
         raise DatasetError(f"{sheet.path}: holds no labels")
     values = values[:, 0] if values.shape[1] == 1 else values
     present = values[known]
-    if not (np.isfinite(present) & (present == np.floor(present))).all():
+    if not (present == np.floor(present)).all():
         return Labels(values.astype(np.float32), known, {"name": "node_regression"})
     classes = np.unique(present).astype(np.int64)
     whole = np.nan_to_num(values).astype(np.int64)

@@ -29,7 +29,8 @@ from featstore.datasets.layout import (
 )
 from featstore.datasets.limit import MemoryLimit
 from featstore.datasets.splits import Shares, split
-from featstore.datasets.tables import Array, DatasetError, cast, index_dtype, progress
+from featstore.datasets.tables import Array, DatasetError, cast, progress
+from featstore.dtypes import index_dtype
 
 if TYPE_CHECKING:
     from featstore.datasets.loose import Files

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-import featstore as fs
 from featstore.datasets import graphs
 from featstore.datasets.arrays import ArrayFile, write_npy
 from featstore.datasets.derived import DerivedCache
@@ -27,6 +26,16 @@ from featstore.datasets.layout import (
 )
 from featstore.datasets.limit import MemoryLimit
 from featstore.datasets.tables import Array, Table, progress
+from featstore.feature import Feature
+from featstore.memory.limits import available_memory, local_ranks
+from featstore.sampling.graph import Graph
+from featstore.sampling.items import HeteroItemSet, ItemSet
+from featstore.sampling.types import as_given
+from featstore.storage.files import RawFile
+from featstore.store import FeatureStore
+
+_GRAPH_SHARE = 0.4
+"""A graph that would take more of a rank's free memory stays mapped, and the ranks share it."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +43,18 @@ class Task:
     """A set that the dataset lacks is None."""
 
     metadata: dict[str, Any]
-    train_set: fs.ItemSet | fs.HeteroItemSet | None
-    validation_set: fs.ItemSet | fs.HeteroItemSet | None
-    test_set: fs.ItemSet | fs.HeteroItemSet | None
+    train_set: ItemSet | HeteroItemSet | None
+    validation_set: ItemSet | HeteroItemSet | None
+    test_set: ItemSet | HeteroItemSet | None
 
 
 @dataclass(frozen=True)
 class Dataset:
     dataset_name: str
-    graph: fs.Graph
-    feature: fs.FeatureStore
+    graph: Graph
+    feature: FeatureStore
     tasks: list[Task]
-    all_nodes_set: fs.ItemSet | fs.HeteroItemSet
+    all_nodes_set: ItemSet | HeteroItemSet
 
 
 def open_dataset(
@@ -77,9 +86,9 @@ def open_dataset(
     graph = opener.graph(undirected, edge_ids)
     # Where the graph and the store have a feature of one name, the store's comes later and wins.
     features = {(f.domain, f.type, f.name): opener.feature(f) for f in layout.features}
-    store = fs.FeatureStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
+    store = FeatureStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
     tasks = [opener.task(index, task) for index, task in enumerate(layout.tasks)]
-    all_nodes = {name: fs.ItemSet(count, names="seeds") for name, count in layout.num_nodes.items()}
+    all_nodes = {name: ItemSet(count, names="seeds") for name, count in layout.num_nodes.items()}
     return Dataset(layout.name, graph, store, tasks, _by_type(all_nodes))
 
 
@@ -88,31 +97,27 @@ class _Opener:
         self._layout, self._cache = layout, cache
         self._edge_counts: dict[TypeName, int] = {}
 
-    def graph(self, undirected: bool | None, keep_ids: bool) -> fs.Graph:
-        layout, files = self._layout, {}
+    def graph(self, undirected: bool | None, keep_ids: bool) -> Graph:
+        layout, arrays = self._layout, {}
         for edge_type in layout.edges:
             recipe = graphs.csc_recipe(layout, edge_type, undirected, keep_ids, MemoryLimit())
             entry = self._cache.get(*recipe)
             self._edge_counts[edge_type] = graphs.source_edge_count(entry)
-            paths = (entry / f"{name}.npy" for name in ("indptr", "indices", "edge_ids"))
-            files[edge_type] = [path for path in paths if path.exists()]
-        arrays = {name: tuple(np.load(path) for path in paths) for name, paths in files.items()}
-        if None in arrays:
-            return fs.Graph.from_csc(*arrays[None])
-        return fs.Graph.from_csc(arrays, num_nodes=layout.num_nodes)
+            arrays[edge_type] = graphs.mapped_csc(entry)
+        size = sum(array.nbytes for parts in arrays.values() for array in parts)
+        if size <= _GRAPH_SHARE * available_memory() / local_ranks():
+            # The graph copies a plain array onto huge pages, where sampling is faster.
+            arrays = {name: [np.asarray(part) for part in parts] for name, parts in arrays.items()}
+        counts: Any = layout.num_nodes
+        return Graph.from_csc(arrays, num_nodes=counts)
 
-    def feature(self, feature: FeatureLayout) -> fs.Feature:
+    def feature(self, feature: FeatureLayout) -> Feature:
         array = feature.table
-        needs_a_column = isinstance(array, ArrayFile) and len(array.shape) == 1
-        if not (isinstance(array, ArrayFile) and array.is_plain) or (
-            needs_a_column and not feature.in_graph
-        ):
-            array = self._saved(label(feature.label, feature.in_graph or None), feature.rows())
+        if not (isinstance(array, ArrayFile) and array.is_plain and len(array.shape) > 1):
+            array = self._saved(feature.label + "-in_graph" * feature.in_graph, feature.rows())
         self._layout.check_rows(feature, array.shape[0], self._edge_counts)
-        source = (
-            fs.RawFile(array.path, array.dtype, array.shape[1:]) if array.is_raw else array.path
-        )
-        return fs.Feature(source, metadata=feature.metadata)
+        source = RawFile(array.path, array.dtype, array.shape[1:]) if array.is_raw else array.path
+        return Feature(source, metadata=feature.metadata)
 
     def task(self, index: int, task: TaskLayout) -> Task:
         sets, labels = {}, []
@@ -120,10 +125,9 @@ class _Opener:
             item_sets = {}
             for type_name, items in by_type.items():
                 arrays = self._items(label("task", index, set_name, type_name), items, type_name)
-                names = tuple(name for name, _ in items)
-                labels += [a for name, a in zip(names, arrays, strict=True) if name == "labels"]
-                tensors = tuple(map(torch.from_numpy, arrays))
-                item_sets[type_name] = fs.ItemSet(tensors, names=names if all(names) else None)
+                names = [name for name, _ in items if name]
+                labels += [a for (n, _), a in zip(items, arrays, strict=True) if n == "labels"]
+                item_sets[type_name] = ItemSet(tuple(arrays), names or None)
             sets[set_name] = _by_type(item_sets)
         return Task(task.settled_metadata(labels), *(sets.get(name) for name in SET_NAMES))
 
@@ -145,5 +149,6 @@ class _Opener:
         return ArrayFile(self._cache.get(what, table.files, build) / "rows.npy")
 
 
-def _by_type(sets: dict[TypeName, fs.ItemSet]) -> fs.ItemSet | fs.HeteroItemSet:
-    return sets[None] if None in sets else fs.HeteroItemSet(sets)
+def _by_type(sets: dict[TypeName, ItemSet]) -> ItemSet | HeteroItemSet:
+    given = as_given(sets)
+    return HeteroItemSet(given) if isinstance(given, dict) else given

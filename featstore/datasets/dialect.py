@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from featstore.datasets.tables import DatasetError
 
 SPACES = " "
 """As a delimiter, any run of spaces and tabs."""
-_COMMENT = r"(?:#|%|//)"
+_COMMENT = r"(?:#(?![A-Z/0]+[!?]|N/A)|%|//)"
+"""A spreadsheet's #N/A or #DIV/0! is a bad value, not a comment."""
 _CAUTIOUS_COMMENT = rf"{_COMMENT}(?:[ \t#%]|$)"
 """For files that start their lines with names, which may be hashtags."""
 _HEADER_WORDS = {
@@ -26,8 +28,8 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d+)(e[-+]?\d+)?", re.I)
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
-    comment: str
-    """A pattern for the start of a comment."""
+    blank: str
+    """A pattern for lines that hold no data."""
     decimal_comma: bool
     first_line: int
     """The index of the first line of data."""
@@ -46,10 +48,11 @@ def sniff(path: Path, lines: list[str], header: bool | None) -> Dialect:
 
 
 def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> Dialect:
-    is_blank = re.compile(rf'[\s,;|"]*$|\s*{comment}').match
+    blank = rf'[ \t]*($|{comment}|"*[,;|][ \t,;|"]*$)'
+    is_blank = re.compile(blank).match
     numbers = [i for i, line in enumerate(lines) if not is_blank(line)][:SAMPLE_ROWS]
     if not numbers:
-        return Dialect(",", comment, False, len(lines), 0, [])
+        return Dialect(",", blank, False, len(lines), 0, [])
     texts = [re.sub(r"\s+# .*", "", lines[i]) for i in numbers]
     delimiter = _delimiter(texts)
     rows = [_split(text, delimiter) for text in texts]
@@ -75,31 +78,32 @@ def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> D
             )
         start += verdict
 
+    names: Sequence[str | None]
     names = rows[start - 1] if start else _commented_names(lines[: numbers[0]], delimiter)
-    if len(names) != width or (width > 1 and sum(map(bool, names)) < width - 1):
-        names = []
+    if len(names) != width or (width > 1 and not any(names[1:])):
+        names = [None] * width
     body = [row for row in rows[start:] if len(row) == width]
     samples = list(zip(*body, strict=True)) or [()] * width
-    columns = [Column(i, names[i] if names else None, sample) for i, sample in enumerate(samples)]
-    columns = [column for column in columns if column.name or any(column.sample)]
+    columns = [Column(i, (names[i] or None) if i else names[i], samples[i]) for i in range(width)]
+    columns = [column for column in columns if body and (column.name or any(column.sample))]
     first_line = numbers[start] if start < len(rows) else len(lines)
-    return Dialect(delimiter, comment, decimal_comma, first_line, width, columns)
+    return Dialect(delimiter, blank, decimal_comma, first_line, width, columns)
 
 
 def _delimiter(lines: list[str]) -> str:
     lines = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in lines[len(lines) // 2 :]]
-    only_numbers = all(is_number(word) for line in lines for word in line.split())
+    # Tabs and spaces mix in files of numbers.
+    if any(" " in line for line in lines) and all(map(is_number, " ".join(lines).split())):
+        return SPACES
     for delimiter in "\t;,|":
         if 2 * sum(delimiter in line for line in lines) > len(lines):
-            # Tabs and spaces mix in files of numbers, but an empty field between tabs is a field.
-            tidy = len({line.count("\t") for line in lines}) == 1 and " " not in "".join(lines)
-            return SPACES if only_numbers and not tidy else delimiter
+            return delimiter
     return SPACES if 10 * sum(" " in line for line in lines) >= 9 * len(lines) else ","
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    if delimiter == SPACES:
-        line = " ".join(line.split())
+    if delimiter == SPACES or (delimiter == "\t" and delimiter not in line):
+        line = delimiter.join(line.split())
     fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return [field.strip() for field in fields]
 
@@ -116,6 +120,7 @@ def _is_numeric(values: tuple[str, ...]) -> bool:
 
 def _count_preamble(rows: list[list[str]], width: int, numeric: list[int]) -> int:
     """How many rows are a title or a header, as far as numbers can tell."""
+    missing = MISSING if width == 1 else MISSING[1:]  # A wide title is padded with empty cells.
     for count, row in enumerate(rows):
         if not numeric:
             is_title = width > 1 and not any(row[1:]) and count < len(rows) - 1
@@ -126,7 +131,7 @@ def _count_preamble(rows: list[list[str]], width: int, numeric: list[int]) -> in
         elif len(row) != width:
             if is_number(row[0]) or (0 not in numeric and any(map(is_number, row))):
                 return count
-        elif any(is_number(row[i]) for i in numeric) or all(row[i] in MISSING[1:] for i in numeric):
+        elif any(is_number(row[i]) for i in numeric) or all(row[i] in missing for i in numeric):
             return count
     return len(rows)
 
@@ -135,7 +140,7 @@ def _is_pandas_header(rows: list[list[str]]) -> bool | None:
     """pandas names columns 0, 1, 2..., after an empty name for its index. None if unclear."""
     first, later = rows[0], [value for row in rows[1:20] for value in row]
     counted = first[1:] if first[0] == "" else first
-    if not later or counted != [str(i) for i in range(len(counted))]:
+    if not (later and counted) or counted != [str(i) for i in range(len(counted))]:
         return False
     if first[0] == "" or all("." in value for value in later):
         return True

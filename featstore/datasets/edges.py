@@ -11,7 +11,8 @@ import numpy as np
 from featstore.datasets.arrays import ArrayFile, NpyWriter
 from featstore.datasets.limit import MemoryLimit
 from featstore.datasets.sort import sort_records
-from featstore.datasets.tables import Array, Table, ahead, index_dtype, progress, spans
+from featstore.datasets.tables import Array, Table, ahead, progress, spans
+from featstore.dtypes import index_dtype
 from featstore_kernels.intrinsics import kernel
 from featstore_kernels.random import random_bits
 
@@ -26,7 +27,9 @@ def write_csc(
         indices = stack.enter_context(NpyWriter(folder / "indices.npy"))
         edge_ids = None
         indptr.append(np.zeros(1, np.int64))
-        for offsets, records in progress(ahead(blocks), "writing the graph", rows=lambda b: len(b[1])):
+        for offsets, records in progress(
+            ahead(blocks), "writing the graph", rows=lambda b: len(b[1])
+        ):
             indptr.append(indices.rows + offsets[1:])
             indices.append(records[:, 1].astype(index_dtype(shape[0])))
             if records.shape[1] == 3:

@@ -10,6 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from featstore.datasets.arrays import ArrayFile, write_npy
 from featstore.datasets.layout import Layout, TypeName, ends, label
 from featstore.datasets.limit import MemoryLimit
@@ -99,6 +101,12 @@ def _build_csc(
         folder, progress(chain(edges.chunks(), added), "sorting edges"), shape, scratch, limit
     )
     (folder / "counts.json").write_text(json.dumps({"source_edges": given}))
+
+
+def mapped_csc(entry: Path) -> list[Array]:
+    """indptr, indices and, if they were kept, edge_ids."""
+    files = [entry / "indptr.npy", entry / "indices.npy", *entry.glob("edge_ids.npy")]
+    return [np.load(ArrayFile(file).path, mmap_mode="r") for file in files]
 
 
 def source_edge_count(entry: Path) -> int:

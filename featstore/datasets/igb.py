@@ -18,7 +18,8 @@ from featstore.datasets.layout import (
     edge_array,
     ends,
 )
-from featstore.datasets.tables import Computed, DatasetError, Table, index_dtype, spans
+from featstore.datasets.tables import Computed, DatasetError, Table, spans
+from featstore.dtypes import index_dtype
 
 _WIDTH = 1024
 _FULL_PAPERS = 269_346_174

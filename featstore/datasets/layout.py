@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from featstore.datasets.arrays import ArrayFile
 from featstore.datasets.tables import Array, DatasetError, Table, node_ids
+from featstore.dtypes import torch_dtype
 
 if TYPE_CHECKING:
     from featstore.datasets.sheets import Sheet
@@ -41,8 +42,10 @@ class FeatureLayout:
         """As GraphBolt serves them: in a store, a single value is a row of one."""
 
         def shaped(start: int, chunk: Array) -> Array:
-            if chunk.dtype.kind not in "biufc":
-                raise DatasetError(f"{self.table}: features must be numbers, not {chunk.dtype}")
+            try:
+                torch_dtype(chunk.dtype)
+            except TypeError as error:
+                raise DatasetError(f"{self.table}: {error}") from None
             return chunk[:, None] if chunk.ndim == 1 and not self.in_graph else chunk
 
         return self.table.map(shaped)

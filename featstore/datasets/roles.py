@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -154,7 +155,7 @@ def id_kind(columns: list[Column], force_text: bool) -> pa.DataType:
     is_text = force_text or any(
         column.is_text
         or column.is_typed_text
-        or any(value.isdigit() and value != str(int(value)) for value in column.sample)
+        or any(re.fullmatch("0[0-9]+", value) for value in column.sample)
         for column in columns
     )
     return pa.string() if is_text else pa.int64()

@@ -20,8 +20,10 @@ from featstore.datasets.tables import Array, DatasetError, Table, cast
 
 SAMPLE_ROWS = 1000
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "\\N")
-_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)|true|false", re.I)
-_WHOLE = re.compile(r"[-+]?\d+(\.0*|\.\d+e\+\d+)?", re.I)
+_NUMBER = re.compile(
+    r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)|true|false", re.I | re.A
+)
+_WHOLE = re.compile(r"[-+]?\d+(\.0*|\.\d+e\+\d+)?", re.I | re.A)
 
 
 def is_number(text: str) -> bool:

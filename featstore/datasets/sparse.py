@@ -27,7 +27,8 @@ def entries(path: Path) -> Table:
         return Computed(
             lambda: map(np.column_stack, zip(rows.chunks(), columns.chunks(), strict=True)), rows
         )
-    order = ArrayFile(path, "format").read().astype(str)[0] if "format" in names else "csr"
+    with np.load(path) as archive:
+        order = archive["format"].astype(str).item() if "format" in names else "csr"
     if order not in ("csr", "csc"):
         raise DatasetError(f"{path}: {order} matrices are not read; save `matrix.tocsr()`")
     indptr, indices = ArrayFile(path, "indptr").read(), ArrayFile(path, "indices")

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from featstore.dtypes import index_dtype
+
 Array = NDArray[Any]
 T = TypeVar("T")
 CHUNK_BYTES = 4 << 20
@@ -117,10 +119,6 @@ def cast(table: Table, dtype: DTypeLike) -> Table:
         return converted
 
     return table.map(convert)
-
-
-def index_dtype(count: int) -> type[np.signedinteger[Any]]:
-    return np.int32 if count < 2**31 else np.int64
 
 
 def ahead(items: Iterable[T]) -> Iterator[T]:

@@ -29,7 +29,10 @@ class TextSheet(Sheet):
         texts = [self._decode(line, number) for number, line in enumerate(lines, 1)]
         self._dialect = dialect = sniff(path, texts, header)
         self.columns = dialect.columns
-        self._is_blank = re.compile(rf'[ \t,;|"]*$|[ \t]*{dialect.comment}'.encode()).match
+        self._is_blank = re.compile(dialect.blank.encode()).match
+        # Columns that were empty in the sample must stay so, or their values would be lost.
+        unused = set(range(dialect.width)) - {column.index for column in self.columns}
+        self._unused = dict.fromkeys(unused, pa.null())
         self._rows_in_block: dict[int, int] = {}
 
     def _blocks(self) -> Iterator[bytes]:
@@ -94,15 +97,16 @@ class TextSheet(Sheet):
         if not block:
             return [pa.array([], kind) for kind in types.values()]
         names = [str(i) for i in range(self._dialect.width)]
+        read = types | self._unused
         try:
             table = csv.read_csv(
                 pa.py_buffer(block),
                 csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
                 csv.ParseOptions(delimiter=self._dialect.delimiter),
                 csv.ConvertOptions(
-                    column_types={names[i]: kind for i, kind in types.items()},
-                    include_columns=[names[i] for i in types],
-                    null_values=[""],
+                    column_types={names[i]: kind for i, kind in read.items()},
+                    include_columns=[names[i] for i in read],
+                    null_values=["", " "],
                     decimal_point="," if self._dialect.decimal_comma else ".",
                 ),
             )
@@ -111,7 +115,7 @@ class TextSheet(Sheet):
         # An unclosed quote swallows the lines after it.
         if b'"' in block and table.num_rows != sum(map(bool, block.splitlines())):
             return None
-        return [_trimmed(column) for column in table.columns]
+        return [_trimmed(column) for column in table.columns[: len(types)]]
 
     def _tidy(self, block: bytes) -> bytes:
         lines = [line for line in block.splitlines() if not self._is_blank(line)]
@@ -119,6 +123,8 @@ class TextSheet(Sheet):
             lines = [line if b'"' in line else re.sub(rb"[ \t]+# .*", b"", line) for line in lines]
         if self._dialect.delimiter == SPACES:
             lines = [b" ".join(line.split()) for line in lines]
+        elif self._dialect.delimiter == "\t":
+            lines = [line if b"\t" in line else b"\t".join(line.split()) for line in lines]
         return b"\n".join(lines)
 
     def _lines(self, index: int) -> Iterator[tuple[int, bytes]]:
@@ -129,12 +135,13 @@ class TextSheet(Sheet):
         return ((number, line) for number, line in numbered if not self._is_blank(line))
 
     def _find_fault(self, index: int) -> DatasetError:
-        width = self._dialect.width
+        as_text = {column.index: pa.string() for column in self.columns}
+        width = len(as_text)
         lines = list(self._lines(index))
         while len(lines) > 1:
             half = lines[: len(lines) // 2]
             block = self._tidy(b"\n".join(line for _, line in half))
-            parses = self._read(block, dict.fromkeys(range(width), pa.string())) is not None
+            parses = self._read(block, as_text) is not None
             is_closed = half[-1][1].count(b'"') % 2 == 0
             lines = lines[len(half) :] if parses and is_closed else half
         number, line = lines[0]

@@ -1,0 +1,150 @@
+"""Sample a dataset, and show the hit rate and disk traffic that each cache budget would give."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from featstore.cache.placement import MOST_PROFILED_BATCHES, FrequencyCounter, Profile, place
+from featstore.cache.table import Table
+from featstore.cli.columns import aligned
+from featstore.datasets import Dataset, open_dataset
+from featstore.datasets.tables import progress
+from featstore.device import CPU
+from featstore.memory.limits import format_bytes, parse_bytes
+from featstore.pipeline.pipe import ItemSampler
+from featstore.sampling.types import by_type
+from featstore.store import FeatureKey, FeatureStore
+
+_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1)
+
+
+class Forecast(NamedTuple):
+    """For one budget, per batch."""
+
+    budget: int
+    hit_rate: float
+    disk_bytes: float
+    disk_seconds: float
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", type=Path, help="an OnDiskDataset, or a download of OGB or IGB")
+    add("--fanouts", nargs="+", required=True, metavar="N", help="as `sample_neighbor` takes them")
+    add("--batch-size", type=int, default=1024, metavar="N", help="default: %(default)s")
+    add("--budgets", nargs="+", metavar="SIZE", help="default: 1%% to 100%% of the node features")
+    add("--task", type=int, default=0, metavar="INDEX", help="whose training set gives the seeds")
+    add("--undirected", action=argparse.BooleanOptionalAction, help="as `open_dataset` takes it")
+    add("--plot", type=Path, metavar="FILE", help="also draw the table, as .png, .svg or .pdf")
+
+
+def run(args: argparse.Namespace) -> None:
+    words = " ".join(args.fanouts).replace(",", " ").split()
+    if not all(word.removeprefix("-").isdecimal() for word in words):
+        raise ValueError(f"--fanouts takes whole numbers, such as 15 10 5, not {words}")
+    budgets = sorted(parse_bytes(text, "--budgets") for text in args.budgets or ())
+    if args.plot and not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    dataset = open_dataset(args.path, undirected=args.undirected)
+    with dataset.feature as store:
+        profiles, batches = _sample(dataset, args.task, list(map(int, words)), args.batch_size)
+        total = sum(store[key].shape.numel() * store[key].dtype.itemsize for key in profiles)
+        budgets = budgets or [math.ceil(share * total) for share in _SHARES]
+        forecasts = [_forecast(store, profiles, budget) for budget in budgets]
+
+    relations = dataset.graph.relations.values()
+    arrays = (array for edges in relations for array in vars(edges).values() if array is not None)
+    rows = sum(profile.misses(0) for profile in profiles.values())
+    print(f"An epoch is {batches:,} batches of about {rows:,.0f} feature rows each.")
+    print(f"The node features take {format_bytes(total)}.", end=" ")
+    print(f"The graph takes {format_bytes(sum(a.nbytes for a in arrays))}, outside the budget.\n")
+    print(_table(forecasts, total, batches))
+    if args.plot:
+        _plot(forecasts, batches, args.plot)
+
+
+def _sample(
+    dataset: Dataset, task: int, fanouts: list[int], batch_size: int
+) -> tuple[dict[FeatureKey, Profile], int]:
+    """How often batches ask for each row, and the number of batches in an epoch."""
+    store = dataset.feature
+    keys = [key for key in store if key.domain == "node"]
+    if not keys:
+        raise ValueError(f"{dataset.dataset_name} has no node features to cache")
+    if not 0 <= task < max(len(dataset.tasks), 1):
+        raise ValueError(f"there is no task {task}, as the dataset has {len(dataset.tasks)}")
+    items = (dataset.tasks[task].train_set if dataset.tasks else None) or dataset.all_nodes_set
+    sampler = ItemSampler(items, batch_size=batch_size, shuffle=True, seed=0)
+    pipe = sampler.sample_neighbor(dataset.graph, fanouts)
+    counters = {key.type: FrequencyCounter(len(store[key])) for key in keys}
+    epochs = (batch for _ in range(MOST_PROFILED_BATCHES) for batch in pipe)
+    for batch in progress(islice(epochs, MOST_PROFILED_BATCHES), "sampling", rows=lambda _: 1):
+        nodes = by_type(batch.input_nodes)
+        for node_type, counter in counters.items():
+            counter.add(np.asarray(nodes.get(node_type, ()), np.int64))
+    profiles = {key: counters[key.type].profile(is_training=True) for key in keys}
+    return profiles, math.ceil(len(items) / batch_size)
+
+
+def _forecast(store: FeatureStore, profiles: dict[FeatureKey, Profile], budget: int) -> Forecast:
+    """Has the store divide the budget and place the rows, but stops before it fills any cache."""
+    store.resize(cpu_cache=budget)
+    tables: dict[Table, Profile] = {}
+    for key, profile in profiles.items():
+        account = store[key].account(CPU)
+        account.admit()
+        tables[account.table] = profile
+    account.budget.learn(tables)
+    requested = missed = size = seconds = 0.0
+    for table, profile in tables.items():
+        requested += profile.misses(0)
+        if not table.capacity.whole_on_cpu:
+            placement = place(profile, table.capacity, table.source.row_bytes, table.disk_cost)
+            missed += placement.misses
+            size += placement.misses * table.source.row_bytes
+            seconds += placement.disk_seconds
+    return Forecast(budget, max(1 - missed / max(requested, 1), 0), size, seconds)
+
+
+def _table(forecasts: list[Forecast], total: int, batches: int) -> str:
+    heads = ("cpu_cache", "of features", "hit rate", "from disk per epoch", "disk time per epoch")
+    rows = [
+        (
+            format_bytes(forecast.budget),
+            f"{forecast.budget / max(total, 1):.0%}",
+            f"{forecast.hit_rate:.1%}",
+            format_bytes(round(forecast.disk_bytes * batches)),
+            f"{forecast.disk_seconds * batches:,.2f} s",
+        )
+        for forecast in forecasts
+    ]
+    return aligned([heads, *rows], right=True)
+
+
+def _plot(forecasts: list[Forecast], batches: int, path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, PercentFormatter
+
+    budgets, hit_rates, sizes, seconds = np.array(forecasts).T
+    figure = Figure(figsize=(12, 3.5), layout="constrained")
+    curves = {
+        "Hit rate": (hit_rates, PercentFormatter(1)),
+        "Rows from disk per epoch": (sizes * batches, EngFormatter("B")),
+        "Disk time per epoch": (seconds * batches, EngFormatter("s")),
+    }
+    for i, (title, (values, unit)) in enumerate(curves.items(), 1):
+        axes = figure.add_subplot(1, len(curves), i, title=title, xlabel="cpu_cache")
+        axes.plot(budgets, values, marker="o")
+        axes.set(xlim=0, ylim=0)
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+        axes.yaxis.set_major_formatter(unit)
+        axes.locator_params("x", nbins=4)
+        axes.grid(alpha=0.3)
+    figure.savefig(path)

@@ -1,0 +1,132 @@
+import errno
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import featstore as fs
+from featstore.cli import doctor, main
+from featstore.datasets import open_dataset
+from featstore_kernels.disk import uring
+from tests.datasets import files
+from tests.datasets.files import edges_of, toy, write
+
+
+@pytest.fixture(autouse=True)
+def in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEATSTORE_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def featstore(capsys):
+    def run(command, status=0):
+        assert main(command.split()) == status
+        out, err = capsys.readouterr()
+        assert len(err.splitlines()) == status
+        return re.sub(" +", " ", err or out)
+
+    return run
+
+
+def test_convert_then_info(tmp_path, featstore):
+    files.write_ogb_text(tmp_path / "products", toy())
+    assert "edges 300, which open as 600" in featstore("info products")
+    printed = featstore("convert products --out data --dtype float16 --memory-limit 64GB")
+    assert printed.strip() == featstore("info data").strip()
+    for line in ("nodes 60", "edges 600", "feat 60 x 4 float16, 480 B", "num_classes 3", "set 30"):
+        assert line in printed
+
+
+def test_convert_files_with_types(tmp_path, featstore):
+    write(tmp_path / "rated.csv", "user,film,stars\nann,10,4\nbob,30,5\nann,30,1\n")
+    write(tmp_path / "films.csv", "id,length,genre\n30,1.5,comedy\n10,2.5,drama\n")
+    printed = featstore(
+        "convert --edges user:rated:film=rated.csv --features film=films.csv --out data"
+        " --split 1 0 0"
+    )
+    assert "films.csv: labels in column 'genre', ids in column 'id'" in printed
+    data = open_dataset("data")
+    assert edges_of(data.graph, "user:rated:film") == [[0, 0], [0, 1], [1, 0]]
+    assert data.feature.read("edge", "user:rated:film", "stars").tolist() == [[4], [5], [1]]
+    assert data.tasks[0].train_set[:]["film"][1].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("convert --out o", "either a dataset's folder or --edges"),
+        ("convert --out o --edges none.csv", "none.csv does not exist"),
+        ("convert --out o --edges e.csv --edges e.csv", "given twice"),
+        ("convert --out o --edges a:b=e.csv", "SOURCE:RELATION:DESTINATION"),
+        ("convert --out o --edges e.csv --labels paper=e.csv", "no edge file has the type 'paper'"),
+        ("convert --out o --edges e.csv --split .8 .2 .1", "add up to at most 1"),
+        ("convert --out o --edges e.csv --num-nodes 1", "e.csv, line 1: 1 is not among"),
+        ("convert --out o --edges e.csv --memory-limit 1MB", "--memory-limit of at least"),
+        ("convert --out o --edges e.csv --memory-limit lots", "--memory-limit must be"),
+        ("convert --out e.csv/o --edges e.csv", "Not a directory"),
+        ("convert toy --out o --labels e.csv", "go with --edges"),
+        ("info e.csv", "not a folder with"),
+        ("plan toy --fanouts ten", "whole numbers"),
+        ("plan toy --fanouts 5 --task 1", "no task 1"),
+        ("plan toy --fanouts 5 --batch-size 0", "batch_size"),
+        ("doctor nowhere", "nowhere: No such file"),
+    ],
+)
+def test_a_mistake_is_one_line(tmp_path, featstore, command, message):
+    write(tmp_path / "e.csv", "0,1\n")
+    files.write_ondisk(tmp_path / "toy", toy())
+    assert message in featstore(command, status=1)
+    assert not (tmp_path / "o").exists()
+
+
+def test_info_prints_no_control_characters(tmp_path, featstore):
+    metadata = files.write_ondisk(tmp_path / "toy", toy()) / "metadata.yaml"
+    write(metadata, metadata.read_text() + 'dataset_name: "a\\e[2Jb"\n')
+    assert "dataset 'a\\x1b[2Jb'" in featstore("info toy")
+
+
+def test_plan_predicts_what_a_loader_then_does(tmp_path, featstore):
+    graph, rng = toy(nodes=30_000, edges=300_000, width=64), np.random.default_rng(0)
+    graph.edges[:, 0] = graph.nodes * rng.random(len(graph.edges)) ** 8
+    files.write_ondisk(tmp_path / "toy", graph)
+    printed = featstore("plan toy --fanouts 5,5 --batch-size 64 --budgets 0 2MB 8MB --plot p.png")
+    none, some, whole = (
+        float(rate) / 100 for rate in re.findall(r"([\d.]+)% [\d.]+ \w*B", printed)
+    )
+    assert (none, whole) == (0, 1)
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+    data = open_dataset("toy", cpu_cache="2MB")
+    pipe = fs.ItemSampler(data.tasks[0].train_set, batch_size=64, shuffle=True, seed=1)
+    pipe = pipe.sample_neighbor(data.graph, [5, 5])
+    assert sum(1 for _ in fs.DataLoader(pipe.fetch_feature(data.feature, ["feat"]))) == 235
+    stats = data.feature.stats()
+    from_disk = (stats.disk.hits + stats.prefetched_rows) / stats.rows_requested
+    assert 1 - from_disk == pytest.approx(some, abs=0.1)
+
+
+def test_plan_on_a_typed_graph(tmp_path, featstore):
+    files.write_ogb_typed(tmp_path / "mag", toy())
+    assert "100% 100.0% 0 B" in featstore("plan mag --fanouts -1 3 --undirected")
+
+
+def test_doctor_says_how_to_get_what_is_missing(tmp_path, monkeypatch, featstore):
+    def refuse():
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(uring, "Ring", refuse)
+    monkeypatch.setattr(doctor, "HUGE_PAGE_SETTING", write(tmp_path / "thp", "always [never]"))
+    printed = featstore("doctor")
+    assert re.search(r"io_uring no Operation not permitted.*\n .*seccomp", printed)
+    assert re.search(r"huge pages no .*never\n .*echo madvise", printed)
+    assert [path.name for path in tmp_path.iterdir()] == ["thp"]
+    write(tmp_path / "thp", "[madvise] never")
+    assert "huge pages ok" in featstore("doctor thp")
+
+
+def test_python_dash_m():
+    usage = subprocess.check_output([sys.executable, "-m", "featstore", "convert", "-h"], text=True)
+    assert "--memory-limit" in usage
