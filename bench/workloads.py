@@ -76,6 +76,13 @@ def data_folder() -> Path:
     return folder
 
 
+def drop_page_cache(path: Path) -> None:
+    """Make the next reads of a file come from the disk. Pages that are mapped stay."""
+    with path.open("rb") as file:
+        os.fsync(file)  # Dirty pages would stay too.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def web_graph_file() -> Path | None:
     """cnr-2000 (LAW; Boldi and Vigna 2004), if FEATSTORE_TEST_DATA holds it."""
     root = os.environ.get("FEATSTORE_TEST_DATA")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -17,7 +17,7 @@ WARMUP_BATCHES = 6
 _streams: list[Iterator[int]] = []
 
 
-def passes(loader: Iterable[Any]) -> Iterator[Any]:
+def passes(loader: Iterable[Any]) -> Generator[Any, None, None]:
     """Batches without end. An epoch of a workload is the next `epoch_batches` of them."""
     while True:
         yield from loader

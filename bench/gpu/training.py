@@ -1,0 +1,84 @@
+"""A GraphSAGE epoch over three tiers, beside a torch pipeline with the same budgets.
+
+Both sample with featstore, so they train on the same batches and differ only in their features.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from itertools import islice
+from typing import Any
+
+from bench import workloads
+from bench.gpu import card
+from bench.harness import Run
+
+WORKLOAD = "papers-like"
+GPU_SHARE, CPU_SHARE = 0.02, 0.08
+EPOCHS = 2
+
+
+def main(run: Run) -> None:
+    run.measure(prepare, scale=run.scale)
+    ours = card.measure(run, time_epochs, scale=run.scale, baseline=False)
+    rows = [{"pipeline": "featstore", **ours}]
+    with run.attempt("the torch pipeline"):
+        theirs = card.measure(run, time_epochs, scale=run.scale, baseline=True)
+        rows.append({"pipeline": "torch", **theirs})
+        if not math.isclose(ours["loss"], theirs["loss"], rel_tol=0.02):
+            raise AssertionError(f"the losses differ: {ours['loss']} and {theirs['loss']}")
+        last = f"epoch {EPOCHS}, s"
+        card.target(run, "training epoch, times the torch pipeline", theirs[last] / ours[last], 2)
+    budgets = f"{GPU_SHARE:.0%} of the table on the GPU and {CPU_SHARE:.0%} in host memory"
+    run.table(f"Training on {WORKLOAD} from a cold disk, with {budgets}", rows)
+
+
+def prepare(scale: float) -> None:
+    """Generate the workload in a child process, where the deadline can stop it."""
+    workloads.load(WORKLOAD, scale)
+
+
+def time_epochs(toy: bool, scale: float, baseline: bool) -> dict[str, Any]:
+    """The first epoch includes profiling, preloading and compiling."""
+    import featstore as fs
+    from bench.contenders.ours import sampling_pipe
+    from bench.contenders.timing import passes
+    from bench.gpu.torch_tiers import TorchTiers
+    from bench.model import Trainer
+    from featstore.background import ordered_map
+
+    data = workloads.load(WORKLOAD, scale)
+    path = data.path("features")
+    cpu_cache, gpu_cache = (int(path.stat().st_size * share) for share in (CPU_SHARE, GPU_SHARE))
+    result: dict[str, Any] = {}
+    with card.open_card(toy) as device:
+        trainer = Trainer(workloads.RECIPES[WORKLOAD], device.torch_device)
+        pipe = sampling_pipe(data)
+        workloads.drop_page_cache(path)
+        start = time.perf_counter()
+        if baseline:
+            loader = fs.DataLoader(pipe)
+            loader.set_epoch(1000)  # Profile on other samples than those that it trains on.
+            profile = islice(passes(loader), data.epoch_batches)
+            tiers = TorchTiers(path, profile, cpu_cache, gpu_cache, device.torch_device)
+            del profile
+            loader.set_epoch(0)
+            batches = ordered_map(tiers.fetch, passes(loader), 4, 5, device.adopt_thread)
+        else:
+            store = fs.FeatureStore({"feat": path}, cpu_cache=cpu_cache, gpu_cache=gpu_cache)
+            pipe = pipe.fetch_feature(store, node_feature_keys=["feat"]).copy_to("cuda")
+            batches = passes(fs.DataLoader(pipe))
+
+        for epoch in range(1, EPOCHS + 1):
+            loss = trainer.train(islice(batches, data.epoch_batches))
+            result[f"epoch {epoch}, s"] = time.perf_counter() - start
+            if baseline:
+                tiers.unmap_pages()
+                workloads.drop_page_cache(path)
+            start = time.perf_counter()
+        batches.close()
+    result["loss"] = loss
+    if not baseline:
+        result |= {f"{tier} hits": rate for tier, rate in store.stats().hit_rates.items()}
+    return result

@@ -1,0 +1,114 @@
+"""Train GraphSAGE on features that stay on disk, behind a CPU cache and a GPU cache.
+
+With no arguments it trains on a generated graph whose features are several times its cache.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import tempfile
+from collections.abc import Sequence
+
+import synthetic
+import torch
+import torch.nn.functional as F
+from torch_geometric.nn import SAGEConv
+from tqdm import tqdm
+
+import featstore as fs
+from featstore.datasets import Dataset
+
+FANOUTS = [10, 10]
+BATCH_SIZE = 128
+
+
+class GraphSAGE(torch.nn.Module):
+    def __init__(self, features: int, classes: int, hidden: int = 128) -> None:
+        super().__init__()
+        self.convs = torch.nn.ModuleList([SAGEConv(features, hidden), SAGEConv(hidden, classes)])
+
+    def forward(self, batch: fs.MiniBatch) -> torch.Tensor:
+        x = batch.node_features["feat"].float()
+        for conv, layer in zip(self.convs, batch.sampled_subgraphs, strict=True):
+            x, edge_index, size = layer.to_pyg(x)
+            x = conv(x, edge_index, size=size)
+            if conv is not self.convs[-1]:
+                x = F.dropout(x.relu(), 0.5, self.training)
+        return x
+
+
+def make_loader(
+    dataset: Dataset, items: fs.ItemSet, device: str, shuffle: bool = False
+) -> fs.DataLoader:
+    return fs.DataLoader(
+        fs.ItemSampler(items, batch_size=BATCH_SIZE, shuffle=shuffle)
+        .sample_neighbor(dataset.graph, FANOUTS)
+        .fetch_feature(dataset.feature, node_feature_keys=["feat"])
+        .copy_to(device)
+    )
+
+
+@torch.no_grad()
+def accuracy(model: GraphSAGE, loader: fs.DataLoader, name: str) -> float:
+    model.eval()
+    batches = tqdm(loader, desc=name, leave=False)
+    correct = [model(batch).argmax(1) == batch.labels.view(-1) for batch in batches]
+    return torch.cat(correct).float().mean().item()
+
+
+def train(dataset: Dataset, device: str, epochs: int) -> None:
+    task = dataset.tasks[0]
+    train_loader = make_loader(dataset, task.train_set, device, shuffle=True)
+    validation_loader = make_loader(dataset, task.validation_set, device)
+    (width,) = dataset.feature.size("node", None, "feat")
+    model = GraphSAGE(width, task.metadata["num_classes"]).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
+    monitor = fs.MemoryMonitor()
+
+    best, best_weights = 0.0, model.state_dict()
+    for epoch in range(1, epochs + 1):
+        model.train()
+        for batch in tqdm(train_loader, desc=f"epoch {epoch}", leave=False):
+            loss = F.cross_entropy(model(batch), batch.labels.view(-1).long())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            monitor.step()
+        score = accuracy(model, validation_loader, "validation")
+        print(f"epoch {epoch:2}: validation accuracy {score:.3f}")
+        if score > best:
+            best, best_weights = score, copy.deepcopy(model.state_dict())
+
+    model.load_state_dict(best_weights)
+    score = accuracy(model, make_loader(dataset, task.test_set, device), "test")
+    print(f"test accuracy: {score:.3f}")
+    hit_rates = dataset.feature.stats().hit_rates
+    print("hit rates:", ", ".join(f"{tier} {rate:.1%}" for tier, rate in hit_rates.items()))
+    print(monitor.report())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dataset", help="a folder for fs.open_dataset, with a feature 'feat'")
+    parser.add_argument("--cpu-cache", help="such as 8GiB; by default a share of what is free")
+    parser.add_argument("--gpu-cache", help="likewise")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args(argv)
+
+    torch.manual_seed(args.seed)  # The loaders draw their seeds from torch too.
+    default_cache = "auto" if args.dataset else synthetic.CACHE
+    with tempfile.TemporaryDirectory() as scratch:
+        dataset = fs.open_dataset(
+            args.dataset or synthetic.write_dataset(f"{scratch}/data"),
+            cpu_cache=args.cpu_cache or default_cache,
+            gpu_cache=args.gpu_cache or default_cache,
+            cache_dir=None if args.dataset else f"{scratch}/derived",
+        )
+        train(dataset, args.device, args.epochs)
+
+
+if __name__ == "__main__":
+    main()
