@@ -1,9 +1,23 @@
+import hashlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+ROOT = Path(__file__).parents[1]
+
+
+def _numba_cache():
+    """Numba's own key misses edits to callees in other files, and the bounds-check switch."""
+    key = hashlib.sha256(f"{sys.prefix} {os.environ.get('NUMBA_BOUNDSCHECK')}".encode())
+    for source in sorted((ROOT / "kernels").rglob("*.py")):
+        key.update(source.read_bytes())
+    return ROOT / "kernels" / "__pycache__" / f"numba-{key.hexdigest()[:16]}"
+
+
+os.environ["NUMBA_CACHE_DIR"] = str(_numba_cache())
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
@@ -21,3 +35,36 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("FEATSTORE_TEST_DATA does not name a folder of real data")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def strict():
+    """The strict stand-in for a GPU. During the test, "cuda" means it."""
+    pytest.importorskip("triton")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs Triton's interpreter")
+    from tests.support.strict_device import strict_gpu
+
+    with strict_gpu() as double:
+        yield double
+
+
+def _open(request):
+    if request.param == "strict":
+        request.getfixturevalue("strict")
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+_GPUS = ["strict", pytest.param("card", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=["cpu", *_GPUS])
+def device(request):
+    """A value for `device=`: the CPU, the strict stand-in for a GPU, and a real card."""
+    return _open(request)
+
+
+@pytest.fixture(params=_GPUS)
+def gpu(request):
+    """As `device`, without the CPU."""
+    return _open(request)
