@@ -1,0 +1,44 @@
+import importlib
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import featstore as fs
+
+pytest.importorskip("torch_geometric")
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    monkeypatch.setenv("FEATSTORE_CACHE_DIR", str(tmp_path / "derived"))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    return importlib.import_module("layerwise_inference")
+
+
+@pytest.fixture
+def data(example, tmp_path):
+    return example.synthetic.write_dataset(tmp_path / "data", nodes=12_000, width=32, classes=4)
+
+
+def test_the_layers_on_disk_equal_full_graph_inference(example, data, tmp_path):
+    model = example.GraphSAGE(32, 4)
+    dataset = fs.open_dataset(data, cpu_cache="512KiB")
+    example.infer(model, dataset, tmp_path, "cpu")
+
+    x, edges = (torch.from_numpy(np.load(data / f"{name}.npy")) for name in ("feat", "edges"))
+    hidden = model.convs[0](x, edges).relu()
+    for number, expected in enumerate([hidden, model.convs[1](hidden, edges)], start=1):
+        written = torch.from_numpy(np.load(tmp_path / f"layer-{number}.npy"))
+        torch.testing.assert_close(written, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_it_trains_infers_and_keeps_the_files(example, data, tmp_path, capsys):
+    output = tmp_path / "out"
+    example.main(["--dataset", str(data), "--cpu-cache", "1MiB", "--output", str(output)])
+
+    accuracy = re.search(r"^layer-wise test accuracy: (.*)$", capsys.readouterr().out, re.M)[1]
+    assert float(accuracy) > 0.7
+    assert np.load(output / "layer-2.npy").shape == (12_000, 4)
