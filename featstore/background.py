@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -29,10 +31,8 @@ class Crew:
 
     def start(self, name: str, target: Callable[[], None]) -> None:
         def run() -> None:
-            try:  # noqa: SIM105 (suppress would keep the traceback's frames alive a little longer)
+            with contextlib.suppress(Stopped):
                 target()
-            except Stopped:
-                pass
 
         self._threads.append(threading.Thread(target=run, name=f"featstore-{name}", daemon=True))
         self._threads[-1].start()
@@ -61,7 +61,6 @@ def ordered_map(
     items: Iterator[T],
     threads: int,
     depth: int,
-    prepare_thread: Callable[[], None] = lambda: None,
 ) -> Generator[R, None, None]:
     """`map`, with up to `depth` results under way on `threads` threads.
 
@@ -85,7 +84,6 @@ def ordered_map(
         crew.notify()
 
     def run() -> None:
-        prepare_thread()
         while True:
             run_one()
 
@@ -93,7 +91,7 @@ def ordered_map(
         for _ in range(threads):
             crew.start("worker", run)
         while True:
-            crew.wait_until(lambda: taken in outcomes)
+            crew.wait_until(partial(outcomes.__contains__, taken))
             if outcomes[taken].value is _END:
                 return
             taken += 1
@@ -120,9 +118,10 @@ class Replay(Generic[T]):
                 return
             yield outcome.value
 
-    def take_from(self, first: int) -> Iterator[T]:
-        """As `peek_from`, but forgets each item, and raises the iterator's error."""
+    def take_from(self, first: int, wait_for: Callable[[int], object]) -> Iterator[T]:
+        """Forgets each item, and raises the iterator's error. `wait_for` lets peekers go first."""
         for number in itertools.count(first):
+            wait_for(number)
             if self._get(number).value is _END:
                 return
             yield self._outcomes.pop(number).result()

@@ -27,7 +27,7 @@ def carrier_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def stored_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    """The type in a `.npy` header. One that NumPy lacks is a record with one field, named for it."""
+    """The type in a `.npy` header. One that NumPy lacks is a record of one field of that name."""
     if dtype in _TO_NUMPY:
         return _TO_NUMPY[dtype]
     return np.dtype([(str(dtype).removeprefix("torch."), carrier_dtype(dtype))])

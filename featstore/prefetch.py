@@ -2,59 +2,62 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from featstore.background import Replay
-from featstore.cache.lookahead import Lookahead
-from featstore.device import CPU
+from featstore.cache.lookahead import Accounts, Lookahead, Wanted
+from featstore.device import CPU, open_device
 from featstore.dtypes import Ids
-from featstore.feature import Feature
 from featstore.ids import as_integers, flat_ids
 
 T = TypeVar("T")
 R = TypeVar("R")
+TypedIds = dict[str | None, tuple[Ids, torch.device]]
 BATCHES_HELD = 64
 
 
 def prefetch(
     batches: Iterable[T],
     ids_of: Callable[[T], Any],
-    features: Sequence[tuple[str | None, Feature]],
+    accounts_on: Callable[[torch.device], Accounts],
     ahead: int,
 ) -> Iterator[T]:
-    """`features` come with their node or edge types. See `FeatureStore.prefetch`."""
-    if ahead < 0:
-        raise ValueError(f"lookahead must not be negative, but is {ahead}")
-    device = CPU
+    """See `FeatureStore.prefetch`. The accounts' keys have a node or edge `type`."""
 
-    def with_ids(batch: T) -> tuple[T, list[Ids]]:
-        nonlocal device
-        ids = ids_of(batch)
-        typed = [ids.get(kind, ()) if isinstance(ids, Mapping) else ids for kind, _ in features]
-        device = next((part.device for part in typed if isinstance(part, torch.Tensor)), device)
-        return batch, [flat_ids(as_integers(part, "ids")) for part in typed]
+    def future(first: int, digest: Callable[[Wanted], R]) -> Generator[R, None, None]:
+        for _, ids in replay.peek_from(first):
+            yield digest(partial(_wanted, ids))
 
-    def future(first: int, digest: Callable[[list[Ids]], R]) -> Generator[R, None, None]:
-        return (digest(ids) for _, ids in replay.peek_from(first))
-
-    replay = Replay(map(with_ids, batches))
-    next(replay.peek_from(0), None)  # The first batch's ids tell where rows will be wanted.
-    lookahead = Lookahead([feature.account(device) for _, feature in features], ahead, True)
+    replay = Replay((batch, _flattened(ids_of(batch))) for batch in batches)
+    # The first batch's ids tell where rows will be wanted.
+    _, first_ids = next(replay.peek_from(0), (None, {}))
+    device = open_device(next((device for _, device in first_ids.values()), CPU))
+    accounts = partial(accounts_on, device.torch_device)
+    lookahead = Lookahead(accounts, ahead, is_training=True)
     if not lookahead.open():
-        yield from (batch for batch, _ in replay.take_from(0))
+        yield from (batch for batch, _ in replay.take_from(0, lambda number: None))
         return
-    lookahead.start(0, future)
+    lookahead.start(0, future, device)
     try:
-        taken = replay.take_from(0)
-        for number in itertools.count():
-            lookahead.wait_for(number)
-            if not (pair := next(taken, None)):
-                return
-            yield pair[0]
+        for number, (batch, _) in enumerate(replay.take_from(0, lookahead.wait_for)):
+            yield batch
             lookahead.finish(number)
     finally:
         lookahead.stop()
+
+
+def _flattened(ids: Any) -> TypedIds:
+    return {
+        kind: (flat_ids(as_integers(own, "ids")), own.device if torch.is_tensor(own) else CPU)
+        for kind, own in (ids.items() if isinstance(ids, Mapping) else [(None, ids)])
+    }
+
+
+def _wanted(ids: TypedIds, key: Any) -> Ids:
+    found = ids.get(key.type) or ids.get(None)
+    return found[0] if found else np.empty(0, np.int64)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from featstore.cache.budget import Amount, Budget, parse_amount
+from featstore.cache.budget import Account, Amount, Budget, parse_amount
 from featstore.device import DeviceLike
 from featstore.feature import Feature
 from featstore.prefetch import BATCHES_HELD, prefetch
@@ -136,9 +137,15 @@ class FeatureStore:
             ids: gives the ids that will be read for a batch: a tensor, or a dict of them by type.
             keys: the features that will be read. By default all node features.
         """
-        keys = [key for key in self if key.domain == "node"] if keys is None else map(_full, keys)
-        features = [(key.type, self[key]) for key in keys if isinstance(self[key], Feature)]
-        return prefetch(batches, ids, features, lookahead)
+        if lookahead < 0:
+            raise ValueError(f"lookahead must not be negative, but is {lookahead}")
+        keys = [key for key in self if key.domain == "node"] if keys is None else keys
+        return prefetch(batches, ids, partial(self.accounts, list(map(_full, keys))), lookahead)
+
+    def accounts(self, keys: list[FeatureKey], device: torch.device) -> dict[FeatureKey, Account]:
+        """For loaders: the caches behind those of the features that are featstore's own."""
+        features = {key: self[key] for key in keys}
+        return {k: f.account(device) for k, f in features.items() if isinstance(f, Feature)}
 
     def stats(self) -> Stats:
         """The sum over all features. Each has its own `stats()` too."""

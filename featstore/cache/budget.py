@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from functools import partial
 from typing import NamedTuple
 
 from featstore.cache.capacity import Share, capacity_of
@@ -82,19 +81,10 @@ class Budget:
 
     def _divide(self) -> None:
         members = [(table, r) for table in self._tables.alive() if (r := table.residence)]
-        gpu_claims = [
-            Claim(_capped(r.need.gpu, t.limit[1]), t.profile and partial(_bus_bytes, r, t.profile))
-            for t, r in members
-        ]
         gpus = [residence.device for _, residence in members if residence.device.is_gpu]
+        gpu_claims = [_gpu_claim(*member) for member in members]
         gpu_shares = divide(self._gpu_total(gpus[0]) if gpus else 0, gpu_claims)
-        cpu_claims = [
-            Claim(
-                0 if 0 < r.need.gpu <= gpu else _capped(r.need.cpu, t.limit[0]),
-                t.profile and partial(_disk_seconds, t, r, t.profile, gpu),
-            )
-            for (t, r), gpu in zip(members, gpu_shares, strict=True)
-        ]
+        cpu_claims = [_cpu_claim(*m, gpu) for m, gpu in zip(members, gpu_shares, strict=True)]
         shares = map(Share, divide(self._cpu_total(), cpu_claims), gpu_shares)
         for (table, _), share in zip(members, shares, strict=True):
             if share != table.share:
@@ -119,20 +109,29 @@ def _capped(need: int, limit: int | None) -> int:
     return need if limit is None else min(need, limit)
 
 
-def _bus_bytes(residence: Residence, profile: Profile, gpu: int) -> float:
-    capacity = capacity_of(residence.source, Share(0, gpu), residence.need)
-    misses = 0 if capacity.whole_on_gpu else profile.misses(capacity.gpu_slots)
-    return float(misses * residence.source.row_bytes)
+def _gpu_claim(table: Table, residence: Residence) -> Claim:
+    source, need, profile = residence.source, residence.need, table.profile
+
+    def bytes_over_the_bus(gpu: int) -> float:
+        capacity = capacity_of(source, Share(0, gpu), need)
+        if profile is None or capacity.whole_on_gpu:
+            return 0.0
+        return float(profile.misses(capacity.gpu_slots) * source.row_bytes)
+
+    return Claim(_capped(need.gpu, table.limit[1]), bytes_over_the_bus if profile else None)
 
 
-def _disk_seconds(
-    table: Table, residence: Residence, profile: Profile, gpu: int, cpu: int
-) -> float:
-    source = residence.source
-    capacity = capacity_of(source, Share(cpu, gpu), residence.need)
-    if capacity.whole_on_cpu or capacity.whole_on_gpu:
-        return 0.0
-    return place(profile, capacity, source.row_bytes, table.disk_cost).disk_seconds
+def _cpu_claim(table: Table, residence: Residence, gpu: int) -> Claim:
+    source, need, profile = residence.source, residence.need, table.profile
+
+    def disk_seconds(cpu: int) -> float:
+        capacity = capacity_of(source, Share(cpu, gpu), need)
+        if profile is None or capacity.whole_on_cpu:
+            return 0.0
+        return place(profile, capacity, source.row_bytes, table.disk_cost).disk_seconds
+
+    most = 0 if 0 < need.gpu <= gpu else _capped(need.cpu, table.limit[0])
+    return Claim(most, disk_seconds if profile else None)
 
 
 class Account(NamedTuple):

@@ -28,7 +28,7 @@ class Profile:
     num_rows: int
     ranking: NDArray[np.integer[Any]]
     """The rows that were seen, most frequent first."""
-    hot_counts: NDArray[np.float64]
+    hot_counts: NDArray[np.int64]
     miss_counts: NDArray[np.float64]
     """The rows that a fresh batch would miss, with so many of `ranking` held."""
     is_training: bool
@@ -43,15 +43,15 @@ class FrequencyCounter:
     def __init__(self, counted: ShardMask) -> None:
         self._counted = counted
         self._counts = np.zeros(counted.num_rows, np.uint8)
-        self._batches = 0
+        self.batches = 0
 
     def add(self, ids: Ids) -> None:
         self._counts[self._counted.select(ids)] += 1
-        self._batches += 1
+        self.batches += 1
 
     def profile(self, is_training: bool) -> Profile:
-        batches = max(self._batches, 1)
-        seen = np.flatnonzero(self._counts).astype(index_dtype(len(self._counts)))
+        batches = max(self.batches, 1)
+        seen: NDArray[Any] = np.flatnonzero(self._counts).astype(index_dtype(len(self._counts)))
         counts = self._counts[seen]
         rows_seen = np.bincount(counts, minlength=batches + 2)
         level = np.arange(batches + 1)
@@ -62,7 +62,7 @@ class FrequencyCounter:
         hot = len(seen) - np.cumsum(rows_seen)[level]
         hot, first = np.unique(hot, return_index=True)
         ranking = seen[np.argsort(~counts, kind="stable")]
-        return Profile(len(self._counts), ranking, 1.0 * hot, misses[first], is_training)
+        return Profile(len(self._counts), ranking, hot, misses[first], is_training)
 
 
 def profile_of(batches: Iterable[Ids], num_rows: int, is_training: bool = True) -> Profile:

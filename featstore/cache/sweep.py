@@ -33,8 +33,9 @@ class CachesRebuilt(Exception):
 class Track:
     """One table's part in a sweep."""
 
-    def __init__(self, table: Table, tiers: Tiers) -> None:
+    def __init__(self, key: Any, table: Table, tiers: Tiers) -> None:
         assert tiers.slots is not None
+        self.key = key
         # Not the tiers themselves: a paused sweep must not keep replaced caches alive.
         self.table, self.slots, self._cacheable = table, tiers.slots, tiers.residence.cacheable
         self.num_rows = tiers.source.num_rows
@@ -94,6 +95,8 @@ class Sweep:
         self.stripes = min(ahead, MOST_STRIPES, *filter(None, affordable))
         self.announced = start
         """The number of the first batch that is in no group."""
+        self.completed = start
+        """The number of the first batch whose rows have not all been read."""
         self.window: deque[Group] = deque()
         self.complete: deque[Group] = deque()
         self._turn = 0
@@ -121,6 +124,7 @@ class Sweep:
             self._hold(track, list(self.window), wanted + hot)
         self._turn += 1
         if self.window and self._turn - self.window[0].first_turn == self.stripes:
+            self.completed = self.window[0].stop
             self.complete.append(self.window.popleft())
 
     @property

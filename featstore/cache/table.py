@@ -29,6 +29,10 @@ _IDLE_OUTPUTS = 6
 _ROWS_PER_PLAN = 1 << 24  # Bounds a read's scratch, and the leases that one slot can have.
 
 
+class ClosedError(ValueError):
+    pass
+
+
 class Table:
     """Hold `lock` to call `read` or to use `tiers`, and `lock.alone()` to change anything."""
 
@@ -93,7 +97,7 @@ class Table:
 
     def check_open(self) -> None:
         if self.closed:
-            raise ValueError("the feature is closed")
+            raise ClosedError("the feature is closed")
 
     def settle_on(self, device: Device) -> None:
         self.check_open()

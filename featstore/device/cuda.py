@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ class CudaDevice(Device):
 class _PageLock:
     """One registration with the driver, which refuses overlaps, shared by all that lie in it."""
 
-    _live: weakref.WeakSet[_PageLock] = weakref.WeakSet()
+    _live: ClassVar[weakref.WeakSet[_PageLock]] = weakref.WeakSet()
     _registering = threading.Lock()
 
     def __init__(self, memory: Tensor) -> None:

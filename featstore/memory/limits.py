@@ -32,9 +32,10 @@ def parse_bytes(amount: int | float | str, name: str = "size") -> int:
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", amount.lower())
         if match and match[2] in _UNITS:
             return int(float(match[1]) * _UNITS[match[2]])
-    elif isinstance(amount, numbers.Real) and not isinstance(amount, bool):
-        if amount == 0 or 1 <= amount < 2**63:  # A fraction was surely meant as a share.
-            return int(amount)
+    is_number = isinstance(amount, numbers.Real) and not isinstance(amount, bool)
+    # A fraction of a byte was surely meant as a share of something.
+    if is_number and (amount == 0 or 1 <= float(amount) < 2**63):
+        return int(amount)
     raise ValueError(f'{name} must be a number of bytes or text such as "8GiB", not {amount!r}')
 
 

@@ -59,7 +59,8 @@ class BufferPool:
 
     def _reuse(self, size: int) -> _Block | None:
         for key, block in reversed(self._idle.copy().items()):  # The newest is still cached.
-            if size <= block.size <= _LOOSEST_FIT * size and self._idle.pop(key, None):
+            fits = size <= block.size <= _LOOSEST_FIT * size
+            if fits and self._idle.pop(key, None) is block:  # Unless another thread was quicker.
                 return block
         return None
 

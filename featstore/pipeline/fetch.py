@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.cache.budget import Account
 from featstore.device import CPU
 from featstore.dtypes import Ids
 from featstore.feature import Feature
@@ -61,17 +60,13 @@ class FetchFeature(Stage):
     def is_stale(self, job: Job) -> bool:
         return job.versions[self] != self._versions()
 
-    def accounts(self) -> dict[FeatureKey, Account]:
-        features = {key: self.store[key] for key in self.keys}
-        return {k: f.account(self.device) for k, f in features.items() if isinstance(f, Feature)}
-
     def _versions(self) -> list[tuple[int, int]]:
         return [self.store.version(key) for key in self.keys]
 
     def _read(self, key: FeatureKey, ids: Tensor) -> Tensor:
         feature = self.store[key]
-        if type(feature).read is Feature.read:
-            return Feature.read(feature, ids, device=self.device)
+        if isinstance(feature, Feature) and type(feature).read is Feature.read:
+            return feature.read(ids, device=self.device)
         return self.store.read(*key, ids)
 
 

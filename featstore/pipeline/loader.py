@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, Literal
 
@@ -90,29 +90,30 @@ class DataLoader:
     ) -> Iterator[Job]:
         kernel_threads = max(torch.get_num_threads() // self.num_workers, 1)
 
-        def prepare_thread() -> None:
-            limit_threads(kernel_threads)
-            route.device.adopt_thread()
+        def in_parallel(work: Callable[[Job], Job], jobs: Iterator[Job]) -> Iterator[Job]:
+            def as_worker(job: Job) -> Job:
+                limit_threads(kernel_threads)
+                route.device.adopt_thread()
+                return work(job)
 
-        def in_parallel(work: Any, jobs: Iterator[Job]) -> Iterator[Job]:
-            depth = self.num_workers + 1
-            results = ordered_map(work, jobs, self.num_workers, depth, prepare_thread)
+            results = ordered_map(as_worker, jobs, self.num_workers, self.num_workers + 1)
             return workers.enter_context(contextlib.closing(results))
 
         def finish(job: Job) -> Job:
-            job.run(stage for stage in route.fetching if isinstance(stage, SampleNeighbor))
-            if lookahead:
-                start = time.perf_counter()
-                lookahead.wait_for(job.number)
-                job.spend("disk", start)
-            job.run(stage for stage in route.fetching if not isinstance(stage, SampleNeighbor))
-            if lookahead:
-                lookahead.finish(job.number)
+            job.run(route.sampling)
+            if lookahead is None:
+                return job.run(route.fetching)
+            start = time.perf_counter()
+            lookahead.wait_for(job.number)
+            job.spend("disk", start)
+            lookahead.finish(job.run(route.fetching).number)
             return job
 
         for is_users, stages in runs(route.middle):
-            work = partial(Job.run, stages=stages)
-            jobs = _in_order(work, jobs) if is_users else in_parallel(work, jobs)
+            if is_users:
+                jobs = route.in_order(stages, jobs)
+            else:
+                jobs = in_parallel(partial(Job.run, stages=stages), jobs)
         return in_parallel(finish, jobs)
 
     def _next(self, route: Route, prepared: Iterator[Job]) -> Any:
@@ -136,8 +137,3 @@ class DataLoader:
             "on their way to the GPU. Lower gpu_cache (store.resize does it without a restart), "
             "then num_workers, the batch size or the fanouts."
         )
-
-
-def _in_order(work: Any, jobs: Iterator[Job]) -> Iterator[Job]:
-    """Unlike `map`, this cannot mistake a transform's StopIteration for the end."""
-    return (work(job) for job in jobs)

@@ -28,6 +28,8 @@ class Pipe:
 
         The last fanout is the hop next to the seeds, and -1 takes every neighbour.
         """
+        if any(isinstance(stage, FetchFeature) for stage in self.stages):
+            raise ValueError("sample_neighbor must come before fetch_feature")
         return self._then(SampleNeighbor(NeighborSampler(graph, fanouts, replace)))
 
     def fetch_feature(
@@ -59,7 +61,7 @@ class Pipe:
 
     def __iter__(self) -> Iterator[Any]:
         route = Route(self.stages)
-        stages = [*route.head, *route.middle, *route.fetching]
+        stages = [*route.head, *route.middle, *route.sampling, *route.fetching]
         return (route.deliver(job.run(stages)) for job in self.epochs.jobs(self.epochs.begin()))
 
     def _then(self, stage: Stage) -> Pipe:

@@ -6,12 +6,12 @@ import contextlib
 import copy
 import sys
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from featstore.background import Replay, ordered_map
-from featstore.cache.lookahead import Lookahead
+from featstore.cache.lookahead import Lookahead, Wanted
 from featstore.cache.placement import MOST_BATCHES_AHEAD
-from featstore.dtypes import Ids
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import wanted_ids
 from featstore.pipeline.route import Route
@@ -35,15 +35,11 @@ class Planner:
         self, route: Route, numbers: range
     ) -> Iterator[tuple[Iterator[Job], Lookahead | None]]:
         """An epoch's jobs after the route's head, and a running lookahead if one would help."""
-        jobs: Iterator[Job] = (job.run(route.head) for job in self._epochs.jobs(numbers))
-        accounts = {}
-        for fetch in route.fetches:
-            accounts.update({account: key for key, account in fetch.accounts().items()})
-        lookahead = self._resting.pop() if self._resting else None
-        if lookahead is None or lookahead.accounts != list(accounts):
-            most = BATCHES_HELD if route.head else MOST_BATCHES_AHEAD
-            ahead = min(most, len(numbers)) if self._ahead is None else self._ahead
-            lookahead = Lookahead(list(accounts), ahead, is_training=self._epochs.shuffle)
+        jobs = route.in_order(route.head, self._epochs.jobs(numbers))
+        most = BATCHES_HELD if route.head else MOST_BATCHES_AHEAD
+        ahead = min(most, len(numbers)) if self._ahead is None else self._ahead
+        fresh = Lookahead(route.accounts, ahead, is_training=self._epochs.shuffle)
+        lookahead = self._resting.pop() if self._resting else fresh
         if not lookahead.open():
             yield jobs, None
             return
@@ -58,18 +54,17 @@ class Planner:
             goes_on = self._epochs.shuffle and (self._epochs_run or lookahead.has_profiled)
             return self._epochs.jobs(range(first, sys.maxsize if goes_on else numbers.stop))
 
-        def future(first: int, digest: Callable[[list[Ids]], T]) -> Generator[T, None, None]:
+        def future(first: int, digest: Callable[[Wanted], T]) -> Generator[T, None, None]:
             def foresee(job: Job) -> T:
-                batch = job.run(route.samplers).batch
-                return digest([wanted_ids(batch, key) for key in accounts.values()])
+                return digest(partial(wanted_ids, job.run(route.samplers).batch))
 
             # A bad batch ends the future. Its error is raised when its turn comes for real.
             with contextlib.suppress(IndexError, TypeError, ValueError, AttributeError):
                 yield from ordered_map(foresee, coming(first), self._threads, _SAMPLED_AHEAD)
 
-        lookahead.start(numbers.start, future)
+        lookahead.start(numbers.start, future, route.device)
         try:
-            yield replay.take_from(numbers.start) if replay else jobs, lookahead
+            yield replay.take_from(numbers.start, lookahead.wait_for) if replay else jobs, lookahead
         finally:
             lookahead.stop()
         self._resting[:] = [lookahead]

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from featstore.cache.budget import Account
 from featstore.device import HOST, open_device
 from featstore.pipeline.fetch import FetchFeature
 from featstore.pipeline.stages import CopyTo, Job, SampleNeighbor, Stage, Transform
 from featstore.sampling.minibatch import map_tensors
+from featstore.store import FeatureKey
 
 
 class Route:
-    """`head + middle + fetching + tail` are all the stages.
+    """`head + middle + sampling + fetching + tail` are all the stages.
 
     Attributes:
         head: up to the last transform that may decide the seeds, so it can run only once.
         middle: up to the last transform before the first fetch.
+        sampling: up to that fetch.
         fetching: up to the next transform. It runs again if the features change.
         tail: the rest, which sees only batches that are known to be fresh.
     """
@@ -32,26 +35,40 @@ class Route:
         middle = _after_last_transform(ordered[:fetch])
         tail = fetch + _first(Transform, ordered[fetch:])
         self.head, self.middle = ordered[:head], ordered[head:middle]
-        self.fetching, self.tail = ordered[middle:tail], ordered[tail:]
+        self.sampling, self.fetching = ordered[middle:fetch], ordered[fetch:tail]
+        self.tail = ordered[tail:]
         self.samplers = [s for s in ordered[head:fetch] if isinstance(s, SampleNeighbor)]
         self.fetches = [stage for stage in self.fetching if isinstance(stage, FetchFeature)]
 
         devices = [open_device(stage.device) for stage in ordered if isinstance(stage, CopyTo)]
-        devices += [a.device for fetch in self.fetches for a in fetch.accounts().values()]
+        devices += [account.device for account in self.accounts().values()]
         self.gpus = [device for device in dict.fromkeys(devices) if device.is_gpu]
         self.device = self.gpus[0] if self.gpus else HOST
+
+    def accounts(self) -> dict[FeatureKey, Account]:
+        """The caches that `fetching` reads."""
+        return {
+            key: account
+            for fetch in self.fetches
+            for key, account in fetch.store.accounts(fetch.keys, fetch.device).items()
+        }
+
+    def in_order(self, stages: list[Stage], jobs: Iterator[Job]) -> Iterator[Job]:
+        """Runs `stages` on whichever background thread asks for the next job."""
+        for job in jobs:
+            self.device.adopt_thread()
+            yield job.run(stages)
 
     def deliver(self, job: Job) -> Any:
         """The last steps, on the thread that trains."""
         if any(fetch.is_stale(job) for fetch in self.fetches):
             self._hand_over(job)
-            job.run(stage for stage in self.fetching if not isinstance(stage, SampleNeighbor))
+            job.run(self.fetching)
         self._hand_over(job)
         for stage in self.tail:
+            job.run([stage])
             if not isinstance(stage, Transform):
-                self._hand_over(job.run([stage]))
-            else:
-                job.run([stage])
+                self._hand_over(job)
         return job.batch
 
     def _hand_over(self, job: Job) -> None:

@@ -72,10 +72,14 @@ class Adjacency:
         place_edges(src, dst, undirected, cursors, indices, edge_ids)
         return cls(indptr, indices, edge_ids)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Adjacency, tuple(map(_portable, (self.indptr, self.indices, self.edge_ids)))
+
 
 def vector(values: Any, name: str) -> Integers:
-    array = values if isinstance(values, np.memmap) and values.dtype.kind in "iu" else None
-    array = as_integers(values, name) if array is None else array
+    array = as_integers(values, name)
+    if isinstance(values, np.memmap) and array.size:
+        array = values
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, but has shape {array.shape}")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -83,16 +87,46 @@ def vector(values: Any, name: str) -> Integers:
 
 def _keep(array: Integers, largest: int) -> Integers:
     """A mapped file as it is. Otherwise a narrow copy on huge pages, safe from later edits."""
-    if isinstance(array, np.memmap) and array.dtype.kind == "i" and array.flags.c_contiguous:
-        mapping: Any = array
-        while isinstance(mapping, np.ndarray):
-            mapping = mapping.base
-        if isinstance(mapping, mmap.mmap):
-            mapping.madvise(mmap.MADV_RANDOM)  # Readahead would evict more than it saves.
-            return np.asarray(array)
+    if isinstance(array, np.memmap) and array.flags.c_contiguous and _mapping(array) is not None:
+        return _for_random_reads(array)
     copy = pages.zeros(len(array), index_dtype(largest))
     copy[:] = array
     return copy
+
+
+def _mapping(array: Any) -> Any:
+    """The `np.memmap` that `array` is a view of, or None."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return array
+        array = array.base
+    return None
+
+
+def _for_random_reads(array: Integers) -> Integers:
+    _mapping(array).base.madvise(mmap.MADV_RANDOM)  # Readahead would evict more than it saves.
+    return np.asarray(array)
+
+
+class _ByPath:
+    """Pickles a mapped array as its place in its file."""
+
+    def __init__(self, array: Integers, whole: Any) -> None:
+        offset = whole.offset + array.ctypes.data - whole.ctypes.data
+        self._place = whole.filename, array.dtype, "r", offset, array.shape
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map_again, self._place
+
+
+def _map_again(*place: Any) -> Integers:
+    return _for_random_reads(np.memmap(*place))
+
+
+def _portable(array: Integers | None) -> Any:
+    whole = _mapping(array)
+    in_file = whole is not None and whole.filename and whole.mode != "c"
+    return _ByPath(array, whole) if array is not None and in_file else array
 
 
 def _bad_edge(edge: int, source: Any, target: Any, node: Any, count: int) -> ValueError:

@@ -48,8 +48,8 @@ class Graph:
             )
         counts = _node_counts(num_nodes, arrays)
         relations = {
-            kind: Adjacency.from_csc(*parts, *(counts[end] for end in endpoints(kind)))
-            for kind, parts in arrays.items()
+            kind: Adjacency.from_csc(starts, sources, ids, *(counts[e] for e in endpoints(kind)))
+            for kind, (starts, sources, ids) in arrays.items()
         }
         return cls(relations, counts)
 

@@ -96,7 +96,7 @@ class NeighborSampler:
         replace = self._replace and draw.fanout >= 0
         offsets = empty(len(nodes) + 1)
         edges = empty(kernels.count_picks(joined, draw.fanout, replace, offsets))
-        kernels.pick_edges(joined, offsets, replace, key, edges)
+        kernels.pick_edges(joined, offsets, draw.fanout, replace, key, edges)
         if len(spans) == 1:
             return {draw.relations[0]: Picks(offsets, edges)}
         picks = {}

@@ -67,7 +67,7 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
         except TypeError as error:
             raise TypeError(f"{path}: {error}") from None
         by_columns = layout.fortran_order and len(layout.shape) > 1
-        foreign = (by_columns or not layout.dtype.isnative) and math.prod(layout.shape)
+        foreign = (by_columns or not layout.dtype.isnative) and 0 not in layout.shape
         return (MappedFileShard if foreign else FileShard)(path, file, layout, dtype)
 
 

@@ -16,12 +16,16 @@ _BYTE, _INT, _LONG, _WIDE = (ir.IntType(bits) for bits in (8, 32, 64, 128))
 
 
 def kernel(function: F) -> F:
-    """Compiles `function` to run without the GIL, and caches the machine code on disk."""
-    return cast(F, numba.njit(function, nogil=True, cache=True, error_model="numpy"))
+    """Compiles `function` to run without the GIL, and caches the machine code on disk.
+
+    It cannot allocate: Numba's runtime is off, because its atomic reference counts can cost ten
+    times the loop that they end up in.
+    """
+    return cast(F, numba.njit(function, nogil=True, cache=True, error_model="numpy", _nrt=False))
 
 
 def inlined(function: F) -> F:
-    """Compiles `function` into its callers, which spares them counting array references."""
+    """Compiles `function` into its callers."""
     return cast(F, numba.njit(function, inline="always", error_model="numpy"))
 
 
@@ -53,16 +57,23 @@ def address_of(array: Any, index: Any) -> Any:
 
 
 @_intrinsic
-def _pointer(typing: Any, address: Any) -> Any:
+def int64_pointer(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _at(builder, args[0], _BYTE)
+        return _at(builder, args[0], _LONG)
 
-    return types.voidptr(types.int64), generate
+    return types.CPointer(types.int64)(types.int64), generate
 
 
-@inlined
-def int64_array(address: int, count: int) -> Any:
-    return numba.carray(_pointer(address), count, numba.int64)
+@_intrinsic
+def stack_int64(typing: Any, count: Any) -> Any:
+    """A pointer to a constant number of integers, valid until the calling kernel returns."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None  # Numba then tries again with the constant.
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, _LONG, size=count.literal_value)
+
+    return types.CPointer(types.int64)(count), generate
 
 
 @_intrinsic

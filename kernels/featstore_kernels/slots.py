@@ -100,13 +100,13 @@ def plan(
     """
     misses = leases = gpu_hits = 0
     for i in range(len(rows)):
-        slot = np.int64(slots[i])
+        slot: Any = np.int64(slots[i])
         absent = slot >> 63
         locations[i] = (rows[i] & absent) | ((num_rows + slot) & ~absent)
         missed[uint64(misses)], rotating[uint64(leases)] = i, slot
         misses -= absent
         leases += slot >= fixed
-        gpu_hits += uint64(slot) < uint64(gpu_slots)
+        gpu_hits += (slot >= 0) & (slot < gpu_slots)
     return misses, leases, gpu_hits
 
 
@@ -172,6 +172,6 @@ def publish(
 
 @kernel
 def expect(index: Index, rows: Ids) -> None:
-    """Gives the first slots of an empty cache to `rows`, with the first at the head of its chain."""
+    """Gives the first slots of an empty cache to `rows`, the hottest at the heads of chains."""
     for slot in range(len(rows) - 1, -1, -1):
         _link(index, slot, rows[slot], ~rows[slot])

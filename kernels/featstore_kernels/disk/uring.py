@@ -19,7 +19,14 @@ from numpy.typing import NDArray
 
 from featstore_kernels.disk.blocking import NO_FAILURE, last_errno, read_fully
 from featstore_kernels.disk.requests import deliver
-from featstore_kernels.intrinsics import address_of, claim, kernel, load_acquire, store_release
+from featstore_kernels.intrinsics import (
+    address_of,
+    claim,
+    kernel,
+    load_acquire,
+    stack_int64,
+    store_release,
+)
 
 DEPTH = 128
 _SETUP, _ENTER = 425, 426
@@ -92,7 +99,7 @@ def _read_requests(
     sq_head, sq_tail, cq_head, cq_tail = cursors
     # Staging is a circular buffer, freed in the order of submission. A flight is the index of a
     # request (-1 once it has landed) and its place in the buffer, counted without wrapping.
-    flights, places = np.empty(DEPTH, np.int64), np.empty(DEPTH, np.int64)
+    flights, places = stack_int64(DEPTH), stack_int64(DEPTH)
     oldest = newest = free_from = pending = 0
     failure = NO_FAILURE
     index = claim(claimed, 1)
@@ -125,7 +132,7 @@ def _read_requests(
         head = np.int64(load_acquire(cq_head))
         while np.uint32(head) != load_acquire(cq_tail):
             completion = completions[head % len(completions)]
-            flight, got = completion.tag, max(np.int64(completion.result), 0)
+            flight, got = completion.tag, max(int(completion.result), 0)
             request = requests[flights[flight]]
             buffer = address_of(staging, places[flight] % len(staging))
             # A short or failed read is finished by a blocking one, which also finds the cause.

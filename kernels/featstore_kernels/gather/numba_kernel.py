@@ -13,9 +13,10 @@ from featstore_kernels.intrinsics import (
     copy_bytes,
     fence,
     inlined,
-    int64_array,
+    int64_pointer,
     kernel,
     prefetch,
+    stack_int64,
     stream_16_bytes,
     stream_64_bytes,
 )
@@ -25,6 +26,7 @@ _LINE = 64
 _PREFETCH_BYTES = 8192
 _MOST_ROWS_AHEAD = 48
 _BLOCK_ROWS = 512
+_LOCATED_ROWS = _BLOCK_ROWS + _MOST_ROWS_AHEAD
 _BLOCK_BYTES = 128 << 10
 _BYTES_PER_THREAD = 1 << 20  # Less than this is done before a helper wakes up.
 _STREAMING_BYTES = 8 << 20  # A larger batch would only push the table out of the CPU's caches.
@@ -75,12 +77,11 @@ def _move_rows(
     streaming: bool,
     claimed: Any,
 ) -> None:
-    entries = int64_array(entries_at, 2 * num_segments)
-    rows = int64_array(rows_at, count)
-    positions = int64_array(positions_at, count)
+    entries, rows = int64_pointer(entries_at), int64_pointer(rows_at)
+    positions = int64_pointer(positions_at)
     ahead = min(_PREFETCH_BYTES // row_bytes + 1, _MOST_ROWS_AHEAD)
     block = min(_BLOCK_BYTES // row_bytes + 1, _BLOCK_ROWS)
-    in_table = np.empty(block + ahead, np.int64)
+    in_table = stack_int64(_LOCATED_ROWS)
 
     while True:
         first = claim(claimed, block)
@@ -88,13 +89,13 @@ def _move_rows(
             break
         size = min(block, count - first)
         for i in range(size + ahead):
-            row = rows[np.uint64(min(first + i, count - 1))]
+            row = rows[min(first + i, count - 1)]
             in_table[i] = _locate(entries, num_segments, row, row_bytes)
         for i in range(size):
             here = in_table[i]
             if here == 0:
                 continue
-            upcoming = in_table[np.uint64(i + ahead)] or here
+            upcoming = in_table[i + ahead] or here
             position = positions[first + i] if positions_at else first + i
             in_batch = batch_at + position * row_bytes
             if streaming:
@@ -112,10 +113,10 @@ def _locate(entries: Any, num_segments: int, row: int, row_bytes: int) -> Any:
     segment, span = 0, num_segments
     while span > 1:
         half = span >> 1
-        segment += half & -np.int64(entries[np.uint64(segment + half)] <= row)
+        segment += half * (entries[segment + half] <= row)
         span -= half
-    base = entries[np.uint64(num_segments + segment)]
-    return (base + (row - entries[np.uint64(segment)]) * row_bytes) & -np.int64(base != 0)
+    base = entries[num_segments + segment]
+    return (base + (row - entries[segment]) * row_bytes) * (base != 0)
 
 
 @inlined

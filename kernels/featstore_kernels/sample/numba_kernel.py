@@ -42,61 +42,71 @@ def count_picks(spans: Integers, fanout: int, replace: bool, offsets: Integers) 
     return total
 
 
-@kernel
 def pick_edges(
-    spans: Integers, offsets: Integers, replace: bool, key: int, edges: Integers
+    spans: Integers, offsets: Integers, fanout: int, replace: bool, key: int, edges: Integers
 ) -> None:
     """Fills `edges` with the picks' positions in the graph. Node `i` draws from `(key, i)`."""
+    taken = np.empty(4 * min(fanout, len(edges)) if fanout > _LONGEST_SCAN else 0, np.int64)
+    _pick_edges(spans, offsets, replace, key, taken, edges)
+
+
+@kernel
+def _pick_edges(
+    spans: Integers, offsets: Integers, replace: bool, key: int, taken: Integers, edges: Integers
+) -> None:
     for i in range(len(spans)):
         first, degree = spans[i, 0], spans[i, 1]
-        out, picks = offsets[i], offsets[i + 1] - offsets[i]
+        picks = edges[uint64(offsets[i]) : uint64(offsets[i + 1])]
         stream = random_bits(key, i)
         if replace:
-            for j in range(picks):
-                edges[uint64(out + j)] = first + random_below(stream, j, degree)
-        elif picks == degree:
-            for j in range(picks):
-                edges[uint64(out + j)] = first + j
+            for j in range(len(picks)):
+                picks[j] = first + random_below(stream, j, degree)
+        elif len(picks) == degree:
+            for j in range(len(picks)):
+                picks[j] = first + j
+        elif degree <= _MASK_BITS:
+            _floyd_by_mask(stream, first, degree - len(picks), picks)
+        elif len(picks) <= _LONGEST_SCAN:
+            _floyd_by_scan(stream, first, degree - len(picks), picks)
         else:
-            _pick_distinct(stream, first, degree, picks, edges, out)
+            _floyd_by_hash(stream, first, degree - len(picks), picks, taken)
+
+
+# Floyd's method: pick `j` is a draw from `range(spare + j + 1)`, or `spare + j` if that is taken.
+# The three forms give the same picks, and differ in how they remember what is taken.
 
 
 @inlined
-def _pick_distinct(
-    stream: Any, first: int, degree: int, picks: int, edges: Integers, out: int
-) -> None:
-    """Floyd's method. The three loops differ only in how they remember what is taken."""
-    spare = degree - picks
-    if degree <= _MASK_BITS:
-        mask = 0
-        for j in range(picks):
-            pick = random_below(stream, j, spare + j + 1)
-            pick += (spare + j - pick) & -((mask >> pick) & 1)
-            mask |= 1 << pick
-            edges[uint64(out + j)] = first + pick
-    elif picks <= _LONGEST_SCAN:
-        for j in range(picks):
-            edge = first + random_below(stream, j, spare + j + 1)
-            for earlier in range(j):
-                if edges[uint64(out + earlier)] == edge:
-                    edge = first + spare + j
-                    break
-            edges[uint64(out + j)] = edge
-    else:
-        _pick_many(stream, first, spare, edges[out : out + picks])
+def _floyd_by_mask(stream: Any, first: int, spare: int, picks: Integers) -> None:
+    taken = 0
+    for j in range(len(picks)):
+        pick = random_below(stream, j, spare + j + 1)
+        pick += (spare + j - pick) & -((taken >> pick) & 1)
+        taken |= 1 << pick
+        picks[j] = first + pick
 
 
-@kernel
-def _pick_many(stream: Any, first: int, spare: int, edges: Integers) -> None:
-    taken = np.full(4 * len(edges), -1, np.int64)  # An open-addressed set.
-    for j in range(len(edges)):
+@inlined
+def _floyd_by_scan(stream: Any, first: int, spare: int, picks: Integers) -> None:
+    for j in range(len(picks)):
+        pick = random_below(stream, j, spare + j + 1)
+        for earlier in range(j):
+            if picks[earlier] == first + pick:
+                pick = spare + j
+                break
+        picks[j] = first + pick
+
+
+@inlined
+def _floyd_by_hash(stream: Any, first: int, spare: int, picks: Integers, taken: Integers) -> None:
+    taken[:] = -1
+    for j in range(len(picks)):
         for pick in (random_below(stream, j, spare + j + 1), spare + j):
             cell = random_below(0, pick, len(taken))
             while taken[cell] != -1 and taken[cell] != pick:
                 cell = (cell + 1) % len(taken)
             if taken[cell] == -1:
-                taken[cell] = pick
-                edges[j] = first + pick
+                taken[cell], picks[j] = pick, first + pick
                 break
 
 
@@ -104,7 +114,7 @@ def _pick_many(stream: Any, first: int, spare: int, edges: Integers) -> None:
 def take_picks(
     spans: Integers, offsets: Integers, picks: Integers, own_offsets: Integers, edges: Integers
 ) -> int:
-    """Takes one relation's edges from picks over several, and rebases those on the next relation."""
+    """Takes one relation's edges from picks over several, and rebases those on the next."""
     count = own_offsets[0] = 0
     for i in range(len(spans)):
         for j in range(offsets[i], offsets[i + 1]):
@@ -144,7 +154,7 @@ def number_nodes(
         prefetch(address_of(numbers, ids[uint64(min(i + _AHEAD, len(ids) - 1))]))
         node = ids[i]
         known = np.int64(numbers[uint64(node)]) - base
-        is_new = known >> 63  # All ones or zero: a branch here would be a coin toss.
+        is_new: Any = known >> 63  # All ones or zero: a branch here would be a coin toss.
         position = known + ((count - known) & is_new)
         numbers[uint64(node)] = base + position
         nodes[uint64(count)] = node
