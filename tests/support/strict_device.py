@@ -2,7 +2,8 @@
 
 Kernels run under Triton's interpreter, with their programs in shuffled order. Work is queued, and
 runs only when a wait forces it. Fresh and released memory is poisoned. A kernel may touch only
-"device" memory or page-locked memory that is still alive when it runs.
+"device" memory or page-locked memory that is still locked when it runs, and the CPU's gather may
+not touch "device" memory at all.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ import torch
 import featstore.device
 from featstore.device.host import Device
 from featstore.memory.pages import Borrowed
-from featstore_kernels.gather import SegmentTable
+from featstore_kernels.gather import SegmentTable, numba_kernel
 
 POISON = 0xA5
 _interpreter = threading.RLock()  # Triton's interpreter is not thread-safe.
@@ -101,10 +102,8 @@ class StrictDevice(Device):
         return copy
 
     def launch(self, kernel, *args):
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        for table in (arg for arg in args if isinstance(arg, SegmentTable)):
-            assert table.backend == "triton"
-            tensors += [part for part in table.segments if isinstance(part, torch.Tensor)]
+        tensors = _tensors_in(args)
+        assert all(arg.backend == "triton" for arg in args if isinstance(arg, SegmentTable))
 
         def run():
             for tensor in tensors:
@@ -133,6 +132,11 @@ class StrictDevice(Device):
         return _Region(self._locked, memory)
 
 
+def _tensors_in(args):
+    parts = (arg.segments if isinstance(arg, SegmentTable) else [arg] for arg in args)
+    return [item for part in parts for item in part if isinstance(item, torch.Tensor)]
+
+
 def _alive(regions):
     return [region for ref in regions.valuerefs() if (region := ref()) is not None]
 
@@ -144,7 +148,16 @@ def _covered(regions, start, size):
 @contextlib.contextmanager
 def strict_gpu(**options):
     """Within this, "cuda" means a `StrictDevice`, whose tensors are on the CPU."""
-    device = StrictDevice(**options)
-    with mock.patch.object(featstore.device, "open_gpu", lambda index: device):
+    device, launch_on_cpu = StrictDevice(**options), numba_kernel.launch
+
+    def checked_launch(*args):
+        on_gpu = [tensor for tensor in _tensors_in(args) if tensor.nbytes and device.holds(tensor)]
+        assert not on_gpu, "the CPU's kernel was given the GPU's memory"
+        launch_on_cpu(*args)
+
+    with (
+        mock.patch.object(featstore.device, "open_gpu", return_value=device),
+        mock.patch.object(numba_kernel, "launch", checked_launch),
+    ):
         yield device
     assert device.is_idle, "work was queued that nobody waited for"
