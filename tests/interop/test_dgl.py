@@ -65,16 +65,16 @@ def test_isolated_seeds_give_empty_blocks():
     assert nn.SAGEConv(4, 5, "mean")(batch.blocks[0], torch.ones(2, 4)).shape == (2, 5)
 
 
-def test_cora_blocks_equal_dgls_own_with_full_fanouts(real_data, tmp_path):
+def test_cora_blocks_equal_dgls_own_with_full_fanouts(real_data):
     cora = real_data / "cora-ondisk"
-    dataset = fs.open_dataset(cora, cpu_cache="2MiB", cache_dir=tmp_path)
     table = torch.from_numpy(np.load(cora / "node-feat.npy"))
-    whole = dgl.graph(tuple(torch.tensor(np.loadtxt(cora / "edges.csv", int, delimiter=",").T)))
+    src, dst = torch.tensor(np.loadtxt(cora / "edges.csv", int, delimiter=",").T)
+    whole, items = dgl.graph((src, dst)), np.load(cora / "nodeclassification" / "train-node.npy")
     convs = [nn.SAGEConv(table.size(1), 8, "mean"), nn.SAGEConv(8, 7, "mean")]
     loader = fs.DataLoader(
-        fs.ItemSampler(dataset.tasks[0].train_set, 32, shuffle=True, seed=0)
-        .sample_neighbor(dataset.graph, [-1, -1])
-        .fetch_feature(dataset.feature, ["feat"])
+        fs.ItemSampler(fs.ItemSet(items), 32, shuffle=True, seed=0)
+        .sample_neighbor(fs.Graph.from_edges(src, dst), [-1, -1])
+        .fetch_feature(fs.FeatureStore({"feat": cora / "node-feat.npy"}, "2MiB"), ["feat"])
     )
     assert len(loader) == 5
     for batch in loader:

@@ -1,7 +1,24 @@
+import threading
+
 import pytest
 
 import featstore as fs
 from tests.pipeline import world
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_given_up_on(monkeypatch):
+    """A join that times out is a deadlock, though everything looks right afterwards."""
+    stuck, join = [], threading.Thread.join
+
+    def checked_join(thread, timeout=None):
+        join(thread, timeout)
+        if thread.is_alive():
+            stuck.append(thread.name)
+
+    monkeypatch.setattr(threading.Thread, "join", checked_join)
+    yield
+    assert not stuck
 
 
 @pytest.fixture

@@ -75,6 +75,20 @@ def test_a_bad_id_is_named_in_its_turn(store, run, stage, node, bad_batch):
     assert_fails_in_turn(batches, bad_batch, IndexError, f"id {node} at position 3 .* {stage} has")
 
 
+@pytest.mark.parametrize("held", [False, True])
+def test_a_worker_that_fails_does_not_strand_those_that_wait_for_the_disk(store, held):
+    def spoil(batch):
+        if COMMUNITY[50] in batch.seeds:
+            batch.input_nodes = batch.input_nodes + NODES
+        return batch
+
+    start = world.sampler(shuffle=False)
+    start = start.transform(lambda batch: batch) if held else start
+    pipe = start.sample_neighbor(world.graph(), FANOUTS).transform(spoil)
+    loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"]), num_workers=2, lookahead=1)
+    assert_fails_in_turn(loader, 5, IndexError, "feat has")
+
+
 def test_running_out_of_gpu_memory_says_what_to_lower(store, strict, monkeypatch):
     def empty(shape, dtype):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory.")

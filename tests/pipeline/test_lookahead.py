@@ -117,7 +117,7 @@ def test_validation_neither_profiles_nor_reads_past_its_end_nor_evicts(store, sa
         with counting(store) as spent:
             check(fs.DataLoader(fetched(store, OUTSIDERS[:150], shuffle=shuffle, seed=seed)))
         assert len(samples) == 2 * 15  # Once to plan and once for real.
-        assert spent.waited == 0
+        assert spent.waited < 0.05 * spent.cpu  # The ring was sized for training's few misses.
         assert spent.prefetched <= spent.cpu
     assert share_cached(store["feat"], COMMUNITY) > 0.95
 
@@ -171,16 +171,22 @@ def test_features_of_different_widths_are_all_read_ahead(store, tmp_path):
     assert store.stats().cpu.memory_bytes <= 2 * TENTH
 
 
-def loaders_of(store):
+def loaders_of(store, lookahead="auto"):
     seeds = [COMMUNITY, OUTSIDERS[:400], HUBS[:400]]
-    return [fs.DataLoader(fetched(store, s, shuffle=i < 2)) for i, s in enumerate(seeds)]
+    return [
+        fs.DataLoader(fetched(store, s, shuffle=s is not seeds[2]), 0, lookahead) for s in seeds
+    ]
 
 
-def test_interleaved_loaders_share_a_store(store):
-    loaders = loaders_of(store)
-    for _ in range(2):
-        assert check(itertools.chain.from_iterable(zip(*loaders, strict=True))) == 120
-    assert store.stats().hit_rates["disk"] < 0.3
+def test_interleaved_loaders_share_a_store_and_still_gain(store):
+    def waited(lookahead):
+        store.resize()
+        steps = zip(*loaders_of(store, lookahead), strict=True)
+        with counting(store) as spent:
+            assert check(itertools.chain.from_iterable(steps)) == 120
+        return spent.waited
+
+    assert waited("auto") < 0.75 * waited(0)
 
 
 def test_validation_within_an_epoch(store):

@@ -6,7 +6,7 @@ import torch
 
 import featstore as fs
 from tests.pipeline import world
-from tests.pipeline.world import COMMUNITY, FANOUTS, contents, fetched, rows
+from tests.pipeline.world import COMMUNITY, FANOUTS, fetched, rows
 
 
 def test_transforms_run_once_per_batch_and_in_order_wherever_they_stand(store, run):
@@ -55,19 +55,6 @@ def test_later_stages_see_what_a_transform_did(store, run):
 def test_without_a_sampler_the_seeds_rows_are_fetched(store, run):
     for batch in run(world.sampler().fetch_feature(store, "feat")):
         assert torch.equal(batch.node_features["feat"], rows(batch.seeds))
-
-
-def test_a_fetch_before_the_sampler_is_refused_or_keeps_its_place(store):
-    def pipe():
-        return (
-            world.sampler().fetch_feature(store, ["feat"]).sample_neighbor(world.graph(), FANOUTS)
-        )
-
-    try:
-        expected = [contents(batch) for batch in pipe()]
-    except ValueError:
-        return
-    assert [contents(batch) for batch in fs.DataLoader(pipe())] == expected
 
 
 def test_a_second_fetch_adds_to_the_first(store, run):
@@ -181,6 +168,7 @@ def test_copy_to_moves_what_a_transform_returned(run, strict):
             ValueError,
             "dict by type",
         ),
+        (lambda s: fetched(s).sample_neighbor(world.graph(), [1]), ValueError, "before fetch"),
         (lambda s: world.sampled().copy_to("meta"), ValueError, "meta"),
     ],
 )

@@ -57,7 +57,7 @@ def test_typed_layers_equal_the_full_graph_with_an_empty_relation():
         for conv, layer in zip(convs, batch.sampled_subgraphs, strict=True):
             pairs, edge_index, size = layer.to_pyg(hidden)
             assert pairs.keys() == edge_index.keys() == size.keys() == edges.keys()
-            hidden = {kind: 0 for kind in counts}
+            hidden = dict.fromkeys(counts, 0)
             for key in edges:
                 hidden[key[2]] += conv.convs[key](pairs[key], edge_index[key], size=size[key])
         torch.testing.assert_close(hidden["a"], expected["a"][batch.seeds["a"]])
