@@ -20,7 +20,7 @@ import featstore as fs
 from featstore.datasets import Dataset
 
 FANOUTS = [10, 10]
-BATCH_SIZE = 128
+BATCH_SIZE = 512
 
 
 class GraphSAGE(torch.nn.Module):
@@ -34,7 +34,7 @@ class GraphSAGE(torch.nn.Module):
             x, edge_index, size = layer.to_pyg(x)
             x = conv(x, edge_index, size=size)
             if conv is not self.convs[-1]:
-                x = F.dropout(x.relu(), 0.5, self.training)
+                x = F.dropout(x.relu(), 0.8, self.training)
         return x
 
 
@@ -57,7 +57,7 @@ def accuracy(model: GraphSAGE, loader: fs.DataLoader, name: str) -> float:
     return torch.cat(correct).float().mean().item()
 
 
-def train(dataset: Dataset, device: str, epochs: int) -> None:
+def train(dataset: Dataset, device: str, epochs: int) -> GraphSAGE:
     task = dataset.tasks[0]
     train_loader = make_loader(dataset, task.train_set, device, shuffle=True)
     validation_loader = make_loader(dataset, task.validation_set, device)
@@ -86,6 +86,7 @@ def train(dataset: Dataset, device: str, epochs: int) -> None:
     hit_rates = dataset.feature.stats().hit_rates
     print("hit rates:", ", ".join(f"{tier} {rate:.1%}" for tier, rate in hit_rates.items()))
     print(monitor.report())
+    return model
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -94,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--cpu-cache", help="such as 8GiB; by default a share of what is free")
     parser.add_argument("--gpu-cache", help="likewise")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
 
