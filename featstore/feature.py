@@ -72,14 +72,15 @@ class Feature:
         `device` says where they should go if the feature has no device of its own.
         """
         wanted = self._device_for(ids) if device is None else self.device or torch.device(device)
-        given = np.arange(len(self)) if ids is None else as_integers(ids, "ids")
+        given = None if ids is None else as_integers(ids, "ids")
         table = self._table
         while True:
             with table.lock:
-                flat = checked_ids(given, table.source.num_rows, self.name, "rows")
-                tiers = table.tiers
-                if tiers is not None and (tiers.device.is_gpu or wanted == CPU):
-                    rows = table.read(tiers, flat, given.shape)
+                asked = np.arange(len(self)) if given is None else given
+                flat = checked_ids(asked, table.source.num_rows, self.name, "rows")
+                tiers = None if table.source.has_moved else table.tiers
+                if tiers is not None and (tiers.device.is_gpu or wanted.type == "cpu"):
+                    rows = table.read(tiers, flat, asked.shape)
                     break
             self.account(wanted).open()
         if tiers.device.is_gpu and wanted != tiers.device.torch_device:
@@ -92,11 +93,14 @@ class Feature:
         Without `ids`, the feature becomes `value`, of any shape and dtype, and no file is touched.
         """
         table = self._table
+        if ids is None:
+            with table.lock.alone():
+                table.check_open()
+                table.rebind(Source(value, writable=False))
+            self._budget.release(table)
+            return
         with table.lock.alone():
             table.check_open()
-            if ids is None:
-                table.rebind(Source(value, writable=False))
-                return
             given, value = as_integers(ids, "ids"), torch.as_tensor(value).detach()
             flat = checked_ids(given, len(self), self.name, "rows")
             if value.dtype != self.dtype:
@@ -164,6 +168,7 @@ class Feature:
         """Flushes, and frees the caches and files. Rows that were returned stay valid."""
         with self._table.lock.alone():
             self._table.close()
+        self._budget.release(self._table)
 
     def __enter__(self) -> Feature:
         return self
@@ -184,9 +189,13 @@ class Feature:
         """For stores and loaders: the cache behind this feature, when rows go to `device`."""
         return Account(self._table, self._budget, open_device(self.device or device))
 
-    def join(self, budget: Budget | None) -> None:
-        """For stores: draws on `budget` from now on, or on the feature's own again."""
-        budget = budget or self._own_budget
+    def leave(self, budget: Budget) -> None:
+        """For stores: goes back to the feature's own budget, unless it has joined another."""
+        if budget is self._budget:
+            self.join(self._own_budget)
+
+    def join(self, budget: Budget) -> None:
+        """For stores: draws on `budget` from now on."""
         if budget is not self._budget:
             previous, self._budget = self._budget, budget
             previous.release(self._table)

@@ -187,7 +187,7 @@ class FeatureStore:
             self._features[key] = feature
         self._changes[key] = self._changes.get(key, 0) + 1
         if isinstance(previous, Feature) and previous not in self._own_features():
-            previous.join(None)
+            previous.leave(self._budget)
 
     def _own_features(self) -> list[Feature]:
         return list(dict.fromkeys(f for f in self._features.values() if isinstance(f, Feature)))

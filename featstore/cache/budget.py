@@ -38,14 +38,20 @@ class Budget:
         _budgets.add(self)
         reset_in_children(self)
 
+    def __contains__(self, table: Table) -> bool:
+        return table in self._tables.alive()
+
     def admit(self, table: Table, device: Device) -> None:
         """Gives a table its share. One that has moved to a GPU stays there."""
         with self._lock:
+            if table.source.has_moved:
+                with table.lock.alone():
+                    table.follow_tensors()
             residence = table.residence
             if residence is None or (device.is_gpu and not residence.device.is_gpu):
                 with table.lock.alone():
                     table.settle_on(device)
-            elif table in self._tables.alive():
+            elif table in self:
                 return
             self._tables.add(table)
             self._divide()
@@ -67,17 +73,23 @@ class Budget:
             )
             self._auto = {}
             for table in self._tables.alive():
-                self.release(table)
+                self._take_back(table)
             return self.cpu, self.gpu
 
     def release(self, table: Table) -> None:
-        """Takes back a table's share. It is profiled and given caches anew at its next use."""
-        with self._lock, table.lock.alone():
-            self._tables.discard(table)
-            table.tiers, table.profile, table.share = None, None, Share(0, 0)
+        """Gives a table's share to the others. It starts afresh at its next use."""
+        with self._lock:
+            self._take_back(table)
+            if self._tables.alive():
+                self._divide()
 
     def reset_after_fork(self) -> None:
         self._lock = threading.RLock()
+
+    def _take_back(self, table: Table) -> None:
+        with table.lock.alone():
+            self._tables.discard(table)
+            table.tiers, table.profile, table.share = None, None, Share(0, 0)
 
     def _divide(self) -> None:
         members = [(table, r) for table in self._tables.alive() if (r := table.residence)]
@@ -148,4 +160,5 @@ class Account(NamedTuple):
         self.admit()
         if self.table.tiers is None:
             with self.table.lock.alone():
-                self.table.build_tiers()
+                if self.table in self.budget:  # Unless it has been released meanwhile.
+                    self.table.build_tiers()

@@ -71,6 +71,7 @@ class Table:
 
     def write(self, ids: Ids, values: Tensor) -> None:
         """Writes through to the source. Of repeated ids the last wins."""
+        self.follow_tensors()
         order = np.argsort(ids, kind="stable")[::-1]
         order = order[first_of_each(ids[order])][::-1].copy()
         rows = ids[order]
@@ -123,6 +124,11 @@ class Table:
             hot_rows = profile.ranking[: placement.hot_rows].astype(np.int64)
             self.profile = dataclasses.replace(profile, ranking=profile.ranking[:slots].copy())
         self.tiers = Tiers(self.residence, capacity, hot_rows, self.counters)
+
+    def follow_tensors(self) -> None:
+        if self.source.has_moved:
+            self._forget()
+            self.source.follow_tensors()
 
     def rebind(self, source: Source) -> None:
         old, self.source = self.source, source

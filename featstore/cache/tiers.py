@@ -95,7 +95,7 @@ class Tiers:
         finally:
             self.slots.release(plan.leased)
         rows = ids[plan.missed]
-        if len(rows) and (self.fetcher or self.slots.ring):
+        if len(rows) and (self.fetcher or self.slots.ring or self.slots.fixed):
             self._serve_misses(self.slots, rows, plan.missed, out)
         self._count(GPU, plan.gpu_hits)
         self._count(CPU, len(ids) - len(rows) - plan.gpu_hits)
@@ -134,7 +134,7 @@ class Tiers:
                 self.fetcher.to_device(rows, self._segment_table([out_rows]), positions)
             else:
                 self.fetcher.to_host(rows, out_rows, positions)
-        if slots.ring and len(rows):
+        if (slots.ring or slots.fixed) and len(rows):
             first = first_of_each(rows)
             self._admit(slots, rows[first], positions[first], out)
 
@@ -142,9 +142,8 @@ class Tiers:
         """Copies rows that have just been served from the output into slots."""
         is_scan = rows[-1] - rows[0] < len(rows) and out.nbytes >= _SCAN_BYTES
         room = slots.never_used if is_scan else slots.ring
-        if not room:
-            return
-        rows, positions = rows[:room], positions[:room]
+        if is_scan or not slots.fixed:  # Otherwise any of them may be a hot row that never came.
+            rows, positions = rows[:room], positions[:room]
         assigned, unfilled = slots.assign(rows, room, urgent=False)
         try:
             self._run(scatter, self._locations(assigned[unfilled]), out, positions[unfilled])

@@ -29,17 +29,15 @@ def _enable_once() -> bool:
     settings = (getter() if getter else "") or next(iter(in_variables), "")
     if _option(settings, "backend") not in (None, "native"):
         return False
-    if (chosen := _option(settings, "expandable_segments")) is not None:
-        return chosen == "True"
-    # A choice in a variable that torch ignores is still the user's.
-    choices = (_option(text, "expandable_segments") for text in in_variables)
+    # A choice in a variable that torch ignores, or read too early, is still the user's.
+    choices = (_option(text, "expandable_segments") for text in (settings, *in_variables))
     if (chosen := next(filter(None, choices), None)) not in (None, "True"):
         return False
 
     setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
     setter = setter or torch.cuda.memory._set_allocator_settings
-    # The setter resets whatever its string leaves out.
-    setter(",".join(filter(None, [settings.strip(" ,"), "expandable_segments:True"])))
+    added = "" if _option(settings, "expandable_segments") else "expandable_segments:True"
+    setter(",".join(filter(None, [settings.strip(" ,"), added])))  # It resets what is left out.
     if chosen is None:
         variable = next((name for name in _VARIABLES if name in os.environ), _VARIABLES[0])
         warnings.warn(

@@ -69,12 +69,14 @@ class CudaDevice(Device):
 class _PageLock:
     """One registration with the driver, which refuses overlaps, shared by all that lie in it."""
 
-    _live: ClassVar[weakref.WeakSet[_PageLock]] = weakref.WeakSet()
+    # By range. An entry outlives its lock until the driver has let go.
+    _live: ClassVar[dict[tuple[int, int], weakref.ref[_PageLock]]] = {}
     _registering = threading.Lock()
 
     def __init__(self, memory: Tensor) -> None:
-        self.start, self.stop = memory.data_ptr(), memory.data_ptr() + memory.nbytes
-        weakref.finalize(self, _unregister, memory, os.getpid()).atexit = False
+        span = memory.data_ptr(), memory.data_ptr() + memory.nbytes
+        self._live[span] = weakref.ref(self)
+        weakref.finalize(self, self._unregister, memory, span, os.getpid()).atexit = False
 
     @classmethod
     def covering(cls, memory: Tensor) -> object | None:
@@ -82,10 +84,11 @@ class _PageLock:
         if start == stop:
             return memory
         with cls._registering:
-            for lock in cls._live:
-                if lock.start < stop and start < lock.stop:
-                    return lock if lock.start <= start and stop <= lock.stop else None
-            if memory.is_pinned() and memory.view(-1)[-1:].is_pinned():
+            for (low, high), lock in cls._live.copy().items():
+                if low < stop and start < high:
+                    return lock() if low <= start and stop <= high else None
+            # `is_pinned` asks about a storage's first byte, so the last needs one of its own.
+            if memory.is_pinned() and torch.from_numpy(memory.view(-1)[-1:].numpy()).is_pinned():
                 return memory
             cudart = torch.cuda.cudart()
             if int(cudart.cudaHostRegister(start, stop - start, _PORTABLE_AND_MAPPED)):
@@ -93,10 +96,10 @@ class _PageLock:
                 with contextlib.suppress(RuntimeError):
                     torch.ones(1, device="cuda")
                 return None
-            cls._live.add(lock := cls(memory))
-            return lock
+            return cls(memory)
 
-
-def _unregister(memory: Tensor, pid: int) -> None:
-    if pid == os.getpid():
-        torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+    @classmethod
+    def _unregister(cls, kept_alive: Tensor, span: tuple[int, int], pid: int) -> None:
+        if pid == os.getpid():
+            torch.cuda.cudart().cudaHostUnregister(span[0])
+        del cls._live[span]

@@ -31,7 +31,9 @@ def parse_bytes(amount: int | float | str, name: str = "size") -> int:
     if isinstance(amount, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", amount.lower())
         if match and match[2] in _UNITS:
-            return int(float(match[1]) * _UNITS[match[2]])
+            size = float(match[1]) * _UNITS[match[2]]
+            if not 0 < size < 1:
+                return int(size)
     is_number = isinstance(amount, numbers.Real) and not isinstance(amount, bool)
     # A fraction of a byte was surely meant as a share of something.
     if is_number and (amount == 0 or 1 <= float(amount) < 2**63):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.lib import format as npy_format
 
-from featstore.dtypes import stored_dtype
+from featstore.dtypes import stored_dtype, torch_dtype
 
 DATA_OFFSET = 4096
 
@@ -49,7 +49,7 @@ def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtyp
 
     Its space is reserved now, so that a full disk is not found out half-way through a job.
     """
-    layout = Layout(tuple(map(int, shape)), stored_dtype(dtype), DATA_OFFSET)
+    layout = Layout(tuple(map(int, shape)), stored_dtype(torch_dtype(dtype)), DATA_OFFSET)
     if not layout.shape or min(layout.shape) < 0:
         raise ValueError(f"shape must be (rows, ...) with no negative size, not {tuple(shape)}")
     description = npy_format.dtype_to_descr(layout.dtype)

@@ -43,6 +43,25 @@ class Source:
             [0, *(shard.num_rows for shard in self.shards)], dtype=np.int64
         )
         self.num_rows = int(self.bounds[-1])
+        kept = (part for part, shard in zip(self.parts, shards, strict=True) if shard.num_rows)
+        self._tensors = {
+            i: (part.detach(), part.data_ptr())
+            for i, part in enumerate(kept)
+            if isinstance(part, Tensor)
+        }
+
+    @property
+    def has_moved(self) -> bool:
+        """`share_memory_`, which sending a tensor to a process calls, frees its old memory."""
+        for tensor, address in self._tensors.values():  # noqa: SIM110 (this is on every read)
+            if tensor.data_ptr() != address:
+                return True
+        return False
+
+    def follow_tensors(self) -> None:
+        for i, (tensor, _) in self._tensors.items():
+            self.shards[i] = shard_of_tensor(tensor, self.shards[i].name)
+            self._tensors[i] = tensor, tensor.data_ptr()
 
     def open_reader(
         self, staging_bytes: int, report: Callable[[int, int], None]
@@ -81,7 +100,7 @@ class Source:
             shard.flush()
 
     def close(self) -> None:
-        shards, self.shards, self.parts = self.shards, [], []
+        shards, self.shards, self.parts, self._tensors = self.shards, [], [], {}
         for shard in shards:
             shard.close()
 

@@ -130,11 +130,11 @@ def reserve(
 ) -> int:
     """Empties and leases as many of `len(slots)` ring slots as it can, and returns how many.
 
-    Protected rows age only while they fill seven eighths of the ring, or for an `urgent` caller.
+    Protected rows age only if they fill seven eighths of the ring, or for an `urgent` caller.
     """
     state, entries = clock[0], index[1]
     ring = len(scores) - state.fixed
-    found = 0
+    found, ageing = 0, urgent or 8 * state.protected > 7 * ring
     for _ in range(min(ring * (TOP_SCORE - 1 if urgent else 1), 64 * len(slots) + 4096)):
         if found == len(slots):
             break
@@ -149,7 +149,7 @@ def reserve(
                 _unlink(index, slot)
             scores[slot], entries[slot].leases, slots[found] = FREE, 1, slot
             found += 1
-        elif urgent or 8 * state.protected > 7 * ring:
+        elif ageing:
             state.protected -= scores[slot] == PROTECTED
             scores[slot] -= 1
     return found

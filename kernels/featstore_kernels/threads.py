@@ -5,6 +5,7 @@ Numba's own thread pools are either unsafe to enter from two threads or unsafe a
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
@@ -42,7 +43,8 @@ def run_together(work: Callable[[], T], threads: int) -> list[T]:
     """
     helpers: list[Future[T]] = []
     try:
-        helpers.extend(_helpers(os.getpid()).submit(work) for _ in range(threads - 1))
+        with contextlib.suppress(RuntimeError):  # There are none once the main thread has ended.
+            helpers.extend(_helpers(os.getpid()).submit(work) for _ in range(threads - 1))
         results = [work()]
     finally:
         started = [helper for helper in helpers if not helper.cancel()]
