@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import itertools
 import threading
@@ -6,11 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from featstore.background import Replay, ordered_map
+from featstore.background import OrderedMap, Replay
 
 
 def workers():
     return [thread for thread in threading.enumerate() if thread.name == "featstore-worker"]
+
+
+def ordered_map(*args, **options):
+    with contextlib.closing(OrderedMap(*args, **options)) as results:
+        yield from results
 
 
 def fail_at(bad, error):
@@ -61,6 +67,22 @@ def test_an_error_is_raised_in_its_turn(error, in_items):
     with pytest.raises(error):
         next(results)
     assert not workers()
+
+
+def test_an_error_does_not_wait_for_the_work_behind_it():
+    started, release = threading.Event(), threading.Event()
+
+    def work(number):
+        if number == 0 and started.wait(10):
+            raise ZeroDivisionError
+        started.set()
+        release.wait(10)
+
+    with contextlib.closing(OrderedMap(work, iter(range(2)), 2, 2)) as results:
+        with pytest.raises(ZeroDivisionError):
+            list(results)
+        assert workers()
+        release.set()
 
 
 def test_stop_iteration_in_the_work_is_not_the_end():
