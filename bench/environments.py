@@ -25,12 +25,15 @@ class MissingEnvironmentError(RuntimeError):
     pass
 
 
+def folder(name: str) -> Path:
+    return Path.home() / ".cache" / "featstore" / "envs" / name
+
+
 def interpreter(name: str) -> Path:
     """Return the Python of a peer's environment, which is created on first use."""
-    prefix = Path.home() / ".cache" / "featstore" / "envs" / name
-    python = prefix / "bin" / "python"
+    python = folder(name) / "bin" / "python"
     if not python.exists():
-        _create(prefix, PACKAGES[name])
+        _create(folder(name), PACKAGES[name])
     return python
 
 

@@ -1,0 +1,87 @@
+import dataclasses
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import featstore as fs
+
+pytest.importorskip("torch_geometric")
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    monkeypatch.setenv("FEATSTORE_CACHE_DIR", str(tmp_path / "derived"))
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("node_classification")
+
+
+def printed_accuracy(output):
+    return float(re.search(r"^test accuracy: (\d\.\d{3})$", output, re.MULTILINE)[1])
+
+
+def printed_hit_rates(output):
+    line = re.search(r"^hit rates: (.*)$", output, re.MULTILINE)[1]
+    return {tier: float(rate) for tier, rate in re.findall(r"(\w+) ([\d.]+)%", line)}
+
+
+def test_it_learns_a_small_generated_graph_from_disk(example, tmp_path, capsys):
+    folder = example.synthetic.write_dataset(tmp_path / "data", nodes=30_000, width=32, classes=4)
+
+    example.main(["--dataset", str(folder), "--cpu-cache", "1MiB", "--epochs", "10"])
+
+    output = capsys.readouterr().out
+    assert printed_accuracy(output) > 0.8
+    assert sum(printed_hit_rates(output).values()) == pytest.approx(100, abs=0.2)
+    assert "peak" in output
+
+
+def test_cora_batches_at_2mib_equal_those_held_in_memory(example, real_data):
+    cora = real_data / "cora-ondisk"
+    cached = fs.open_dataset(cora, cpu_cache="2MiB")
+    table = torch.from_numpy(np.load(cora / "node-feat.npy"))
+    in_memory = dataclasses.replace(cached, feature=fs.FeatureStore({"feat": table}))
+
+    def batches(dataset):
+        torch.manual_seed(0)
+        task = dataset.tasks[0]
+        sets = task.train_set, task.validation_set, task.test_set
+        loaders = [example.make_loader(dataset, items, "cpu", shuffle=True) for items in sets]
+        return [batch for _ in range(2) for loader in loaders for batch in loader]
+
+    def tensors(batch):
+        layers = [layer.sampled_csc for layer in batch.sampled_subgraphs]
+        edges = [part for csc in layers for part in (csc.indptr, csc.indices)]
+        return [batch.seeds, batch.labels, batch.input_nodes, batch.node_features["feat"], *edges]
+
+    for ours, expected in zip(batches(cached), batches(in_memory), strict=True):
+        torch.testing.assert_close(tensors(ours), tensors(expected), rtol=0, atol=0)
+        assert torch.equal(ours.node_features["feat"], table[ours.input_nodes])
+    stats = cached.feature.stats()
+    assert stats.cpu.memory_bytes <= 2 << 20
+    assert stats.disk_bytes_read > table.nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_cora_accuracy(example, real_data, capsys, seed):
+    cora = str(real_data / "cora-ondisk")
+    example.main(["--dataset", cora, "--cpu-cache", "2MiB", "--seed", str(seed)])
+    assert printed_accuracy(capsys.readouterr().out) >= 0.78
+
+
+@pytest.mark.slow
+def test_with_no_arguments_it_learns_and_leaves_no_data_behind(tmp_path):
+    variables = {"TMPDIR": str(tmp_path), "FEATSTORE_CACHE_DIR": str(tmp_path / "derived")}
+    output = subprocess.check_output(
+        [sys.executable, EXAMPLES / "node_classification.py"], env=os.environ | variables, text=True
+    )
+    assert printed_accuracy(output) > 0.8
+    assert not list(tmp_path.rglob("*.npy"))
