@@ -108,5 +108,5 @@ def assert_at_rest(store):
     for key in store:
         tiers = store[key]._table.tiers
         if tiers and tiers.slots:
-            assert not tiers.slots._entries["leases"].any()
+            assert not tiers.slots.ring._entries["leases"].any()
             assert not tiers.slots.sweeps
