@@ -24,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return top(argv[1:], prog="featstore top")
     args = parser.parse_args(argv)
+    # A job that is told to stop should remove its unfinished output, as it does after Ctrl-C.
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _COMMANDS[args.command].run(args)
     except (ValueError, OSError) as error:
@@ -31,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
     return 0
 
 

@@ -41,6 +41,7 @@ def describe(folder: Path) -> str:
             layout.check_rows(feature, feature.table.shape[0], counts["edge"])
     for task in layout.tasks:
         rows += _task(task)
+    rows += [("note", _shown(note)) for note in layout.notes]
     if (cache := DerivedCache(folder).folder).is_dir():
         size = sum(file.stat().st_size for file in cache.glob("[!.]*/*"))
         rows.append(("derived files", f"{format_bytes(size)} in {cache}"))

@@ -20,6 +20,7 @@ from featstore.device import CPU
 from featstore.memory.limits import format_bytes, parse_bytes
 from featstore.pipeline.pipe import ItemSampler
 from featstore.sampling.types import by_type
+from featstore.storage.shard_mask import ShardMask
 from featstore.store import FeatureKey, FeatureStore
 
 _SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1)
@@ -83,7 +84,7 @@ def _sample(
     items = (dataset.tasks[task].train_set if dataset.tasks else None) or dataset.all_nodes_set
     sampler = ItemSampler(items, batch_size=batch_size, shuffle=True, seed=0)
     pipe = sampler.sample_neighbor(dataset.graph, fanouts)
-    counters = {key.type: FrequencyCounter(len(store[key])) for key in keys}
+    counters = {key.type: FrequencyCounter(_all_rows(len(store[key]))) for key in keys}
     epochs = (batch for _ in range(MOST_PROFILED_BATCHES) for batch in pipe)
     for batch in progress(islice(epochs, MOST_PROFILED_BATCHES), "sampling", rows=lambda _: 1):
         nodes = by_type(batch.input_nodes)
@@ -91,6 +92,10 @@ def _sample(
             counter.add(np.asarray(nodes.get(node_type, ()), np.int64))
     profiles = {key: counters[key.type].profile(is_training=True) for key in keys}
     return profiles, math.ceil(len(items) / batch_size)
+
+
+def _all_rows(count: int) -> ShardMask:
+    return ShardMask(np.array([0, count]), np.array([True]))
 
 
 def _forecast(store: FeatureStore, profiles: dict[FeatureKey, Profile], budget: int) -> Forecast:

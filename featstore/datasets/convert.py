@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -65,6 +66,8 @@ def convert(
         shares = options.split
         if isinstance(source, Path):
             layout = read_layout(source)
+            for note in layout.notes:
+                report(note)
             for path in source.glob("node-ids*.parquet"):
                 shutil.copyfile(path, draft.folder / path.name)
         else:
@@ -78,8 +81,8 @@ def convert(
             layout = graphs.with_reverse_relations(layout)
         files = [file for table in layout.tables() for file in table.files]
         _check_outside(out, files)
-        _Writer(layout, options, limit, draft).write()
-        _bundle_graph(draft, limit)
+        symmetric = _Writer(layout, options, limit, draft).write()
+        _bundle_graph(draft, symmetric, limit)
         _check_replaceable(out, source, options.overwrite)
         draft.publish()
 
@@ -122,7 +125,7 @@ def _read_files(
     return loose.layout(draft.target.name)
 
 
-def _bundle_graph(draft: Draft, limit: MemoryLimit) -> None:
+def _bundle_graph(draft: Draft, symmetric: set[TypeName], limit: MemoryLimit) -> None:
     """Builds what the first `open_dataset` would."""
     layout = ondisk.read(draft.folder)
     for edge_type in layout.edges:
@@ -130,6 +133,10 @@ def _bundle_graph(draft: Draft, limit: MemoryLimit) -> None:
         entry = draft.folder / BUNDLED / entry_name(draft.folder, what, files)
         entry.mkdir(parents=True)
         build(entry, draft.scratch)
+        if edge_type in symmetric:  # Opening it as undirected would build the same graph.
+            what, files, _ = graphs.csc_recipe(layout, edge_type, True, False, limit)
+            with suppress(OSError):  # Not every file system has links.
+                entry.with_name(entry_name(draft.folder, what, files)).symlink_to(entry.name)
 
 
 class _Writer:
@@ -139,7 +146,8 @@ class _Writer:
         self._reversed: dict[TypeName, Array | None] = {}
         """For each edge type that gains reverses, which edges get one: see `marked`."""
 
-    def write(self) -> None:
+    def write(self) -> set[TypeName]:
+        """Returns the edge types that it has made symmetric."""
         layout = self._layout
         for feature in layout.features:  # What can be refused at once is, before hours of work.
             if isinstance(feature.table, ArrayFile):
@@ -150,16 +158,16 @@ class _Writer:
         }
         if in_graph := [self._feature(f) for f in layout.features if f.in_graph]:
             graph["feature_data"] = in_graph
-        symmetric = layout.is_symmetric or bool(self._reversed)
         metadata = {
             "dataset_name": layout.name,
-            "featstore": {"version": ondisk.FORMAT_VERSION, "undirected": symmetric},
+            "featstore": {"version": ondisk.FORMAT_VERSION},
             "graph": graph,
             "feature_data": [self._feature(f) for f in layout.features if not f.in_graph],
             "tasks": [self._task(i, task) for i, task in enumerate(layout.tasks)],
         }
         text = yaml.safe_dump(metadata, sort_keys=False)
         (self._draft.folder / ondisk.METADATA).write_text(text)
+        return set(self._reversed)
 
     def _edges(self, edge_type: TypeName) -> dict[str, Any]:
         layout, limit, scratch = self._layout, self._limit, self._draft.scratch

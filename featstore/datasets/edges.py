@@ -16,6 +16,9 @@ from featstore.dtypes import index_dtype
 from featstore_kernels.intrinsics import kernel
 from featstore_kernels.random import random_bits
 
+_PAIRING_SEED = -1
+"""Not a seed of a split, whose training edges would then crowd into a few keys."""
+
 
 def write_csc(
     folder: Path, edges: Iterable[Array], shape: tuple[int, int], scratch: Path, limit: MemoryLimit
@@ -37,12 +40,16 @@ def write_csc(
                 edge_ids.append(records[:, 2])
 
 
-@kernel
 def reverse(edges: Array) -> Array:
     records = edges.copy()
-    for i in range(len(edges)):
-        records[i, 0], records[i, 1] = edges[i, 1], edges[i, 0]
+    _swap_ends(records)
     return records
+
+
+@kernel
+def _swap_ends(edges: Array) -> None:
+    for i in range(len(edges)):
+        edges[i, 0], edges[i, 1] = edges[i, 1], edges[i, 0]
 
 
 def with_ids(edges: ArrayFile) -> Table:
@@ -63,8 +70,8 @@ def unpaired(edges: ArrayFile, scratch: Path, limit: MemoryLimit) -> Array:
     # An edge and its reverse get the same key, which few others share.
     num_keys = count // 2 + 1
     keyed = (_keyed_by_pair(chunk, num_keys) for chunk in with_ids(edges).chunks())
-    keyed = progress(keyed, "pairing edges", count)
-    for offsets, records in sort_records(keyed, range(num_keys), scratch, limit):
+    shown = progress(keyed, "pairing edges", count)
+    for offsets, records in sort_records(shown, range(num_keys), scratch, limit):
         _mark_unpaired(offsets, records, bits)
     return bits
 
@@ -90,27 +97,25 @@ def missing_loops(edges: Table, num_nodes: int, limit: MemoryLimit) -> Iterator[
         yield np.stack([nodes, nodes], axis=1)
 
 
-@kernel
 def pair_draws(edges: Array, seed: int, ordered: bool) -> Array:
     """A uniform number for each edge, shared by its repeats and, unless `ordered`, its reverse."""
     draws = np.empty(len(edges), np.float64)
+    _draw_for_pairs(edges, seed, ordered, draws)
+    return draws
+
+
+@kernel
+def _draw_for_pairs(edges: Array, seed: int, ordered: bool, draws: Array) -> None:
     for i in range(len(edges)):
         first, second = edges[i, 0], edges[i, 1]
         if first > second and not ordered:
             first, second = second, first
         draws[i] = (random_bits(random_bits(seed, first), second) >> np.uint64(11)) * 2.0**-53
-    return draws
 
 
-@kernel
 def _keyed_by_pair(edges: Array, num_keys: int) -> Array:
-    records = np.empty((len(edges), 4), edges.dtype)
-    for i in range(len(edges)):
-        low, high = min(edges[i, 0], edges[i, 1]), max(edges[i, 0], edges[i, 1])
-        records[i, 0] = random_bits(random_bits(low, 1), high) % np.uint64(num_keys)
-        for column in range(3):
-            records[i, column + 1] = edges[i, column]
-    return records
+    keys = pair_draws(edges, _PAIRING_SEED, ordered=False) * num_keys
+    return np.column_stack([keys.astype(edges.dtype), edges])
 
 
 @kernel

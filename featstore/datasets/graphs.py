@@ -22,7 +22,7 @@ Reverses = Literal["none", "missing", "all"]
 
 
 def reverses_for(layout: Layout, edge_type: TypeName, undirected: bool | None) -> Reverses:
-    if undirected is False or layout.is_symmetric or len(set(ends(edge_type))) == 2:
+    if undirected is False or len(set(ends(edge_type))) == 2:
         return "none"
     if layout.stores_one_direction:
         return "all"

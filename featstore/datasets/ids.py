@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from featstore.datasets.limit import MemoryLimit
 from featstore.datasets.tables import Array
-from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch
+from featstore_kernels.intrinsics import inlined, kernel, prefetch
 from featstore_kernels.random import random_bits
 
 _AHEAD = 16
@@ -31,12 +31,15 @@ class IdMap:
 
     def rows(self, ids: pa.Array, *, add: bool = False) -> Array:
         """The row of each id. One that is unknown gets the next row with `add`, and -1 without."""
-        ends, data = self._ends[:0], self._bytes[:0]
+        ends: Array = self._ends[:0]
+        data = self._bytes[:0]
         if self._is_text:
             _, offsets, values = ids.buffers()
             ends = np.frombuffer(offsets or bytes(4), np.int32)[ids.offset :][: len(ids) + 1]
             ends, data = ends.astype(np.int64), np.frombuffer(values or b"", np.uint8).copy()
-        keys = _hashes(ends, data) if self._is_text else ids.to_numpy().copy()
+            _hash(ends, data, keys := np.empty(len(ids), np.int64))
+        else:
+            keys = ids.to_numpy().copy()
         if add:
             self._make_room(len(ids), len(data))
         rows = np.empty(len(ids), np.int64)
@@ -49,7 +52,8 @@ class IdMap:
         if self._is_text:
             buffers = [None, pa.py_buffer(self._ends), pa.py_buffer(self._bytes)]
             return pa.Array.from_buffers(pa.large_string(), self.count, buffers)
-        return pa.array(_keys_by_row(self._slots, self.count))
+        _list_keys(self._slots, keys := np.empty(self.count, np.int64))
+        return pa.array(keys)
 
     def sort(self) -> None:
         """Renumbers the ids in their own order, so that the order of the edges does not matter."""
@@ -70,7 +74,8 @@ class IdMap:
         if 4 * count > 3 * len(self._slots):
             length = 1 << (4 * count // 3).bit_length()
             self._grow(self._slots.nbytes, 16 * length)
-            self._slots = _rehashed(self._slots, length)
+            old, self._slots = self._slots, np.full((length, 2), -1, np.int64)
+            _rehash(old, self._slots)
         if self._is_text:
             self._bytes = self._at_least(self._bytes, self._ends[self.count] + size)
             self._ends = self._at_least(self._ends, count + 1)
@@ -98,15 +103,13 @@ def collect(columns: Iterable[pa.Array], kind: pa.DataType, limit: MemoryLimit) 
 
 
 @kernel
-def _hashes(ends: Array, data: Array) -> Array:
+def _hash(ends: Array, data: Array, keys: Array) -> None:
     """FNV-1a."""
-    keys = np.empty(len(ends) - 1, np.int64)
     for i in range(len(keys)):
         key = np.uint64(0xCBF29CE484222325)
-        for byte in data[ends[i] : ends[i + 1]]:
-            key = (key ^ np.uint64(byte)) * np.uint64(0x100000001B3)
+        for at in range(ends[i], ends[i + 1]):
+            key = (key ^ np.uint64(data[at])) * np.uint64(0x100000001B3)
         keys[i] = key
-    return keys
 
 
 @inlined
@@ -126,9 +129,10 @@ def _find(
     add: bool,
     rows: Array,
 ) -> int:
-    is_text, flat = len(ends) > 0, slots.reshape(-1)
+    is_text = len(ends) > 0
     for i in range(len(keys)):
-        prefetch(address_of(flat, 2 * _home(keys[min(i + _AHEAD, len(keys) - 1)], slots)))
+        soon = _home(keys[min(i + _AHEAD, len(keys) - 1)], slots)
+        prefetch(np.int64(slots.ctypes.data) + soon * slots.strides[0])
         slot = _home(keys[i], slots)
         row = slots[slot, 1]
         while row >= 0:
@@ -162,21 +166,17 @@ def _equal(a: Array, a_ends: Array, i: int, b: Array, b_ends: Array, j: int) -> 
 
 
 @kernel
-def _rehashed(old: Array, length: int) -> Array:
-    slots = np.full((length, 2), -1, np.int64)
+def _rehash(old: Array, slots: Array) -> None:
     for i in range(len(old)):
         if old[i, 1] >= 0:
             slot = _home(old[i, 0], slots)
             while slots[slot, 1] >= 0:
-                slot = (slot + 1) & (length - 1)
+                slot = (slot + 1) & (len(slots) - 1)
             slots[slot, 0], slots[slot, 1] = old[i, 0], old[i, 1]
-    return slots
 
 
 @kernel
-def _keys_by_row(slots: Array, count: int) -> Array:
-    keys = np.empty(count, np.int64)
+def _list_keys(slots: Array, keys: Array) -> None:
     for i in range(len(slots)):
         if slots[i, 1] >= 0:
             keys[slots[i, 1]] = slots[i, 0]
-    return keys

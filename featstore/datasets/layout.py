@@ -77,8 +77,8 @@ class Layout:
     tasks: list[TaskLayout]
     stores_one_direction: bool = False
     """The graph is undirected, and the files list each edge once."""
-    is_symmetric: bool = False
-    """Every edge is known to have its reverse already."""
+    notes: tuple[str, ...] = ()
+    """What the files hold that is not read."""
 
     def end_counts(self, edge_type: TypeName) -> tuple[int, int]:
         source, destination = ends(edge_type)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -54,7 +55,7 @@ class LooseFiles:
                 raise DatasetError(
                     "give each edge file its type, as SOURCE:RELATION:DESTINATION=FILE"
                 )
-        for name in {name for given in (*files.by_node_type(), files.num_nodes) for name in given}:
+        for name in chain(*files.by_node_type(), files.num_nodes):
             if name not in node_types:
                 which = f"the type {name!r}" if name else "nodes with no type; write TYPE=FILE"
                 raise DatasetError(f"no edge file has {which}")
@@ -96,7 +97,7 @@ class LooseFiles:
         features, labels = files.features.get(node_type), files.labels.get(node_type)
         together = features is not None and features == labels and features.path.suffix != ".npz"
         if features:
-            self._features[node_type] = source = self._open(features, "features")
+            source = self._open(features, "features")
             column = files.label_column if together or not labels else None
             if isinstance(source, Sheet) or column or together or files.id_column:
                 sheet = as_sheet(source)
@@ -110,6 +111,8 @@ class LooseFiles:
                 self._report(_describe(selection, "features"))
                 if found:
                     self._labels[node_type] = found
+            else:
+                self._features[node_type] = source
         if labels and not together:
             sheet = as_sheet(self._open(labels, "labels"))
             self._labels[node_type] = roles.label_columns(sheet, None, files.label_column)

@@ -65,7 +65,9 @@ def read(folder: Path) -> Layout:
     )
     splits = sorted(path for path in folder.glob("split/*") if path.is_dir())
     tasks = [task for split in splits if (task := _task(raw, split, num_nodes))]
-    return Layout(name, num_nodes, edges, features, tasks, undirected)
+    pickles = {path.parent for path in folder.glob("split/*/*.pt")}
+    notes = tuple(f"{path} is left out, as pickles are never loaded" for path in sorted(pickles))
+    return Layout(name, num_nodes, edges, features, tasks, undirected, notes)
 
 
 # A domain, a type and a name, with a table or the node count of each graph.
@@ -127,7 +129,8 @@ def _task(raw: Path, split: Path, num_nodes: dict[TypeName, int]) -> TaskLayout 
         for set_name, stem in zip(SET_NAMES, ("train", "valid", "test"), strict=True):
             if (path := split / (node_type or "") / f"{stem}.csv.gz").exists():
                 seeds = node_ids(CsvFile(path, np.int64).map(lambda _, ids: ids.ravel()), count)
-                sets.setdefault(set_name, {})[node_type] = items = [("seeds", seeds)]
+                items: Items = [("seeds", seeds)]
+                sets.setdefault(set_name, {})[node_type] = items
                 if labels:
                     items.append(("labels", class_ids(rows_at(labels, count, seeds))))
     metadata = {"name": "node_classification", "split": split.name, "num_classes": None}

@@ -109,7 +109,7 @@ def read(folder: Path) -> Layout:
     if not edges:
         raise graph.error("'edges' is empty")
 
-    types = {"node": set(num_nodes), "edge": set(edges), "graph": {None}}
+    types: dict[str, set[TypeName]] = {"node": set(num_nodes), "edge": set(edges), "graph": {None}}
     features: dict[tuple[str, bool], FeatureLayout] = {}
     for parent in (graph, top):
         for entry in parent.entries("feature_data"):
@@ -118,8 +118,7 @@ def read(folder: Path) -> Layout:
                 raise entry.error(f"the feature {feature.name!r} is listed twice")
     tasks = [_task(entry, set(num_nodes)) for entry in top.entries("tasks")]
     name = str(top.fields.get("dataset_name") or folder.resolve().name)
-    symmetric = bool(ours.get("undirected", bool, optional=True))
-    return Layout(name, num_nodes, edges, list(features.values()), tasks, is_symmetric=symmetric)
+    return Layout(name, num_nodes, edges, list(features.values()), tasks)
 
 
 def _edges(entry: _Entry) -> Table:

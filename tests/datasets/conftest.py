@@ -1,6 +1,6 @@
 import pytest
 
-from featstore.datasets import limit, tables, text
+from featstore.datasets import limit, tables
 
 
 @pytest.fixture(autouse=True)
@@ -14,5 +14,5 @@ def piece_sizes(request, monkeypatch):
     """Makes small files cross the boundaries that large ones do."""
     if request.param == "in pieces":
         monkeypatch.setattr(tables, "CHUNK_BYTES", 100)
-        monkeypatch.setattr(text, "BLOCK_BYTES", 200)
+        monkeypatch.setattr("featstore.datasets.text.BLOCK_BYTES", 200)
         monkeypatch.setattr(limit, "_LARGEST_RUN", 1024)

@@ -161,6 +161,7 @@ def test_a_converted_dataset_brings_its_graph_even_when_moved(tmp_path, cache_fo
     assert not cache_folder.exists()
     np.save(moved / "edges.npy", [[0, 1, 2], [1, 2, 3]])
     assert edges_of(open_dataset(moved).graph) == [[0, 1], [1, 2], [2, 3]]
+    assert open_dataset(moved, undirected=True).graph.num_edges == 6
 
 
 def test_ranks_that_start_together_build_once(tmp_path):
