@@ -6,8 +6,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -56,50 +55,52 @@ class Crew:
         self._at_exit.detach()
 
 
-def ordered_map(
-    work: Callable[[T], R],
-    items: Iterator[T],
-    threads: int,
-    depth: int,
-) -> Generator[R, None, None]:
-    """`map`, with up to `depth` results under way on `threads` threads.
+class OrderedMap(Generic[T, R]):
+    """`map`, with up to `depth` results under way on `threads` threads. It must be closed.
 
     `items` is advanced by one thread at a time. An error is raised in its item's turn.
     """
-    crew, pulling = Crew(), threading.Lock()
-    outcomes: dict[int, _Outcome] = {}
-    pulled = taken = 0
-    exhausted = False
 
-    def run_one() -> None:
-        nonlocal pulled, exhausted
-        with pulling:
-            crew.wait_until(lambda: exhausted or pulled - taken < depth)
-            if exhausted:
-                raise Stopped
-            number, pulled = pulled, pulled + 1
-            outcome = _Outcome(next, items, _END)
-            exhausted = outcome.is_last
-        outcomes[number] = outcome if outcome.is_last else _Outcome(work, outcome.value)
-        crew.notify()
+    def __init__(
+        self, work: Callable[[T], R], items: Iterator[T], threads: int, depth: int
+    ) -> None:
+        self._work, self._items, self._threads, self._depth = work, items, threads, depth
+        self._crew, self._pulling = Crew(), threading.Lock()
+        self._outcomes: dict[int, _Outcome] = {}
+        self._pulled = self._taken = 0
+        self._exhausted = False
 
-    def run() -> None:
+    def __iter__(self) -> Iterator[R]:
+        for _ in range(self._threads):
+            self._crew.start("worker", self._run)
         while True:
-            run_one()
-
-    try:
-        for _ in range(threads):
-            crew.start("worker", run)
-        while True:
-            crew.wait_until(partial(outcomes.__contains__, taken))
-            if outcomes[taken].value is _END:
+            self._crew.wait_until(lambda: self._taken in self._outcomes)
+            if self._outcomes[self._taken].value is _END:
                 return
-            taken += 1
-            crew.notify()
-            yield outcomes.pop(taken - 1).result()
-    finally:
-        crew.stop()
-        outcomes.clear()
+            self._taken += 1
+            self._crew.notify()
+            yield self._outcomes.pop(self._taken - 1).result()
+
+    def close(self) -> None:
+        self._crew.stop()
+        self._outcomes.clear()
+
+    def _run(self) -> None:
+        while True:
+            self._run_one()  # In a call of its own, so that no result outlives its turn.
+
+    def _run_one(self) -> None:
+        with self._pulling:
+            self._crew.wait_until(
+                lambda: self._exhausted or self._pulled - self._taken < self._depth
+            )
+            if self._exhausted:
+                raise Stopped
+            number, self._pulled = self._pulled, self._pulled + 1
+            item = _Outcome(next, self._items, _END)
+            self._exhausted = item.is_last
+        self._outcomes[number] = item if item.is_last else _Outcome(self._work, item.value)
+        self._crew.notify()
 
 
 class Replay(Generic[T]):

@@ -38,7 +38,7 @@ def prefetch(
     _, first_ids = next(replay.peek_from(0), (None, {}))
     device = open_device(next((device for _, device in first_ids.values()), CPU))
     accounts = partial(accounts_on, device.torch_device)
-    lookahead = Lookahead(accounts, ahead, is_training=True)
+    lookahead = Lookahead(accounts, ahead, is_training=False)
     if not lookahead.open():
         yield from (batch for batch, _ in replay.take_from(0, lambda number: None))
         return

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from featstore.cache.slots import INDEX_BYTES_PER_SLOT, MOST_SLOTS
+from featstore.cache.hot_set import bitmap_bytes
+from featstore.cache.ring import INDEX_BYTES_PER_SLOT
+from featstore.cache.slots import MOST_SLOTS
 from featstore.dtypes import index_dtype
 from featstore.storage.source import Source
 
 STAGING_FLOOR = 1 << 20
-_MOST_STAGING = 8 << 20
+_MOST_STAGING = 16 << 20
 _STAGING_SHARE = 1 / 32
 
 
@@ -26,7 +28,7 @@ class Share(NamedTuple):
 NOTHING = Share(0, 0)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Capacity:
     whole_on_gpu: bool = False
     whole_on_cpu: bool = False
@@ -35,28 +37,48 @@ class Capacity:
     staging_bytes: int = 0
     """What the budget pays towards staging. Less than `STAGING_FLOOR` is topped up."""
     used: Share = NOTHING
+    slot_bytes: int = 1
+    """A row, its entry in the ring's index, and its part of the ranking and of the sweep's lists."""
+    hot_slot_bytes: int = 1
+    bitmap_bytes: int = 0
+    """The hot set's index, which has one size however many rows are hot."""
 
     @property
     def slots(self) -> int:
         return self.gpu_slots + self.cpu_slots
 
+    def slots_with(self, hot: Any) -> Any:
+        """How many slots there are when `hot` of them are hot rows, which need less bookkeeping."""
+        saving = self.slot_bytes - self.hot_slot_bytes
+        unpaid = np.maximum(self.bitmap_bytes - saving * np.minimum(hot, self.gpu_slots), 0)
+        spare = saving * np.maximum(hot - self.gpu_slots, 0) - unpaid
+        return np.minimum(self.slots + (hot > 0) * (spare // self.slot_bytes), MOST_SLOTS)
 
-def slot_bytes(source: Source) -> int:
-    """A row, its index entry, and its part of the hot list and of the lookahead's lists."""
-    id_bytes = np.dtype(index_dtype(source.num_rows)).itemsize
-    return source.row_bytes + INDEX_BYTES_PER_SLOT + 3 * id_bytes + 4
+    def with_hot(self, hot: int) -> Capacity:
+        slots = int(self.slots_with(hot))
+        gpu_slots = min(self.gpu_slots, slots)
+        return dataclasses.replace(self, gpu_slots=gpu_slots, cpu_slots=slots - gpu_slots)
 
 
 def capacity_of(source: Source, share: Share, need: Share) -> Capacity:
     """`need` is what each tier would take to hold every row that is not in it or above it."""
     if 0 < need.gpu <= share.gpu:
         return Capacity(whole_on_gpu=True, used=Share(0, need.gpu))
-    per_slot = slot_bytes(source)
+    id_bytes = np.dtype(index_dtype(source.num_rows)).itemsize
+    per_slot = source.row_bytes + INDEX_BYTES_PER_SLOT + 3 * id_bytes + 4
+    whole_on_cpu = need.cpu <= share.cpu
+    staging = 0 if whole_on_cpu else min(int(share.cpu * _STAGING_SHARE), _MOST_STAGING)
     gpu_slots = min(share.gpu // per_slot, MOST_SLOTS // 2) if need.gpu else 0
-    if need.cpu <= share.cpu:
-        used = Share(need.cpu, gpu_slots * per_slot)
-        return Capacity(whole_on_cpu=True, gpu_slots=gpu_slots, used=used)
-    staging = min(int(share.cpu * _STAGING_SHARE), _MOST_STAGING)
     cpu_slots = min((share.cpu - staging) // per_slot, MOST_SLOTS - gpu_slots)
-    used = Share(staging + cpu_slots * per_slot, gpu_slots * per_slot)
-    return Capacity(gpu_slots=gpu_slots, cpu_slots=cpu_slots, staging_bytes=staging, used=used)
+    return Capacity(
+        whole_on_cpu=whole_on_cpu,
+        gpu_slots=gpu_slots,
+        cpu_slots=0 if whole_on_cpu else cpu_slots,
+        staging_bytes=staging,
+        used=Share(
+            need.cpu if whole_on_cpu else staging + cpu_slots * per_slot, gpu_slots * per_slot
+        ),
+        slot_bytes=per_slot,
+        hot_slot_bytes=source.row_bytes + 2 * id_bytes + 4,
+        bitmap_bytes=bitmap_bytes(source.num_rows),
+    )

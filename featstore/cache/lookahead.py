@@ -13,8 +13,13 @@ from typing import Any, Protocol, TypeVar
 
 from featstore.background import Crew, Stopped
 from featstore.cache.budget import Account, Budget
-from featstore.cache.placement import MOST_PROFILED_BATCHES, FrequencyCounter, Profile
-from featstore.cache.sweep import CachesRebuilt, Rows, Sweep, Track
+from featstore.cache.placement import (
+    GROUPS_IN_USE,
+    MOST_PROFILED_BATCHES,
+    FrequencyCounter,
+    Profile,
+)
+from featstore.cache.sweep import Outdated, Rows, Sweep, Track
 from featstore.cache.table import ClosedError, Table
 from featstore.device import Device
 from featstore.dtypes import Ids
@@ -97,7 +102,7 @@ class Lookahead:
             self._publish(math.inf)
 
     def _plan(self, future: Future) -> bool:
-        """Returns False if the caches were rebuilt under it."""
+        """Returns False if it must start again."""
         accounts = self._admitted()
         self._learn(accounts, future)
         tracks = []
@@ -112,7 +117,7 @@ class Lookahead:
                 track.slots.sweeps.add(self)
             if tracks:
                 self._drive(self._sweep.tracks if self._sweep else tracks, future)
-        except CachesRebuilt:
+        except Outdated:
             return False
         finally:
             for track in tracks:
@@ -176,7 +181,7 @@ class Lookahead:
         self._wait_for_room(sweep, groups=0)
 
     def _turn(self, sweep: Sweep) -> None:
-        self._wait_for_room(sweep, groups=1)
+        self._wait_for_room(sweep, groups=GROUPS_IN_USE)
         sweep.turn()
         self._publish(sweep.completed)
 

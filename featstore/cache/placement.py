@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,9 +15,11 @@ from featstore.dtypes import Ids, index_dtype
 from featstore.storage.cost import DiskCost
 from featstore.storage.shard_mask import ShardMask
 
-MOST_PROFILED_BATCHES = 64
+MOST_PROFILED_BATCHES = 128
 MOST_BATCHES_AHEAD = 128
 MOST_STRIPES = 32
+GROUPS_IN_USE = 2
+"""Complete groups that a sweep may hold, which lets the disk and the batches run unevenly."""
 _RING_USE = 0.95  # Batches vary, and a full ring sends rows back to the slow path.
 _CANDIDATES = 65
 
@@ -74,16 +77,16 @@ def profile_of(batches: Iterable[Ids], num_rows: int, is_training: bool = True) 
 
 def stripes_for(ring: Any, misses: Any) -> Any:
     """Into how many stripes a sweep can cut the table, if a group is at least one batch."""
-    affordable = 2 * _RING_USE * ring / np.maximum(misses, 1) - 3
+    affordable = 2 * _RING_USE * ring / np.maximum(misses, 1) - 1 - 2 * GROUPS_IN_USE
     return np.clip(np.floor(affordable), 0, MOST_STRIPES)
 
 
 def group_rows(ring: Any, stripes: Any) -> Any:
     """The rows per group that fill the ring.
 
-    Of the groups in a sweep, the n-th newest holds n stripes' worth; a finished one is in use.
+    Of the groups in a sweep, the n-th newest holds n stripes' worth.
     """
-    return _RING_USE * ring / ((stripes + 1) / 2 + 1)
+    return _RING_USE * ring / ((stripes + 1) / 2 + GROUPS_IN_USE)
 
 
 class Placement(NamedTuple):
@@ -101,10 +104,11 @@ def place(profile: Profile, capacity: Capacity, row_bytes: int, cost: DiskCost) 
     A hot row is never read again. A slot in the ring lets the sweep see further, so that one pass
     over the file serves more batches and more of its requests merge.
     """
-    gpu_slots, num_rows = capacity.gpu_slots, profile.num_rows
-    slots, seen = capacity.slots, len(profile.ranking)
-    hot = np.linspace(min(slots, seen), min(gpu_slots, seen), _CANDIDATES).astype(np.int64)
-    misses, ring = np.maximum(profile.misses(hot), 1e-3), slots - hot
+    num_rows, seen = profile.num_rows, len(profile.ranking)
+    hot = np.linspace(_most_hot(capacity, seen), 0, _CANDIDATES).astype(np.int64)
+    hot = np.maximum(hot, min(capacity.gpu_slots, hot[0]))  # The GPU's slots are for hot rows.
+    hot = np.where(hot <= capacity.slots_with(hot), hot, 0)  # Too few to pay for their index.
+    misses, ring = np.maximum(profile.misses(hot), 1e-3), capacity.slots_with(hot) - hot
     stripes = stripes_for(ring, misses)
     ahead = np.clip(stripes * group_rows(ring, stripes) / misses, 1, MOST_BATCHES_AHEAD)
     cold = np.maximum(num_rows - hot, 1)
@@ -112,3 +116,8 @@ def place(profile: Profile, capacity: Capacity, row_bytes: int, cost: DiskCost) 
     seconds = cost.pass_seconds(distinct, row_bytes, num_rows * row_bytes) / ahead
     best = int(np.argmin(seconds))
     return Placement(int(hot[best]), float(misses[best]), float(ahead[best]), float(seconds[best]))
+
+
+def _most_hot(capacity: Capacity, seen: int) -> int:
+    most = seen if capacity.cpu_slots else min(seen, capacity.gpu_slots)
+    return bisect.bisect(range(1, most + 1), False, key=lambda n: n > capacity.slots_with(n))

@@ -1,21 +1,17 @@
-"""Which row is in which slot, and which slots are in use."""
+"""Which row is in which slot: the hot set and the ring, as one."""
 
 from __future__ import annotations
 
-import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from featstore.cache.hot_set import HotSet
+from featstore.cache.ring import Ring
 from featstore.dtypes import Ids
-from featstore.memory import pages
-from featstore_kernels import slots as kernels
-from featstore_kernels.slots import Slots
+from featstore_kernels.slots import Slots, locate
 
-_BUCKETS_PER_SLOT = 2
-INDEX_BYTES_PER_SLOT = kernels.ENTRY.itemsize + 1 + 4 * _BUCKETS_PER_SLOT
-MOST_SLOTS = 2**31 - 2
+MOST_SLOTS = 2**31 - 3
 
 
 class Plan(NamedTuple):
@@ -28,84 +24,62 @@ class Plan(NamedTuple):
 
 
 class SlotTable:
-    """The GPU's slots, then the CPU's. The first `len(hot_rows)` are theirs for good.
-
-    A leased slot is never recycled. A slot is reserved, filled and only then published, so no
-    reader waits for another's disk and a failed read leaves nothing behind.
-    """
+    """The GPU's slots, then the CPU's. The hot rows own the first, and the ring is the rest."""
 
     def __init__(self, num_rows: int, gpu_slots: int, cpu_slots: int, hot_rows: Ids) -> None:
-        count = gpu_slots + cpu_slots
-        self.gpu_slots = gpu_slots
         self.fixed = len(hot_rows)
-        self.ring = self.never_used = count - self.fixed
+        self.ring = Ring(num_rows, gpu_slots + cpu_slots - self.fixed)
         self.sweeps: set[object] = set()
         """Those that share the ring just now."""
-        self._num_rows = num_rows
-        self._lock = threading.Lock()
-        self._entries = pages.zeros(count, kernels.ENTRY)
-        self._scores = pages.zeros(count, np.uint8)
-        buckets = pages.zeros(max(min(_BUCKETS_PER_SLOT * count, num_rows), 1), np.int32)
-        self._index = (buckets, self._entries, num_rows)
-        self._clock = np.array([(self.fixed, 0, 0)], kernels.CLOCK)
-        if self.fixed:
-            kernels.expect(self._index, hot_rows)
+        self._hot = HotSet(num_rows, hot_rows) if self.fixed else None
+        self._num_rows, self._gpu_slots = num_rows, gpu_slots
 
-    def plan(self, ids: Ids) -> Plan:
+    def plan(self, ids: Ids, used: bool = True) -> Plan:
         """Finds the cached ids, and leases their slots."""
-        slots, leased = np.empty((2, len(ids)), np.int32)
+        slots, leased = self._lease(ids, used)
         locations, missed = np.empty_like(ids), np.empty_like(ids)
-        with self._lock:
-            kernels.find(self._index, ids, False, slots)
-            misses, leases, gpu_hits = kernels.plan(
-                slots, ids, self._num_rows, self.gpu_slots, self.fixed, locations, missed, leased
-            )
-            kernels.add_leases(self._entries, leased[:leases], self.fixed, 1)
-            kernels.record_use(self._scores, self._clock, leased[:leases])
-        return Plan(locations, missed[:misses], leased[:leases], gpu_hits)
+        misses, gpu_hits = locate(slots, ids, self._num_rows, self._gpu_slots, locations, missed)
+        return Plan(locations, missed[:misses], leased, gpu_hits)
 
     def assign(self, rows: Ids, most_new: int, urgent: bool) -> tuple[Slots, Ids]:
         """Leases a slot for each of the distinct `rows`, or gives -1 where there is no room.
 
         Also returns the positions of the slots that the caller must fill and publish.
         """
-        with self._lock:
-            slots = self.find(rows, or_expected=True)
-            kernels.add_leases(self._entries, slots, self.fixed, 1)
-            unfilled = (slots >= 0) & (slots < self.fixed)
-            unfilled[unfilled] = self._entries["key"][slots[unfilled]] < 0
-            absent = np.flatnonzero(slots < 0)
-            new = np.empty(min(len(absent), most_new, self.ring), np.int32)
-            new = new[: kernels.reserve(self._index, self._scores, self._clock, urgent, new)]
-            self.never_used = max(self.never_used - len(new), 0)
-        slots[absent[: len(new)]], unfilled[absent[: len(new)]] = new, True
+        slots, _ = self._lease(rows, used=False)
+        absent, unfilled = np.flatnonzero(slots == -1), slots < -1
+        slots[unfilled] = -2 - slots[unfilled]
+        new = self.ring.reserve(min(len(absent), most_new), urgent)
+        slots[absent[: len(new)]], unfilled[absent[: len(new)]] = new + self.fixed, True
         return slots, np.flatnonzero(unfilled)
 
     def publish(self, rows: Ids, slots: Slots, used: bool) -> None:
-        score = kernels.USED_ONCE if used else kernels.UNUSED
-        with self._lock:
-            kernels.publish(self._index, self._scores, self.fixed, rows, slots, score)
+        if self._hot is not None:
+            hot = slots < self.fixed
+            self._hot.publish(rows[hot], slots[hot])
+            rows, slots = rows[~hot], slots[~hot]
+        self.ring.publish(rows, slots - self.fixed, used)
 
     def lease(self, slots: Slots) -> None:
         """Adds a lease to slots that the caller already holds."""
-        with self._lock:
-            kernels.add_leases(self._entries, slots, self.fixed, 1)
+        self.ring.add_leases(slots - self.fixed, 1)
 
     def release(self, slots: Slots) -> None:
-        with self._lock:
-            kernels.add_leases(self._entries, slots, self.fixed, -1)
+        self.ring.add_leases(slots - self.fixed, -1)
 
-    def find(self, rows: Ids, or_expected: bool = False) -> Slots:
-        """Each row's slot or -1, for a caller that has the table to itself."""
-        slots = np.empty(len(rows), np.int32)
-        kernels.find(self._index, rows, or_expected, slots)
-        return slots
+    def cold(self, rows: Ids) -> Ids:
+        """Those of `rows` that are not hot."""
+        return rows if self._hot is None else rows[self._hot.rank(rows)[1]]
 
-    def is_hot(self, rows: Ids) -> NDArray[np.bool_]:
-        with self._lock:
-            return self.find(rows, or_expected=True).view(np.uint32) < self.fixed
+    def expected_rows(self, start: int, stop: int) -> Ids:
+        return np.empty(0, np.int64) if self._hot is None else self._hot.expected(start, stop)
 
-    def expected_rows(self, start: int, stop: int) -> NDArray[Any]:
-        """The hot rows in `range(start, stop)` that have not arrived yet."""
-        rows = ~self._entries["key"][: self.fixed]
-        return rows[(rows >= start) & (rows < stop)]
+    def _lease(self, rows: Ids, used: bool) -> tuple[Slots, Slots]:
+        """Each row's slot, as `HotSet.find` writes them; and those that need releasing."""
+        if self._hot is None:
+            slots = self.ring.lease_rows(rows, used)
+            return slots, slots
+        slots, others = self._hot.find(rows)
+        in_ring = self.ring.lease_rows(rows[others], used)
+        slots[others] = leased = np.where(in_ring < 0, in_ring, in_ring + self.fixed)
+        return slots, leased

@@ -7,7 +7,7 @@ average, which lets the ring serve twice the batches that a fixed window of its 
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,8 +26,8 @@ from featstore_kernels.slots import Slots
 Rows = NDArray[np.integer[Any]]
 
 
-class CachesRebuilt(Exception):
-    """A table's caches are no longer the ones that the sweep began on."""
+class Outdated(Exception):
+    """A table's caches have been rebuilt since the sweep began, or another sweep has joined it."""
 
 
 class Track:
@@ -43,12 +43,12 @@ class Track:
 
     @property
     def ring(self) -> float:
-        return self.slots.ring / max(len(self.slots.sweeps), 1)
+        return self.slots.ring.size / max(len(self.slots.sweeps), 1)
 
     def cold(self, ids: Ids) -> Rows:
         """The ids that a batch would have to wait for."""
         rows = self._cacheable.select(ids if self.reads_ahead else ids[:0])
-        return rows[~self.slots.is_hot(rows)].astype(index_dtype(self.num_rows))
+        return self.slots.cold(rows).astype(index_dtype(self.num_rows))
 
     def hold(self, requests: Sequence[Rows]) -> list[Slots]:
         """Brings all the rows into the cache in one pass, and leases their slots per request."""
@@ -56,7 +56,7 @@ class Track:
         with self.table.lock:
             tiers = self.table.tiers
             if tiers is None or tiers.slots is not self.slots:
-                raise CachesRebuilt
+                raise Outdated
             distinct = tiers.hold(rows)
         slots = distinct[inverse]
         self.slots.lease(slots)
@@ -73,8 +73,10 @@ class Group:
     """For each track, sorted and distinct."""
     first_turn: int
     leases: list[tuple[SlotTable, Slots]] = field(default_factory=list)
+    held: Counter[Track] = field(default_factory=Counter)
 
     def release(self) -> None:
+        self.held.clear()
         while self.leases:
             table, slots = self.leases.pop()
             table.release(slots)
@@ -92,6 +94,7 @@ class Sweep:
         for track, stripes in zip(tracks, affordable, strict=True):
             track.reads_ahead &= stripes > 0
         self.tracks = tracks
+        self._rings = [track.ring for track in tracks]
         self.stripes = min(ahead, MOST_STRIPES, *filter(None, affordable))
         self.announced = start
         """The number of the first batch that is in no group."""
@@ -110,11 +113,13 @@ class Sweep:
         due = len(self._forming) >= self._most_batches
         for i, track in enumerate(self.tracks):
             rows = self._surplus[i] + sum(len(batch[i]) for batch in self._forming)
-            due |= track.reads_ahead and rows >= group_rows(track.ring, self.stripes)
+            due |= track.reads_ahead and rows >= self._quota(track)
         return due
 
     def turn(self) -> None:
         """Takes in the forming group, reads a stripe, and perhaps completes the oldest group."""
+        if any(t.ring < ring for t, ring in zip(self.tracks, self._rings, strict=True)):
+            raise Outdated
         if self._forming:
             self._close_group()
         for i, track in enumerate(self.tracks):
@@ -147,13 +152,19 @@ class Sweep:
         for i, track in enumerate(self.tracks):
             self._hold(track, groups, [self._swept(group, i) for group in groups])
 
+    def _quota(self, track: Track) -> float:
+        """The rows per group that fill the ring. Groups that want the same row share its slot."""
+        held = sum(group.held[track] for group in (*self.complete, *self.window))
+        sharing = max(held / max(track.slots.ring.leased, 1), 1)
+        return float(sharing * group_rows(track.ring, self.stripes))
+
     def _close_group(self) -> None:
         rows = []
         for i, track in enumerate(self.tracks):
             joined = np.sort(np.concatenate([batch[i] for batch in self._forming]))
             rows.append(joined[first_of_each(joined)])
             # Groups are whole batches, so one that overshoots makes the next one smaller.
-            quota = group_rows(track.ring, self.stripes)
+            quota = self._quota(track)
             self._surplus[i] = min(max(self._surplus[i] + len(rows[i]) - quota, 0), quota)
         self.announced += len(self._forming)
         self._forming.clear()
@@ -162,6 +173,7 @@ class Sweep:
     def _hold(self, track: Track, groups: list[Group], requests: list[Rows]) -> None:
         for group, slots in zip(groups, track.hold(requests) if requests else (), strict=False):
             group.leases.append((track.slots, slots))
+            group.held[track] += np.count_nonzero(slots >= 0)
 
     def _swept(self, group: Group, i: int) -> Rows:
         turns = range(group.first_turn, min(self._turn, group.first_turn + self.stripes))

@@ -117,12 +117,13 @@ class Table:
         if self.residence is None or self.tiers is not None:
             return
         source, profile, capacity = self.source, self.profile, self.capacity
-        slots = capacity.slots
         hot_rows = np.empty(0, np.int64)
-        if profile is not None and slots:
+        if profile is not None and capacity.slots:
             placement = place(profile, capacity, source.row_bytes, self.disk_cost)
             hot_rows = profile.ranking[: placement.hot_rows].astype(np.int64)
-            self.profile = dataclasses.replace(profile, ranking=profile.ranking[:slots].copy())
+            capacity = capacity.with_hot(placement.hot_rows)
+            kept = profile.ranking[: capacity.slots].copy()
+            self.profile = dataclasses.replace(profile, ranking=kept)
         self.tiers = Tiers(self.residence, capacity, hot_rows, self.counters)
 
     def follow_tensors(self) -> None:

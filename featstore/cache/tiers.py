@@ -95,7 +95,7 @@ class Tiers:
         finally:
             self.slots.release(plan.leased)
         rows = ids[plan.missed]
-        if len(rows) and (self.fetcher or self.slots.ring or self.slots.fixed):
+        if len(rows) and (self.fetcher or self.capacity.slots):
             self._serve_misses(self.slots, rows, plan.missed, out)
         self._count(GPU, plan.gpu_hits)
         self._count(CPU, len(ids) - len(rows) - plan.gpu_hits)
@@ -116,11 +116,14 @@ class Tiers:
 
     def refresh(self, rows: Ids, values: Tensor) -> None:
         """Rewrites every copy of the distinct `rows`. Nothing else may be using the tiers."""
-        slots = self.slots.find(rows) if self.slots else np.full(0, -1)
-        cached = np.flatnonzero(slots >= 0)
+        locations = rows[:0]
+        if self.slots is not None:
+            locations, _, leased, _ = self.slots.plan(rows, used=False)
+            self.slots.release(leased)
+        cached = np.flatnonzero(locations >= self.source.num_rows)
         if self._holds_copies or len(cached):
             values = self.device.upload(values)
-            self._run(scatter, self._locations(slots[cached]), values, cached)
+            self._run(scatter, locations[cached], values, cached)
             if self._holds_copies:
                 self._run(scatter, rows, values)
 
@@ -134,14 +137,14 @@ class Tiers:
                 self.fetcher.to_device(rows, self._segment_table([out_rows]), positions)
             else:
                 self.fetcher.to_host(rows, out_rows, positions)
-        if (slots.ring or slots.fixed) and len(rows):
+        if self.capacity.slots and len(rows):
             first = first_of_each(rows)
             self._admit(slots, rows[first], positions[first], out)
 
     def _admit(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor) -> None:
         """Copies rows that have just been served from the output into slots."""
         is_scan = rows[-1] - rows[0] < len(rows) and out.nbytes >= _SCAN_BYTES
-        room = slots.never_used if is_scan else slots.ring
+        room = slots.ring.never_used if is_scan else slots.ring.size
         if is_scan or not slots.fixed:  # Otherwise any of them may be a hot row that never came.
             rows, positions = rows[:room], positions[:room]
         assigned, unfilled = slots.assign(rows, room, urgent=False)
@@ -205,8 +208,7 @@ class Tiers:
         return self._host_rows[-1].tensor
 
     def _segment_table(self, segments: Sequence[Tensor | int]) -> SegmentTable:
-        device = self.device
-        return SegmentTable(segments, self.source.row_bytes, device.torch_device, device.backend)
+        return self.device.segment_table(segments, self.source.row_bytes)
 
     def _locations(self, slots: Slots | Ids) -> Ids:
         return slots.astype(np.int64) + self.source.num_rows

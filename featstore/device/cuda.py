@@ -6,13 +6,14 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from featstore.device.host import Device
+from featstore_kernels.gather import SegmentTable
 
 _PORTABLE_AND_MAPPED = 1 | 2
 
@@ -37,6 +38,10 @@ class CudaDevice(Device):
             self.follow_caller()
         with self._side_stream():
             return tensor.to(self.torch_device, non_blocking=True)
+
+    def segment_table(self, segments: Sequence[Tensor | int], row_bytes: int) -> SegmentTable:
+        with self._side_stream():  # Its upload blocks, and must not wait for training.
+            return super().segment_table(segments, row_bytes)
 
     def launch(self, kernel: Callable[..., None], *args: Any) -> None:
         with self._side_stream():

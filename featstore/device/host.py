@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from featstore_kernels.gather import Backend
+from featstore_kernels.gather import Backend, SegmentTable
 
 
 class Device:
@@ -28,6 +28,9 @@ class Device:
     def upload(self, tensor: Tensor) -> Tensor:
         """Queues a copy to this device. `tensor` must not change before `wait`."""
         return tensor.cpu()
+
+    def segment_table(self, segments: Sequence[Tensor | int], row_bytes: int) -> SegmentTable:
+        return SegmentTable(segments, row_bytes, self.torch_device, self.backend)
 
     def launch(self, kernel: Callable[..., None], *args: Any) -> None:
         kernel(*args)

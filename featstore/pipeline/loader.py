@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from featstore import registry
-from featstore.background import ordered_map
+from featstore.background import OrderedMap
 from featstore.cache.lookahead import Lookahead
 from featstore.memory.limits import format_bytes
 from featstore.pipeline.fetch import FetchFeature
@@ -96,8 +96,8 @@ class DataLoader:
                 route.device.adopt_thread()
                 return work(job)
 
-            results = ordered_map(as_worker, jobs, self.num_workers, self.num_workers + 1)
-            return workers.enter_context(contextlib.closing(results))
+            results = OrderedMap(as_worker, jobs, self.num_workers, self.num_workers + 1)
+            return iter(workers.enter_context(contextlib.closing(results)))
 
         def finish(job: Job) -> Job:
             job.run(route.sampling)

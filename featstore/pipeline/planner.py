@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from featstore.background import Replay, ordered_map
+from featstore.background import OrderedMap, Replay
 from featstore.cache.lookahead import Lookahead, Wanted
 from featstore.cache.placement import MOST_BATCHES_AHEAD
 from featstore.pipeline.epochs import Epochs
@@ -20,6 +20,7 @@ from featstore.prefetch import BATCHES_HELD
 
 T = TypeVar("T")
 _SAMPLED_AHEAD = 8
+_BAD_INPUT = (AttributeError, IndexError, TypeError, ValueError)
 
 
 class Planner:
@@ -58,9 +59,10 @@ class Planner:
             def foresee(job: Job) -> T:
                 return digest(partial(wanted_ids, job.run(route.samplers).batch))
 
+            foreseen = OrderedMap(foresee, coming(first), self._threads, _SAMPLED_AHEAD)
             # A bad batch ends the future. Its error is raised when its turn comes for real.
-            with contextlib.suppress(IndexError, TypeError, ValueError, AttributeError):
-                yield from ordered_map(foresee, coming(first), self._threads, _SAMPLED_AHEAD)
+            with contextlib.closing(foreseen), contextlib.suppress(*_BAD_INPUT):
+                yield from foreseen
 
         lookahead.start(numbers.start, future, route.device)
         try:

@@ -152,3 +152,11 @@ def scale(typing: Any, fraction: Any, bound: Any) -> Any:
         return builder.trunc(builder.lshr(product, _WIDE(64)), _LONG)
 
     return types.int64(types.uint64, types.int64), generate
+
+
+@_intrinsic
+def count_bits(typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.int64), generate

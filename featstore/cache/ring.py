@@ -1,0 +1,70 @@
+"""The slots that rows pass through."""
+
+from __future__ import annotations
+
+import threading
+
+import numpy as np
+
+from featstore.dtypes import Ids
+from featstore.memory import pages
+from featstore_kernels.slots import Slots
+from featstore_kernels.slots import ring as kernels
+
+_BUCKETS_PER_SLOT = 2
+INDEX_BYTES_PER_SLOT = kernels.ENTRY.itemsize + 1 + 4 * _BUCKETS_PER_SLOT
+
+
+class Ring:
+    """A leased slot is never recycled. Negative slots stand for none, and are passed over.
+
+    A slot is reserved, filled and only then published, so no reader waits for another's disk, and
+    a failed read leaves nothing behind.
+    """
+
+    def __init__(self, num_rows: int, size: int) -> None:
+        self.size = self.never_used = size
+        self._lock = threading.Lock()
+        self._entries = pages.zeros(size, kernels.ENTRY)
+        self._scores = pages.zeros(size, np.uint8)
+        buckets = pages.zeros(max(min(_BUCKETS_PER_SLOT * size, num_rows), 1), np.int32)
+        self._index = (buckets, self._entries, num_rows)
+        self._clock = np.zeros(1, kernels.CLOCK)
+
+    @property
+    def leased(self) -> int:
+        """How many slots have a lease."""
+        return int(self._clock["leased"][0])
+
+    def lease_rows(self, rows: Ids, used: bool) -> Slots:
+        """Each row's slot, leased, or -1."""
+        with self._lock:
+            slots = self._find(rows)
+            kernels.add_leases(self._entries, self._clock, slots, 1)
+            if used:
+                kernels.record_use(self._scores, self._clock, slots)
+        return slots
+
+    def reserve(self, count: int, urgent: bool) -> Slots:
+        """Up to `count` empty slots, leased."""
+        slots = np.empty(min(count, self.size), np.int32)
+        with self._lock:
+            found = kernels.reserve(self._index, self._scores, self._clock, urgent, slots)
+            self.never_used = max(self.never_used - found, 0)
+        return slots[:found]
+
+    def publish(self, rows: Ids, slots: Slots, used: bool) -> None:
+        """A row that another thread has cached meanwhile leaves its slot here free."""
+        score = kernels.USED_ONCE if used else kernels.UNUSED
+        with self._lock:
+            new = self._find(rows) < 0
+            kernels.link(self._index, self._scores, rows[new], slots[new], score)
+
+    def add_leases(self, slots: Slots, amount: int) -> None:
+        with self._lock:
+            kernels.add_leases(self._entries, self._clock, slots, amount)
+
+    def _find(self, rows: Ids) -> Slots:
+        slots = np.empty(len(rows), np.int32)
+        kernels.find(self._index, rows, slots, np.empty_like(rows))
+        return slots

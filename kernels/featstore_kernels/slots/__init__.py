@@ -1,0 +1,33 @@
+"""The cache's two indexes. They run on the host, for the slots of both tiers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import uint64
+from numpy.typing import NDArray
+
+from featstore_kernels.intrinsics import kernel
+
+Ids = NDArray[np.int64]
+Slots = NDArray[np.int32]
+
+
+@kernel
+def locate(
+    slots: Slots, rows: Ids, num_rows: int, gpu_slots: int, locations: Ids, missed: Ids
+) -> tuple[int, int]:
+    """A row's location is `num_rows + slot`, or with a negative slot the row itself.
+
+    Also lists the positions of those, and returns how many they are and how many are on the GPU.
+    """
+    misses = gpu_hits = 0
+    for i in range(len(rows)):
+        slot: Any = np.int64(slots[i])
+        absent = slot >> 63
+        locations[i] = (rows[i] & absent) | ((num_rows + slot) & ~absent)
+        missed[uint64(misses)] = i
+        misses -= absent
+        gpu_hits += (slot >= 0) & (slot < gpu_slots)
+    return misses, gpu_hits

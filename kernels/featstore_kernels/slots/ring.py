@@ -1,0 +1,137 @@
+"""Slots that a clock hand recycles, found through a chained hash table.
+
+Links are slot + 1, so that zero pages are an empty ring. With a bucket for every row of the table,
+the index is a direct one.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import uint64
+from numpy.typing import NDArray
+
+from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch, scale
+from featstore_kernels.random import GOLDEN_RATIO
+from featstore_kernels.slots import Ids, Slots
+
+Index = tuple[NDArray[np.int32], NDArray[Any], int]
+"""Buckets, entries, and the table's number of rows."""
+ENTRY = np.dtype([("row", "i8"), ("next", "i4"), ("leases", "i4")])
+CLOCK = np.dtype([("hand", "i8"), ("protected", "i8"), ("leased", "i8")])
+
+# Scores. A row must be used twice to be protected, so a scan displaces only unproven rows.
+FREE, UNUSED, USED_ONCE, PROTECTED, TOP_SCORE = 0, 1, 2, 3, 5
+_AHEAD = 32
+
+
+@inlined
+def _bucket(index: Index, row: int) -> Any:
+    if len(index[0]) == index[2]:
+        return uint64(row)
+    return uint64(scale(uint64(row) * GOLDEN_RATIO, len(index[0])))
+
+
+@inlined
+def _ahead(values: NDArray[Any], i: int, count: int) -> Any:
+    return values[uint64(min(i + _AHEAD, count - 1))]
+
+
+@kernel
+def find(index: Index, rows: Ids, slots: Slots, pending: Ids) -> None:
+    """Each row's slot, or -1. All chains advance a link at a time, so that each is prefetched."""
+    buckets, entries, _ = index
+    count = 0
+    for i in range(len(rows)):
+        prefetch(address_of(buckets, _bucket(index, _ahead(rows, i, len(rows)))))
+        slots[i], pending[uint64(count)] = buckets[_bucket(index, rows[i])] - 1, i
+        count += slots[i] >= 0
+    while count:
+        unresolved = 0
+        for j in range(count):
+            prefetch(address_of(entries, slots[uint64(_ahead(pending, j, count))]))
+            at = uint64(pending[j])
+            entry = entries[uint64(slots[at])]
+            wrong = entry.row != rows[at]
+            slots[at] += wrong * (entry.next - 1 - slots[at])
+            pending[uint64(unresolved)] = at
+            unresolved += wrong & (entry.next != 0)
+        count = unresolved
+
+
+@kernel
+def add_leases(entries: NDArray[Any], clock: NDArray[Any], slots: Slots, amount: int) -> None:
+    """Negative slots are passed over."""
+    change = 0
+    for i in range(len(slots)):
+        prefetch(address_of(entries, _ahead(slots, i, len(slots))))
+        if slots[i] >= 0:
+            entry = entries[uint64(slots[i])]
+            change += int(entry.leases == 0) - int(entry.leases == -amount)
+            entry.leases += amount
+    clock[0].leased += change
+
+
+@kernel
+def record_use(scores: NDArray[np.uint8], clock: NDArray[Any], slots: Slots) -> None:
+    promoted = 0
+    for slot in slots:
+        if slot >= 0:
+            promoted += scores[slot] == USED_ONCE
+            scores[slot] = min(scores[slot] + 1, TOP_SCORE)
+    clock[0].protected += promoted
+
+
+@kernel
+def reserve(
+    index: Index, scores: NDArray[np.uint8], clock: NDArray[Any], urgent: bool, slots: Slots
+) -> int:
+    """Empties and leases as many of `len(slots)` slots as it can, and returns how many.
+
+    Protected rows age only if they fill seven eighths of the ring, or for an `urgent` caller.
+    """
+    state, entries = clock[0], index[1]
+    found, ageing = 0, urgent or 8 * state.protected > 7 * len(scores)
+    for _ in range(min(len(scores) * (TOP_SCORE - 1 if urgent else 1), 64 * len(slots) + 4096)):
+        if found == len(slots) or state.leased == len(scores):
+            break
+        slot = state.hand
+        state.hand = slot + 1 if slot + 1 < len(scores) else 0
+        if entries[slot].leases:
+            continue
+        prefetch(address_of(index[0], _bucket(index, _ahead(entries, slot, len(scores)).row)))
+        if scores[slot] < PROTECTED:
+            if scores[slot] != FREE:
+                _unlink(index, slot)
+            scores[slot], entries[slot].leases, slots[found] = FREE, 1, slot
+            found += 1
+            state.leased += 1
+        elif ageing:
+            state.protected -= scores[slot] == PROTECTED
+            scores[slot] -= 1
+    return found
+
+
+@inlined
+def _unlink(index: Index, slot: int) -> None:
+    buckets, entries, _ = index
+    bucket = _bucket(index, entries[slot].row)
+    if buckets[bucket] == slot + 1:
+        buckets[bucket] = entries[slot].next
+    else:
+        before = buckets[bucket] - 1
+        while entries[before].next != slot + 1:
+            before = entries[before].next - 1
+        entries[before].next = entries[slot].next
+
+
+@kernel
+def link(index: Index, scores: NDArray[np.uint8], rows: Ids, slots: Slots, score: int) -> None:
+    """Makes reserved slots findable as `rows`, which must be in no other slot."""
+    buckets, entries, _ = index
+    for i in range(len(rows)):
+        prefetch(address_of(buckets, _bucket(index, _ahead(rows, i, len(rows)))))
+        entry, bucket = entries[slots[i]], _bucket(index, rows[i])
+        entry.row, entry.next, scores[slots[i]] = rows[i], buckets[bucket], score
+        buckets[bucket] = slots[i] + 1
