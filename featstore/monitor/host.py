@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 from pathlib import Path
 
@@ -12,10 +14,16 @@ from featstore.monitor.meter import Reading
 _SIZE = re.compile(rb"\nVm(RSS|HWM):\s+(\d+) kB")
 
 
+@functools.cache
+def _status_file(pid: int) -> int:
+    """Kept open, once for each process: every system call may lose the GIL to a loader."""
+    return os.open("/proc/self/status", os.O_RDONLY)
+
+
 def read_resident() -> dict[str, Reading]:
     # psutil has no peak on Linux, and getrusage's starts at the parent process's.
-    with open("/proc/self/status", "rb", buffering=0) as status:
-        sizes = {name: int(size) * 1024 for name, size in _SIZE.findall(status.read(1 << 16))}
+    status = os.pread(_status_file(os.getpid()), 1 << 14, 0)
+    sizes = {name: int(size) * 1024 for name, size in _SIZE.findall(status)}
     return {"host": Reading(sizes[b"RSS"], sizes.get(b"HWM"))}
 
 

@@ -7,7 +7,7 @@ import weakref
 from featstore import registry
 from featstore.monitor import cuda
 from featstore.monitor.meter import Reading
-from featstore.monitor.records import TIERS, FeatureUsage, Traffic
+from featstore.monitor.records import FeatureUsage, Traffic
 from featstore.stats import LoaderStats, Stats
 
 
@@ -30,11 +30,12 @@ class Ledger:
         parts = [stats for _, stats in features]
         held = {
             f"{tier}_tier": sum(getattr(stats, tier).memory_bytes for stats in parts)
-            for tier in TIERS
+            for tier in ("gpu", "cpu")
         }
         held["pinned"] = sum(stats.pinned_bytes for stats in parts) + cuda.pinned_by_torch()
         held["buffer"] = sum(stats.output_bytes + stats.staging_floor_bytes for stats in parts)
-        held["buffer"] += sum(stats.scratch_bytes for _, stats in loaders)
+        # Scratch belongs to a graph, and every loader over that graph reports all of it.
+        held["buffer"] += max((stats.scratch_bytes for _, stats in loaders), default=0)
         return {kind: Reading(size) for kind, size in held.items()}
 
     def traffic(self) -> Traffic:
@@ -48,14 +49,15 @@ class Ledger:
                 memory_bytes={tier: part.memory_bytes for tier, part in stats.tiers.items()},
                 budget_bytes={tier: part.budget_bytes for tier, part in stats.tiers.items()},
                 rows_served=_traffic(stats).rows_served,
+                rows_read_ahead=stats.prefetched_rows,
             )
             for name, stats in self._features
         ]
 
     def _record(self, owners: list[tuple[object, Stats | LoaderStats]]) -> None:
-        # Whoever is alive now is in `owners`, so an id that was reused is retired here first.
-        for owner, last_stats in self._living.values():
-            if owner() is None:
+        listed = {id(owner) for owner, _ in owners}
+        for key, (owner, last_stats) in self._living.items():
+            if key not in listed or owner() is None:  # Closed; or dead, and its id perhaps reused.
                 self._retired += _traffic(last_stats)
         self._living = {id(owner): (weakref.ref(owner), stats) for owner, stats in owners}
         self._books = self._retired, [stats for _, stats in owners]
@@ -64,5 +66,8 @@ class Ledger:
 def _traffic(stats: Stats | LoaderStats) -> Traffic:
     if isinstance(stats, LoaderStats):
         return Traffic(batches=stats.batches, wait_seconds=stats.wait_seconds)
-    rows = {tier: part.hits for tier, part in stats.tiers.items()}
-    return Traffic(rows_served=rows, disk_read_bytes=stats.disk_bytes_read)
+    return Traffic(
+        rows_served={tier: part.hits for tier, part in stats.tiers.items()},
+        rows_read_ahead=stats.prefetched_rows,
+        disk_read_bytes=stats.disk_bytes_read,
+    )

@@ -19,7 +19,6 @@ KINDS = {
     "pinned": "pinned",
     "gpu_tier": "GPU tier",
     "cpu_tier": "CPU tier",
-    "disk_tier": "disk tier",
     "buffer": "batches and scratch",
     "allocated": "CUDA allocated",
     "active": "CUDA active",
@@ -52,14 +51,19 @@ class Meter:
         self.metrics: dict[str, float] = {}
         self._read = read
         self._time_share = time_share
+        self._read_at = self._pause = 0.0
         self._costs: deque[float] = deque(maxlen=3)
         self._lock = threading.Lock()
         self.refresh()
-        self._due = 0.0  # Much is loaded between making a monitor and the first step.
+        self.due = 0.0  # Much is loaded between making a monitor and the first step.
+
+    def hurry(self) -> None:
+        """The last reading is known to be out of date: take the next after a fifth of the pause."""
+        self.due = min(self.due, self._read_at + self._pause / 5)
 
     def refresh_if_due(self) -> None:
         # Training never waits for a read that the background thread has begun.
-        if time.monotonic() >= self._due and not self._lock.locked():
+        if time.monotonic() >= self.due and not self._lock.locked():
             self.refresh()
 
     def refresh(self, *, reset_peaks: bool = False) -> None:
@@ -78,4 +82,6 @@ class Meter:
             self.gauges, self.metrics = gauges, metrics
             # The median, or one read that met a garbage collection would put off the next for long.
             self._costs.append(time.thread_time() - start)
-            self._due = time.monotonic() + statistics.median_low(self._costs) / self._time_share
+            self._read_at = time.monotonic()
+            self._pause = statistics.median_low(self._costs) / self._time_share
+            self.due = self._read_at + self._pause

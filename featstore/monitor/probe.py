@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import sys
@@ -18,11 +19,13 @@ import psutil
 
 from featstore.monitor import cuda, host
 from featstore.monitor.ledger import Ledger
-from featstore.monitor.meter import Meter
+from featstore.monitor.meter import Meter, Reading
 from featstore.monitor.ranks import RETRIES_KEY, Ranks
 from featstore.monitor.records import Traffic, WorkerStats
 
 RECENT_SECONDS = 5.0
+_TIME_SHARE = 0.0005
+_SLOW_STEP_SECONDS = 0.05
 _CHECKPOINT_SECONDS = 0.5
 _LIBRARIES = (
     "<frozen ",
@@ -41,15 +44,14 @@ class Probe:
         self.steps = 0
         self.training_thread = threading.get_ident()
         self._ranks = ranks
-        self._allocator = cuda.Allocator()
+        self._allocator = allocator = cuda.Allocator()
         self._ledger = Ledger()
-        self._quick_meters = (
-            Meter(host.read_resident, time_share=0.001),
-            Meter(self._allocator.read, time_share=0.001),
-            Meter(self._ledger.read, time_share=0.001),
-        )
-        self._proportional = Meter(host.read_proportional, time_share=0.001)
+        self._process = Meter(lambda: host.read_resident() | allocator.read(), _TIME_SHARE)
+        self._quick_meters = (self._process, Meter(self._ledger.read, _TIME_SHARE))
+        self._proportional = Meter(self._read_proportional, _TIME_SHARE)
         self._meters = (*self._quick_meters, self._proportional)
+        self._metrics: dict[str, float] = {}
+        self._due = self._last_asked = 0.0
 
         self._lock = threading.Lock()
         self._start = self._checkpoint()
@@ -61,6 +63,7 @@ class Probe:
         """Read now, due or not. Only the proportional size is slow enough to leave out."""
         for meter in self._meters if proportional else self._quick_meters:
             meter.refresh()
+        self._due = 0.0
 
     def reset_peaks(self) -> None:
         self.refresh(proportional=False)  # The lifetime peaks keep what is about to be cleared.
@@ -68,18 +71,28 @@ class Probe:
         self._allocator.reset_peaks()
         for meter in self._meters:
             meter.refresh(reset_peaks=True)
+        self._due = 0.0
 
     def metrics(self) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        for meter in self._meters:
-            meter.refresh_if_due()
-            metrics.update(meter.metrics)
-        if self._allocator.retries is not None:
-            metrics[RETRIES_KEY] = self._allocator.retries
-        return metrics
+        now = time.monotonic()
+        if now - self._last_asked >= _SLOW_STEP_SECONDS:  # It can pay for a reading of its own.
+            self._process.due = self._due = 0.0
+        self._last_asked = now
+        # Most steps come with cold caches and nothing due, so that path touches very little.
+        if now >= self._due:
+            self._metrics = {}
+            self._check_proportional()
+            for meter in self._meters:
+                meter.refresh_if_due()
+                self._metrics.update(meter.metrics)
+            if self._allocator.retries is not None:
+                self._metrics[RETRIES_KEY] = self._allocator.retries
+            self._due = min(meter.due for meter in self._meters)
+        return self._metrics.copy()
 
     def worker(self) -> WorkerStats:
         self.refresh(proportional=False)
+        self._check_proportional()
         self._proportional.refresh_if_due()
         with self._lock:
             now = self._checkpoint()
@@ -106,6 +119,15 @@ class Probe:
             total=total,
             recent=recent,
         )
+
+    def _read_proportional(self) -> dict[str, Reading]:
+        self._resident_then = self._process.gauges["host"].current_bytes
+        return host.read_proportional()
+
+    def _check_proportional(self) -> None:
+        resident = self._process.gauges["host"].current_bytes
+        if not math.isclose(resident, self._resident_then, rel_tol=0.1):
+            self._proportional.hurry()
 
     def _checkpoint(self) -> _Checkpoint:
         traffic = replace(self._ledger.traffic(), seconds=time.monotonic())

@@ -36,9 +36,10 @@ class GpuStats:
 class FeatureUsage:
     name: str
     memory_bytes: dict[str, int]
-    """By tier, as are the other two."""
+    """By tier, as are the next two."""
     budget_bytes: dict[str, int]
     rows_served: dict[str, int]
+    rows_read_ahead: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Traffic:
     disk_read_bytes: int = 0
     wait_seconds: dict[str, float] = field(default_factory=dict)
     """How long training waited for batches, by the stage that held them up."""
+    rows_read_ahead: int = 0
+    """Rows that the lookahead brought from disk in time. They are served by the CPU tier."""
 
     def __add__(self, other: Traffic) -> Traffic:
         return self._plus(1, other)
@@ -69,6 +72,7 @@ class Traffic:
             merge(self.rows_served, other.rows_served),
             self.disk_read_bytes + sign * other.disk_read_bytes,
             merge(self.wait_seconds, other.wait_seconds),
+            self.rows_read_ahead + sign * other.rows_read_ahead,
         )
 
 

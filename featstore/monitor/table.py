@@ -37,6 +37,7 @@ def _worker_row(worker: WorkerStats, traffic: Traffic) -> dict[str, str]:
         "host GB": _gb(worker.memory["host"].current_bytes),
         "peak GB": _gb(worker.memory["host"].peak_bytes),
         "hit % gpu/cpu/disk": "/".join(hits) if rows else _UNKNOWN,
+        "read ahead %": _ratio(traffic.rows_read_ahead, rows, 100),
         "disk MB/s": _ratio(traffic.disk_read_bytes, traffic.seconds, 1e-6),
         "<waits for data": _waits(traffic),
     }
@@ -45,7 +46,9 @@ def _worker_row(worker: WorkerStats, traffic: Traffic) -> dict[str, str]:
 def _waits(traffic: Traffic) -> str:
     if not (traffic.batches and traffic.seconds):
         return _UNKNOWN
-    shares = {stage: wait / traffic.seconds for stage, wait in traffic.wait_seconds.items()}
+    # A wait is booked when it ends, so one that began before this span can exceed it.
+    seconds = max(traffic.seconds, sum(traffic.wait_seconds.values()))
+    shares = {stage: wait / seconds for stage, wait in traffic.wait_seconds.items()}
     stages = ", ".join(f"{stage} {share:.0%}" for stage, share in shares.items() if share >= 0.005)
     return f"{sum(shares.values()):.0%}" + (f" ({stages})" if stages else "")
 

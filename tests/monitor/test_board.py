@@ -69,10 +69,11 @@ def test_history_is_bounded_and_can_be_fetched_in_parts(job):
 
 
 def test_the_table_shows_rates_and_the_stuck_rank_and_no_control_characters(job):
-    recent = Traffic(2.0, 5, {"cpu": 3, "disk": 1}, 8 * 10**8, {"sample": 0.2, "fetch": 0.6})
+    recent = Traffic(2.0, 5, {"cpu": 3, "disk": 1}, 8 * 10**8, {"sample": 0.2, "fetch": 0.6}, 2)
     worker = replace(WorkerStats.from_json(job.record), recent=recent, host="a\x1b[2J\nb")
     stuck = replace(worker, rank=1, status="stalled", idle_seconds=12, location="train.py:7 in f")
     lines = format_report([worker, stuck], recent=True).splitlines()
-    assert lines[1].split()[-7:] == ["0/75/25", "400", "40%", "(sample", "10%,", "fetch", "30%)"]
+    assert lines[1].split()[-8:-5] == ["0/75/25", "50", "400"]
+    assert lines[1].endswith("40% (sample 10%, fetch 30%)")
     assert lines[-1] == "rank 1 is stalled: no progress for 12 s, at train.py:7 in f"
     assert all(line.isprintable() for line in lines)

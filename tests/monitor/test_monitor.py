@@ -1,12 +1,16 @@
 import dataclasses
+import gc
 import json
 import os
 import time
 
+import numpy as np
 import pytest
 import torch
 
-from featstore.monitor import MemoryMonitor, WorkerStats, host
+import featstore as fs
+from featstore import registry
+from featstore.monitor import MemoryMonitor, WorkerStats, host, probe
 from featstore.monitor.meter import Meter, Reading
 from featstore.stats import TierStats
 from tests.monitor.doubles import FakeFeature, FakeLoader
@@ -29,6 +33,16 @@ def test_peak_catches_a_spike_between_two_steps_and_survives_a_reset_as_lifetime
     reset = monitor.step()
     assert reset["memory/peak_host_mem"] == pytest.approx(before, abs=0.03)
     assert reset["memory/lifetime_peak_host_mem"] >= after["memory/peak_host_mem"]
+
+
+def test_a_slow_step_gets_a_fresh_peak_even_when_none_is_due(monkeypatch):
+    monkeypatch.setattr(probe, "_TIME_SHARE", 1e-9)
+    monitor = MemoryMonitor()
+    monitor.reset_peaks()
+    before = monitor.step()["memory/peak_host_mem"]
+    spike(0.2)
+    time.sleep(0.05)
+    assert monitor.step()["memory/peak_host_mem"] > before + 0.15
 
 
 def test_a_reset_keeps_a_spike_that_no_step_saw():
@@ -74,7 +88,7 @@ def test_tiers_count_while_a_feature_lives_and_their_peaks_remain():
         FakeLoader(scratch_bytes=10**8),
     ]
     metrics = monitor.step()
-    expected = {"gpu_tier": 2.0, "cpu_tier": 0.5, "disk_tier": 0.0, "buffer": 0.2}
+    expected = {"gpu_tier": 2.0, "cpu_tier": 0.5, "buffer": 0.2}
     assert {kind: metrics[f"memory/current_{kind}_mem"] for kind in expected} == expected
     assert metrics["memory/current_pinned_mem"] >= 0.3
 
@@ -93,16 +107,36 @@ def test_totals_start_with_the_monitor_and_outlive_features_and_loaders():
     old.fields["cpu"] = TierStats(hits=1007)
     for _ in range(50):  # Enough for ids to be reused.
         epoch = [
-            FakeFeature(disk=TierStats(hits=2), disk_bytes_read=512),
+            FakeFeature(disk=TierStats(hits=2), disk_bytes_read=512, prefetched_rows=1),
             FakeLoader(batches=3, wait_seconds={"fetch": 0.5}),
         ]
         monitor.aggregate()
         epoch.clear()
+    registry.features.discard(old)
     [worker] = monitor.workers()
     assert worker.total.rows_served == {"gpu": 0, "cpu": 7, "disk": 100}
     assert (worker.total.batches, worker.total.disk_read_bytes) == (150, 50 * 512)
+    assert worker.total.rows_read_ahead == 50
     assert worker.total.wait_seconds == {"fetch": 25.0}
-    assert [feature.name for feature in worker.features] == ["old"]
+    assert worker.features == []
+
+
+def test_a_real_store_is_found_and_its_work_stays_counted_once_it_is_gone(tmp_path):
+    np.save(tmp_path / "feat.npy", np.ones((10_000, 128), np.float32))
+    monitor = MemoryMonitor()
+    store = fs.FeatureStore({"feat": tmp_path / "feat.npy"}, cpu_cache="2MiB")
+    store["feat"].read(torch.arange(300))
+    [reading] = monitor.workers()
+    assert 0 < reading.memory["cpu_tier"].current_bytes == store.stats().cpu.memory_bytes
+    assert [feature.name for feature in reading.features] == ["feat"]
+    assert sum(reading.total.rows_served.values()) == 300
+
+    store.close()
+    del store
+    gc.collect()
+    [closed] = monitor.workers()
+    assert (closed.memory["cpu_tier"].current_bytes, closed.features) == (0, [])
+    assert closed.total.rows_served == reading.total.rows_served
 
 
 def test_a_worker_record_is_plain_json_with_none_for_the_unknown():
@@ -128,6 +162,27 @@ def test_a_costly_source_is_read_no_more_than_its_share_allows(monkeypatch):
         now[0] += 0.004
         meter.refresh_if_due()
     assert len(reads) == 1 + 10
+
+
+def test_the_proportional_size_is_read_sooner_once_the_resident_size_has_moved(monkeypatch):
+    now, resident = [0.0], [10**9]
+
+    def read_proportional():
+        now[0] += 0.025  # Which earns it a pause of 50 s.
+        return {"proportional": Reading(resident[0])}
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(time, "thread_time", lambda: now[0])
+    monkeypatch.setattr(host, "read_resident", lambda: {"host": Reading(resident[0])})
+    monkeypatch.setattr(host, "read_proportional", read_proportional)
+    monitor = MemoryMonitor()
+    monitor.step()
+    for size, expected in [(1.05, 1.0), (2.0, 2.0)]:
+        resident[0] = int(size * 10**9)
+        for _ in range(12):
+            now[0] += 1
+            metrics = monitor.step()
+        assert metrics["memory/current_proportional_mem"] == expected
 
 
 def test_without_a_kernel_peak_the_largest_reading_stands_in():

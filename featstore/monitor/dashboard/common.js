@@ -20,8 +20,6 @@ export const swatch = (background) => styled(element("i", "swatch"), { backgroun
 export const $ = (selector) => document.querySelector(selector);
 export const sum = (values) => values.reduce((a, b) => a + b, 0);
 export const rankColor = (rank) => RANK_COLORS[rank % RANK_COLORS.length];
-export const tierColor = (tier) => `var(--${tier})`;
-export const tierName = (tier) => (tier === "disk" ? "Disk" : tier.toUpperCase());
 export const digits = (value, places = 0) =>
   value == null
     ? UNKNOWN
@@ -37,3 +35,20 @@ export function addUp(records) {
     total[key] = (total[key] ?? 0) + value;
   return total;
 }
+
+export const SOURCE_COLORS = {
+  GPU: "var(--gpu)",
+  CPU: "var(--cpu)",
+  "Read ahead": "var(--ahead)",
+  Disk: "var(--disk)",
+};
+
+/** Rows by where they came from. Those read ahead are hits in the CPU tier, shown apart. */
+export function rowsBySource({ rows_served: { gpu = 0, cpu = 0, disk = 0 }, rows_read_ahead }) {
+  const ahead = Math.min(rows_read_ahead, cpu);
+  return { GPU: gpu, CPU: cpu - ahead, "Read ahead": ahead, Disk: disk };
+}
+
+export const waited = (traffic) => sum(Object.values(traffic.wait_seconds));
+// A wait is booked when it ends, so one that began before a span can exceed it.
+export const spanOfWaits = (traffic) => Math.max(traffic.seconds, waited(traffic));

@@ -1,7 +1,16 @@
 // The past: what each chart shows.
 
 import { drawChart, stack } from "./chart.js";
-import { $, addUp, perSecond, rankColor, sum, tierColor, tierName } from "./common.js";
+import {
+  $,
+  SOURCE_COLORS,
+  addUp,
+  perSecond,
+  rankColor,
+  rowsBySource,
+  spanOfWaits,
+  sum,
+} from "./common.js";
 
 const STAGE_COLORS = ["#8492a6", "#6558d3", "#14a3c7", "#e8762c", "#6a9e2a"];
 
@@ -56,9 +65,9 @@ export function drawCharts(history, end) {
   drawChart($("#disk-chart"), disk, span);
 
   const traffic = trafficBySecond(history).filter(([time]) => time <= end);
-  const shares = (field, wholeOf) =>
+  const shares = (partsOf, wholeOf) =>
     traffic.flatMap(([time, ranks]) => {
-      const parts = addUp(ranks.map((rank) => rank[field]));
+      const parts = addUp(ranks.map(partsOf));
       const whole = wholeOf(parts, ranks);
       const entries = Object.entries(parts).map(([name, part]) => [name, (100 * part) / whole]);
       return whole ? [[time, Object.fromEntries(entries)]] : [];
@@ -68,14 +77,14 @@ export function drawCharts(history, end) {
       total ? [name] : [],
     );
 
-  const hits = shares("rows_served", (rows) => sum(Object.values(rows)));
-  const tiers = stack(hits, used(hits), tierColor).map((band) => ({
-    ...band,
-    label: tierName(band.label),
-  }));
-  drawChart($("#hit-chart"), tiers, { ...span, ceiling: 100 });
+  const hits = shares(rowsBySource, (rows) => sum(Object.values(rows)));
+  const sources = stack(hits, used(hits), (source) => SOURCE_COLORS[source]);
+  drawChart($("#hit-chart"), sources, { ...span, ceiling: 100 });
 
-  const waits = shares("wait_seconds", (_, ranks) => sum(ranks.map((rank) => rank.seconds)));
+  const waits = shares(
+    (rank) => rank.wait_seconds,
+    (_, ranks) => sum(ranks.map(spanOfWaits)),
+  );
   const stages = used(waits);
   const stageColor = (stage) => STAGE_COLORS[stages.indexOf(stage) % STAGE_COLORS.length];
   drawChart($("#wait-chart"), stack(waits, stages, stageColor), span);

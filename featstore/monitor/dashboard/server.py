@@ -112,7 +112,8 @@ def serve(port: int, inbox_interface: str, token: str, stall_seconds: float) -> 
     page.board = inbox.board = Board(stall_seconds)
     inbox.token = token
     for server in (page, inbox):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        # It would wake twice a second to look for a shutdown that is never asked for.
+        threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
     return {"page_port": page.server_address[1], "inbox_port": inbox.server_address[1]}
 
 

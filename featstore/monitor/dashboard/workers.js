@@ -1,6 +1,7 @@
 // The present: a card for each rank, alerts, and the table of features.
 
 import {
+  SOURCE_COLORS,
   UNKNOWN,
   addUp,
   digits,
@@ -9,21 +10,20 @@ import {
   gb,
   perSecond,
   rankColor,
+  rowsBySource,
+  spanOfWaits,
   styled,
   sum,
   swatch,
-  tierColor,
-  tierName,
+  waited,
 } from "./common.js";
 
-const TIERS = ["gpu", "cpu", "disk"];
 const KINDS = {
   host: "Host, resident",
   proportional: "Host, proportional",
   pinned: "Pinned",
   gpu_tier: "GPU tier",
   cpu_tier: "CPU tier",
-  disk_tier: "Disk tier",
   buffer: "Batches and scratch",
   allocated: "CUDA allocated",
   reserved: "CUDA reserved",
@@ -36,7 +36,6 @@ const STUCK = {
 
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => `${100 * share}%`;
-const waited = (traffic) => sum(Object.values(traffic.wait_seconds));
 const isAlive = (worker) => !["lost", "exited"].includes(worker.status);
 const isReporting = (worker) => isAlive(worker) && worker.status !== "unresponsive";
 
@@ -56,12 +55,12 @@ function hitBar(rows) {
   const total = sum(Object.values(rows));
   const [bar, labels] = [element("div", "bar"), []];
   let left = 0;
-  for (const tier of TIERS.filter((tier) => rows[tier])) {
-    const [share, background] = [rows[tier] / total, tierColor(tier)];
+  for (const source of Object.keys(rows).filter((source) => rows[source])) {
+    const [share, background] = [rows[source] / total, SOURCE_COLORS[source]];
     bar.append(
       styled(element("i", ""), { background, left: percent(left), width: percent(share) }),
     );
-    const text = `${tierName(tier)} ${digits(100 * share, 1)}%`;
+    const text = `${source} ${digits(100 * share, 1)}%`;
     labels.push(element("small", "", swatch(background), text));
     left += share;
   }
@@ -85,7 +84,7 @@ function statistics(worker) {
     figure("Batches", digits(current(perSecond(recent.batches, recent)), 1), "/s"),
     figure("CPU", digits(current(worker.cpu_percent)), "%"),
     figure("Disk", digits(current(perSecond(recent.disk_read_bytes / 1e6, recent))), "MB/s"),
-    figure("Waiting for data", digits(current(perSecond(100 * waited(recent), recent))), "%"),
+    figure("Waiting for data", digits(current((100 * waited(recent)) / spanOfWaits(recent))), "%"),
   );
 }
 
@@ -135,7 +134,7 @@ export function workerCard(worker, _, workers) {
     ...memoryRows(worker, workers),
     ...worker.gpus.flatMap(gpuRow),
     element("span", "", "Rows served from"),
-    hitBar(worker.total.rows_served),
+    hitBar(rowsBySource(worker.total)),
   );
   return element("article", tone, title, statistics(worker), gauges);
 }
@@ -179,7 +178,8 @@ export function featureRows(workers) {
   const owned = workers.flatMap(({ rank, features }) => features.map((one) => ({ rank, ...one })));
   return [...groupBy(owned, (feature) => feature.name)].map(([name, copies]) => {
     const total = (field) => addUp(copies.map((copy) => copy[field]));
-    const [memory, budget, rows] = ["memory_bytes", "budget_bytes", "rows_served"].map(total);
+    const [memory, budget] = ["memory_bytes", "budget_bytes"].map(total);
+    const rows = addUp(copies.map(rowsBySource));
     const usage = (tier) =>
       budget[tier] || memory[tier]
         ? [
