@@ -4,7 +4,7 @@ import torch
 from featstore_kernels.gather import SegmentTable, gather, scatter
 from tests.support.triton_compile import ARCHITECTURES, compile_launches
 
-pytest.importorskip("triton")
+NEWEST = ARCHITECTURES[-1]
 
 
 def launch(operation, row_bytes, table_shift=0, batch_shift=0, segments=3, count=100):
@@ -24,14 +24,14 @@ ALIGNED = [
     *((sm, "gather", 512) for sm in ARCHITECTURES),
     (80, "gather", 16, 0, 0, 1),
     (90, "gather", 4096, 0, 0, 100),
-    (100, "scatter", 3072),
+    (NEWEST, "scatter", 3072),
 ]
 UNALIGNED = {
     (80, "gather", 33): 1,
     (90, "gather", 1): 1,
-    (100, "gather", 5732): 4,
+    (NEWEST, "gather", 5732): 4,
     (90, "scatter", 400, 8): 8,
-    (100, "scatter", 512, 4): 4,
+    (NEWEST, "scatter", 512, 4): 4,
     (90, "gather", 400, 0, 4): 4,
     (80, "scatter", 400, 2): 2,
 }

@@ -14,9 +14,12 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from tests.support.processes import run_python
 
-ARCHITECTURES = (80, 90, 100)
+_RELEASE = tuple(map(int, pytest.importorskip("triton").__version__.split(".")[:2]))
+ARCHITECTURES = (80, 90, 100) if _RELEASE >= (3, 3) else (80, 90)
 
 
 @dataclasses.dataclass
