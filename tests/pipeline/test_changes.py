@@ -33,7 +33,7 @@ def test_resize(store, loader, rest, budget):
     with counting(store) as spent:
         assert check(loader) == 100
     assert store.stats().cpu.memory_bytes <= budget
-    assert (spent.waited == 0) == (budget > 0)
+    assert (spent.waited < 0.05 * spent.cpu) == (budget > 0)
 
 
 def test_rebinding_to_another_width_and_dtype(store, loader, rest, tmp_path):

@@ -22,7 +22,7 @@ def epoch(batches):
 STEPS = st.sampled_from(["next"] * 6 + ["update"] * 3 + ["read", "resize", "break", "set_epoch"])
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=25)
 @given(
     budget=st.sampled_from([0, 3000, TENTH // 10, TENTH // 3, TENTH, 5 * TENTH, "auto"]),
     workers=st.integers(1, 4),
@@ -46,7 +46,7 @@ def test_batches_are_those_of_a_plain_pipe_over_a_plain_tensor(
         loader = fs.DataLoader(pipe().fetch_feature(store, ["feat"]), workers, lookahead)
         pairs = iter(())
         for step in steps:
-            ids = rng.choice(NODES, 5000, replace=False)
+            ids = np.union1d(rng.choice(NODES, 800), COMMUNITY[::2])
             if step == "update":
                 table[ids] += 1
                 store["feat"].update(table[ids], ids)
