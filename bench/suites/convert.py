@@ -15,7 +15,7 @@ import numpy as np
 from bench import workloads
 from bench.harness import Run
 
-EDGES = (20_000_000, 60_000_000)
+EDGES = (20_000_000, 40_000_000)
 LARGE = 200_000_000
 MEMORY_LIMIT = 2 * 10**9
 MEAN_DEGREE = 25

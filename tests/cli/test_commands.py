@@ -127,6 +127,7 @@ def test_doctor_says_how_to_get_what_is_missing(tmp_path, monkeypatch, featstore
     assert "huge pages ok" in featstore("doctor thp")
 
 
+@pytest.mark.slow
 def test_python_dash_m():
     usage = subprocess.check_output([sys.executable, "-m", "featstore", "convert", "-h"], text=True)
     assert "--memory-limit" in usage

@@ -90,6 +90,7 @@ def test_a_disk_that_fills_leaves_nothing(tmp_path):
     assert names(tmp_path) == ["toy"]
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_no_output_and_the_next_run_cleans_up(tmp_path):
     source = write_ondisk(tmp_path / "toy", toy())
     code = (

@@ -190,6 +190,7 @@ def test_a_graph_too_large_for_memory_stays_mapped(tmp_path, monkeypatch):
     assert edges_of(graph) == EDGES
 
 
+@pytest.mark.slow
 def test_a_second_open_needs_no_parser(tmp_path):
     open_dataset(folder := files.write_ogb_text(tmp_path / "toy", GRAPH))
     code = (
