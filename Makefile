@@ -16,7 +16,7 @@ test-slow: .venv/.ready
 
 # DGL needs an older torch, so these run in an environment that micromamba builds.
 test-dgl: .venv/.ready
-	"$$($(BIN)/python -m bench.environments dgl)" -m pytest -m dgl tests/interop
+	"$$($(BIN)/python -m bench.environments dgl)" -m pytest -m dgl tests/interop tests/datasets/test_graphbolt.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ PACKAGES = {
         *("dgl=2.3.0=py311*", "pytorch=2.3.1=cpu*", "torchdata=0.7.1", "numpy<2"),
         # The tests marked `dgl` run here too.
         *("numba", "pytest", "hypothesis", "pandas", "pyyaml", "pydantic", "psutil"),
+        *("pyarrow", "tqdm"),
     ],
     "pyg": ["pyg-lib", "pytorch_geometric", "pytorch=2.7.1=cpu*"],
 }

@@ -48,3 +48,9 @@ def first_of_each(sorted_ids: NDArray[Any]) -> NDArray[np.bool_]:
     starts = np.ones(len(sorted_ids), np.bool_)
     np.not_equal(sorted_ids[1:], sorted_ids[:-1], out=starts[1:])
     return starts
+
+
+def sorted_distinct(ids: NDArray[Any]) -> NDArray[Any]:
+    """`np.unique`, which in some NumPy releases is many times slower."""
+    ids = np.sort(ids)
+    return ids[first_of_each(ids)]

@@ -46,7 +46,7 @@ def time_epochs(toy: bool, scale: float, baseline: bool) -> dict[str, Any]:
     from bench.contenders.timing import passes
     from bench.gpu.torch_tiers import TorchTiers
     from bench.model import Trainer
-    from featstore.background import ordered_map
+    from featstore.background import OrderedMap
 
     data = workloads.load(WORKLOAD, scale)
     path = data.path("features")
@@ -64,11 +64,12 @@ def time_epochs(toy: bool, scale: float, baseline: bool) -> dict[str, Any]:
             tiers = TorchTiers(path, profile, cpu_cache, gpu_cache, device.torch_device)
             del profile
             loader.set_epoch(0)
-            batches = ordered_map(tiers.fetch, passes(loader), 4, 5, device.adopt_thread)
+            running = OrderedMap(tiers.fetch, passes(loader), threads=4, depth=5)
+            batches = iter(running)
         else:
             store = fs.FeatureStore({"feat": path}, cpu_cache=cpu_cache, gpu_cache=gpu_cache)
             pipe = pipe.fetch_feature(store, node_feature_keys=["feat"]).copy_to("cuda")
-            batches = passes(fs.DataLoader(pipe))
+            batches = running = passes(fs.DataLoader(pipe))
 
         for epoch in range(1, EPOCHS + 1):
             loss = trainer.train(islice(batches, data.epoch_batches))
@@ -77,7 +78,7 @@ def time_epochs(toy: bool, scale: float, baseline: bool) -> dict[str, Any]:
                 tiers.unmap_pages()
                 workloads.drop_page_cache(path)
             start = time.perf_counter()
-        batches.close()
+        running.close()
     result["loss"] = loss
     if not baseline:
         result |= {f"{tier} hits": rate for tier, rate in store.stats().hit_rates.items()}

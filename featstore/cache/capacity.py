@@ -38,7 +38,7 @@ class Capacity:
     """What the budget pays towards staging. Less than `STAGING_FLOOR` is topped up."""
     used: Share = NOTHING
     slot_bytes: int = 1
-    """A row, its entry in the ring's index, and its part of the ranking and of the sweep's lists."""
+    """A row, its entry in the ring's index, and its part of the ranking and the sweep's lists."""
     hot_slot_bytes: int = 1
     bitmap_bytes: int = 0
     """The hot set's index, which has one size however many rows are hot."""

@@ -14,13 +14,13 @@ def bitmap_bytes(num_rows: int) -> int:
 
 
 class HotSet:
-    """`ranking[i]` owns slot `i`, and is found there once it has arrived."""
+    """`owners[i]` owns slot `i`, and is found there once it has arrived."""
 
-    def __init__(self, num_rows: int, ranking: Ids) -> None:
-        order = np.argsort(ranking)
+    def __init__(self, num_rows: int, owners: Ids) -> None:
+        order = np.argsort(owners, kind="stable")
         self._words = pages.zeros(bitmap_bytes(num_rows) // 8, np.int64)
-        hot.mark(ranking[order], self._words)
-        self._rows = ranking[order].astype(index_dtype(num_rows))
+        hot.mark(owners[order], self._words)
+        self._rows = owners[order].astype(index_dtype(num_rows))
         # By rank + 1. A slot whose row has yet to arrive is written -2 - slot.
         self._slots = np.concatenate([[-1], -2 - order]).astype(np.int32)
 

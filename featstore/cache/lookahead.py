@@ -11,16 +11,16 @@ import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
-from featstore.background import Crew, Stopped
+from featstore.background import Crew, OrderedMap, Stopped
 from featstore.cache.budget import Account, Budget
 from featstore.cache.placement import (
-    GROUPS_IN_USE,
     MOST_PROFILED_BATCHES,
     FrequencyCounter,
     Profile,
 )
-from featstore.cache.sweep import Outdated, Rows, Sweep, Track
+from featstore.cache.sweep import Sweep
 from featstore.cache.table import ClosedError, Table
+from featstore.cache.track import Outdated, Rows, Track
 from featstore.device import Device
 from featstore.dtypes import Ids
 
@@ -52,6 +52,7 @@ class Lookahead:
         self._accounts, self._ahead, self._is_training = accounts, ahead, is_training
         self._sweep: Sweep | None = None
         self._unfinished = 0
+        self._is_interrupted = False
 
     def open(self) -> bool:
         """Is there anything to plan? Tables that fit are loaded here, where Ctrl-C reaches."""
@@ -165,39 +166,51 @@ class Lookahead:
         with contextlib.closing(future(first, cold)) as batches:
             coming = self._until_stopped(batches)
             if sweep:
-                sweep.resume()
-                self._publish(sweep.completed)
+                sweep.release(self._unfinished)
+                self._publish(sweep.resume())
             elif (sample := next(coming, None)) is not None:
                 sweep = self._sweep = Sweep(tracks, sample, first, self._ahead)
                 coming = itertools.chain([sample], coming)
             else:
                 return
-            for batch in coming if any(track.reads_ahead for track in tracks) else ():
-                if sweep.announce(batch):
-                    self._turn(sweep)
-        while not sweep.is_idle:
-            self._turn(sweep)
+            # One turn is prepared while another is read, so that the disk never rests.
+            turns = OrderedMap(lambda turn: sweep.read(*turn), self._turns(sweep, coming), 2, 2)
+            try:
+                for ready in turns:
+                    self._publish(ready)
+            finally:
+                self._interrupt(turns)
         self._publish(math.inf)
-        self._wait_for_room(sweep, groups=0)
+        while sweep.groups:
+            self._release_until(sweep, sweep.groups[0].stop)
 
-    def _turn(self, sweep: Sweep) -> None:
-        self._wait_for_room(sweep, groups=GROUPS_IN_USE)
-        sweep.turn()
-        self._publish(sweep.completed)
+    def _turns(self, sweep: Sweep, coming: Iterator[list[Rows]]) -> Iterator[Any]:
+        if not any(track.reads_ahead for track in sweep.tracks):
+            coming = iter(())
+        while any(map(sweep.announce, coming)) or not sweep.is_idle:
+            self._release_until(sweep, 0)
+            while (stop := sweep.awaited()) is not None:
+                self._release_until(sweep, stop)
+            yield sweep.begin_turn()
+
+    def _interrupt(self, turns: OrderedMap[Any, int]) -> None:
+        """After an error, a thread may be waiting for room that will never be made."""
+        self._is_interrupted = True
+        self._crew.notify()
+        turns.close()
+        self._is_interrupted = False
 
     def _publish(self, ready: float) -> None:
         if ready > self._ready:
             self._ready = ready
             self._crew.notify()
 
-    def _wait_for_room(self, sweep: Sweep, groups: int) -> None:
-        """Releases the groups that have been read, until at most `groups` are still in use."""
-        complete = sweep.complete
-        self._crew.wait_until(
-            lambda: len(complete) <= groups or complete[-groups - 1].stop <= self._unfinished
-        )
-        while complete and complete[0].stop <= self._unfinished:
-            complete.popleft().release()
+    def _release_until(self, sweep: Sweep, stop: int) -> None:
+        """Waits for the batches before number `stop`, and releases all that are finished."""
+        self._crew.wait_until(lambda: stop <= self._unfinished or self._is_interrupted)
+        if self._is_interrupted:
+            raise Stopped
+        sweep.release(self._unfinished)
 
     def _until_stopped(self, items: Iterator[Any]) -> Iterator[Any]:
         for item in items:

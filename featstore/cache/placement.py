@@ -14,13 +14,14 @@ from featstore.cache.capacity import Capacity
 from featstore.dtypes import Ids, index_dtype
 from featstore.storage.cost import DiskCost
 from featstore.storage.shard_mask import ShardMask
+from featstore_kernels.slots import count_batch
 
-MOST_PROFILED_BATCHES = 128
+MOST_PROFILED_BATCHES = 64
 MOST_BATCHES_AHEAD = 128
 MOST_STRIPES = 32
 GROUPS_IN_USE = 2
-"""Complete groups that a sweep may hold, which lets the disk and the batches run unevenly."""
-_RING_USE = 0.95  # Batches vary, and a full ring sends rows back to the slow path.
+"""Beside the window: one that batches are reading, and one turn that is begun early."""
+_RING_USE = 0.98  # Batches vary, and a full ring sends rows back to the slow path.
 _CANDIDATES = 65
 
 
@@ -41,7 +42,7 @@ class Profile:
 
 
 class FrequencyCounter:
-    """Counts in how many batches each row occurs, for up to 255 batches."""
+    """Counts how often batches ask for each row."""
 
     def __init__(self, counted: ShardMask) -> None:
         self._counted = counted
@@ -49,14 +50,14 @@ class FrequencyCounter:
         self.batches = 0
 
     def add(self, ids: Ids) -> None:
-        self._counts[self._counted.select(ids)] += 1
+        count_batch(self._counted.select(ids), self._counts)
         self.batches += 1
 
     def profile(self, is_training: bool) -> Profile:
         batches = max(self.batches, 1)
         seen: NDArray[Any] = np.flatnonzero(self._counts).astype(index_dtype(len(self._counts)))
         counts = self._counts[seen]
-        rows_seen = np.bincount(counts, minlength=batches + 2)
+        rows_seen = np.bincount(np.minimum(counts, min(batches, 255)), minlength=batches + 2)
         level = np.arange(batches + 1)
         # Holding the rows seen more than c times, the sample itself misses those seen up to c
         # times. A fresh batch also misses about as much as those seen c + 1 times (Good-Turing).

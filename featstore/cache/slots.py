@@ -31,6 +31,8 @@ class SlotTable:
         self.ring = Ring(num_rows, gpu_slots + cpu_slots - self.fixed)
         self.sweeps: set[object] = set()
         """Those that share the ring just now."""
+        # In the file's order within a tier, so that loading them writes pages one after another.
+        hot_rows = np.concatenate([np.sort(rows) for rows in np.split(hot_rows, [gpu_slots])])
         self._hot = HotSet(num_rows, hot_rows) if self.fixed else None
         self._num_rows, self._gpu_slots = num_rows, gpu_slots
 
@@ -59,10 +61,6 @@ class SlotTable:
             self._hot.publish(rows[hot], slots[hot])
             rows, slots = rows[~hot], slots[~hot]
         self.ring.publish(rows, slots - self.fixed, used)
-
-    def lease(self, slots: Slots) -> None:
-        """Adds a lease to slots that the caller already holds."""
-        self.ring.add_leases(slots - self.fixed, 1)
 
     def release(self, slots: Slots) -> None:
         self.ring.add_leases(slots - self.fixed, -1)

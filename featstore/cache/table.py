@@ -26,6 +26,7 @@ from featstore.storage.cost import DiskCost
 from featstore.storage.source import Source
 
 _IDLE_OUTPUTS = 6
+_SMALLEST_POOLED = 1 << 20  # For less, malloc is quicker than the pool's bookkeeping.
 _ROWS_PER_PLAN = 1 << 24  # Bounds a read's scratch, and the leases that one slot can have.
 
 
@@ -55,7 +56,8 @@ class Table:
     def read(self, tiers: Tiers, ids: Ids, shape: tuple[int, ...]) -> Tensor:
         source, device = self.source, tiers.device
         shape = (*shape, *source.row_shape)
-        if device.is_gpu:
+        size = len(ids) * source.row_bytes
+        if device.is_gpu or size < _SMALLEST_POOLED:
             out = device.empty(shape, source.dtype)
         else:
             out = torch.from_numpy(self._outputs.empty(shape, carrier_dtype(source.dtype)))
@@ -64,7 +66,7 @@ class Table:
             parts = as_bytes(out, source.row_bytes).split(_ROWS_PER_PLAN)
             for i, part in enumerate(parts):
                 tiers.read(ids[i * _ROWS_PER_PLAN : (i + 1) * _ROWS_PER_PLAN], part)
-        elif out.numel():
+        elif size:
             tiers.read(ids, out)
         device.hand_over(out)
         return out

@@ -23,7 +23,7 @@ class Device:
         return 0
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.torch_device)
+        return torch.empty(size=shape, dtype=dtype, device=self.torch_device)
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Queues a copy to this device. `tensor` must not change before `wait`."""

@@ -21,7 +21,7 @@ from featstore.pipeline.planner import Planner
 from featstore.pipeline.route import Route, runs
 from featstore.pipeline.stages import Job, SampleNeighbor
 from featstore.stats import LoaderStats, Stats
-from featstore_kernels.threads import limit_threads
+from featstore_kernels.openmp import limit_threads
 
 _FEWEST_WORKERS, _MOST_WORKERS = 2, 4
 

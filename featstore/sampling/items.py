@@ -113,4 +113,6 @@ def _as_tensor(column: Any) -> Tensor:
     if isinstance(column, Tensor):
         return column
     array = np.asarray(column)
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    is_wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1  # Torch cannot index those.
+    dtype = np.int64 if is_wide_unsigned else array.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))

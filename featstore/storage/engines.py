@@ -28,36 +28,51 @@ _CORES_PER_RING = 4
 
 
 class Engine:
-    """Runs one list of requests at a time, through about `staging_bytes` of memory."""
+    """Runs requests through about `staging_bytes` of memory. Callers share its lanes."""
 
     def __init__(self, staging_bytes: int, row_bytes: int) -> None:
         self.row_bytes = row_bytes
-        self._busy = threading.Lock()
+        self._lane_returned = threading.Condition()
         one_row = (row_bytes // LARGEST_SECTOR + 2) * LARGEST_SECTOR
         self.staging: Bytes = pages.zeros(max(staging_bytes, one_row))
         most_lanes = len(self.staging) // one_row
         try:
-            count = min((os.cpu_count() or 1) // _CORES_PER_RING, _MOST_RINGS, most_lanes) or 1
+            # With two, one keeps the disk busy while the other copies or faults pages in.
+            count = min(max((os.cpu_count() or 1) // _CORES_PER_RING, 2), _MOST_RINGS, most_lanes)
             parts = self._divide_staging(count)
-            self._lanes: list[Lane] = [partial(Ring().read_requests, part) for part in parts]
-            self.name, in_flight, self._requests_per_lane = "io_uring", 4, 256
+            self._idle: list[Lane] = [partial(Ring().read_requests, part) for part in parts]
+            self.name, in_flight, self._requests_per_lane = "io_uring", 4, 128
         except OSError:
             parts = self._divide_staging(min(_READ_THREADS, most_lanes))
-            self._lanes = [partial(blocking.read_requests, part) for part in parts]
+            self._idle = [partial(blocking.read_requests, part) for part in parts]
             self.name, in_flight, self._requests_per_lane = "threads", 1, 4
+        self._num_lanes = len(parts)
         self.longest_request = max(min(len(parts[0]) // in_flight, _LONGEST_REQUEST), one_row)
 
     def run(self, requests: NDArray[Any], offsets: Ids, targets: Ids) -> tuple[int, int]:
         """Returns a failed request's index and errno, or `NO_FAILURE`."""
         claimed = np.zeros(1, np.int64)
-        idle = self._lanes.copy()
-        lanes = min(len(idle), len(requests) // self._requests_per_lane + 1)
-        with self._busy:
-            return max(
-                run_together(
-                    lambda: idle.pop()(requests, claimed, offsets, targets, self.row_bytes), lanes
-                )
-            )
+        wanted = min(len(requests) // self._requests_per_lane + 1, self._num_lanes)
+        with self._lane_returned:
+            self._lane_returned.wait_for(lambda: self._idle)
+            taken = [self._idle.pop() for _ in range(min(wanted, len(self._idle)))]
+
+        def work() -> tuple[int, int]:
+            lane = taken.pop()
+            try:
+                return lane(requests, claimed, offsets, targets, self.row_bytes)
+            finally:
+                self._give_back([lane])
+
+        try:
+            return max(run_together(work, len(taken)))
+        finally:
+            self._give_back(taken)
+
+    def _give_back(self, lanes: list[Lane]) -> None:
+        with self._lane_returned:
+            self._idle += lanes
+            self._lane_returned.notify_all()
 
     def _divide_staging(self, lanes: int) -> list[Bytes]:
         size = len(self.staging) // lanes // LARGEST_SECTOR * LARGEST_SECTOR

@@ -114,7 +114,9 @@ def fence(typing: Any) -> Any:
 
 
 @_intrinsic
-def _fetch_add(typing: Any, address: Any, amount: Any) -> Any:
+def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
+    """Atomically adds to an int64, and returns its old value."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", _at(builder, args[0], _LONG), args[1], "seq_cst")
 
@@ -124,7 +126,7 @@ def _fetch_add(typing: Any, address: Any, amount: Any) -> Any:
 @inlined
 def claim(counter: Any, amount: int) -> Any:
     """Takes the next `amount` items of work that threads share, and returns the first."""
-    return _fetch_add(address_of(counter, 0), amount)
+    return fetch_add(address_of(counter, 0), amount)
 
 
 @_intrinsic

@@ -1,32 +1,16 @@
-"""Runs a GIL-free kernel on several threads.
-
-Numba's own thread pools are either unsafe to enter from two threads or unsafe across `fork`.
-"""
+"""Runs a blocking, GIL-free kernel on several threads."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-import torch
-
 T = TypeVar("T")
 _MOST_THREADS = 64
-_local = threading.local()
-
-
-def limit_threads(count: int) -> None:
-    """Caps the threads of kernels launched from this thread, which shares the cores with others."""
-    _local.limit = count
-
-
-def available_threads() -> int:
-    return min(getattr(_local, "limit", None) or torch.get_num_threads(), _MOST_THREADS)
 
 
 @functools.lru_cache(maxsize=1)

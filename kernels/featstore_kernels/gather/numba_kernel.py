@@ -4,31 +4,30 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from featstore_kernels.gather.segments import SegmentTable
 from featstore_kernels.intrinsics import (
-    claim,
     copy_bytes,
     fence,
+    fetch_add,
     inlined,
     int64_pointer,
-    kernel,
     prefetch,
     stack_int64,
     stream_16_bytes,
     stream_64_bytes,
 )
-from featstore_kernels.threads import available_threads, run_together
+from featstore_kernels.openmp import TeamKernel
 
 _LINE = 64
 _PREFETCH_BYTES = 8192
 _MOST_ROWS_AHEAD = 48
 _BLOCK_ROWS = 512
+_FEWEST_BLOCKS = 4
 _LOCATED_ROWS = _BLOCK_ROWS + _MOST_ROWS_AHEAD
 _BLOCK_BYTES = 128 << 10
-_BYTES_PER_THREAD = 1 << 20  # Less than this is done before a helper wakes up.
+_BYTES_PER_THREAD = 24 << 10
 _STREAMING_BYTES = 8 << 20  # A larger batch would only push the table out of the CPU's caches.
 
 
@@ -41,62 +40,48 @@ def launch(
         and not (into_table or address % 16 or row_bytes % 16)
         and (row_bytes >= _LINE and (positions is None or row_bytes % _LINE == 0))
     )
-    claimed = np.zeros(1, np.int64)
-
-    def work() -> None:  # The closure keeps the tensors alive for helper threads.
-        _move_rows(
-            table.entries.data_ptr(),
-            table.num_segments,
-            rows.data_ptr(),
-            0 if positions is None else positions.data_ptr(),
-            count,
-            batch.data_ptr(),
-            row_bytes,
-            into_table,
-            streaming,
-            claimed,
-        )
-
-    threads = count * max(row_bytes, _LINE) // _BYTES_PER_THREAD
-    if threads > 1:
-        run_together(work, min(threads, available_threads()))
-    else:
-        work()
+    _move_rows(
+        count * max(row_bytes, _LINE) // _BYTES_PER_THREAD,
+        0,
+        table.entries.data_ptr(),
+        table.num_segments,
+        rows.data_ptr(),
+        0 if positions is None else positions.data_ptr(),
+        count,
+        address,
+        row_bytes,
+        into_table,
+        streaming,
+    )
 
 
-@kernel
-def _move_rows(
-    entries_at: int,
-    num_segments: int,
-    rows_at: int,
-    positions_at: int,
-    count: int,
-    batch_at: int,
-    row_bytes: int,
-    into_table: bool,
-    streaming: bool,
-    claimed: Any,
-) -> None:
-    entries, rows = int64_pointer(entries_at), int64_pointer(rows_at)
-    positions = int64_pointer(positions_at)
+@TeamKernel
+def _move_rows(arguments_at: int) -> None:
+    arguments = int64_pointer(arguments_at)  # The first counts the rows that have been claimed.
+    entries, num_segments = int64_pointer(arguments[1]), arguments[2]
+    rows, positions, count = int64_pointer(arguments[3]), int64_pointer(arguments[4]), arguments[5]
+    has_positions, batch_at, row_bytes = arguments[4] != 0, arguments[6], arguments[7]
+    into_table, streaming = arguments[8] != 0, arguments[9] != 0
     ahead = min(_PREFETCH_BYTES // row_bytes + 1, _MOST_ROWS_AHEAD)
-    block = min(_BLOCK_BYTES // row_bytes + 1, _BLOCK_ROWS)
+    block = min(_BLOCK_BYTES // row_bytes + 1, _BLOCK_ROWS, count // _FEWEST_BLOCKS + 1)
     in_table = stack_int64(_LOCATED_ROWS)
 
     while True:
-        first = claim(claimed, block)
+        first = fetch_add(arguments_at, block)
         if first >= count:
             break
         size = min(block, count - first)
         for i in range(size + ahead):
             row = rows[min(first + i, count - 1)]
             in_table[i] = _locate(entries, num_segments, row, row_bytes)
+        for i in range(min(size, ahead)):  # Another thread may have had the block before.
+            prefetch(in_table[i] or batch_at)
         for i in range(size):
             here = in_table[i]
             if here == 0:
                 continue
             upcoming = in_table[i + ahead] or here
-            position = positions[first + i] if positions_at else first + i
+            position = positions[first + i] if has_positions else first + i
             in_batch = batch_at + position * row_bytes
             if streaming:
                 _stream_row(in_batch, here, row_bytes, upcoming)

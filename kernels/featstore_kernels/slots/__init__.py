@@ -8,7 +8,7 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import kernel
+from featstore_kernels.intrinsics import address_of, kernel, prefetch
 
 Ids = NDArray[np.int64]
 Slots = NDArray[np.int32]
@@ -31,3 +31,11 @@ def locate(
         misses -= absent
         gpu_hits += (slot >= 0) & (slot < gpu_slots)
     return misses, gpu_hits
+
+
+@kernel
+def count_batch(rows: Ids, counts: NDArray[np.uint8]) -> None:
+    """`counts[rows] += 1`, for every occurrence, stopping at 255."""
+    for i in range(len(rows)):
+        prefetch(address_of(counts, rows[uint64(min(i + 32, len(rows) - 1))]))
+        counts[uint64(rows[i])] = min(counts[uint64(rows[i])] + 1, 255)

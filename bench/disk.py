@@ -1,0 +1,150 @@
+"""What the suites on disk share: the device's limits, a slower device, and timed epochs."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from bench import workloads
+
+THROTTLE = {"bytes_per_second": 1.5e9, "requests_per_second": 158e3}
+
+
+def measure_limits(path: str, seconds: float = 0.5) -> dict[str, float]:
+    """The best rates of direct reads with a full queue and no rows to copy."""
+    from featstore.storage.engines import Engine
+    from featstore.storage.files import FileShard, open_file
+    from featstore_kernels.disk.requests import REQUEST
+
+    shard, engine = open_file(path, writable=False), Engine(16 << 20, 1)
+    assert isinstance(shard, FileShard)
+    rng, nothing = np.random.default_rng(0), np.empty(0, np.int64)
+
+    def rate(length: int, offsets: Any) -> float:
+        requests = np.zeros(len(offsets), REQUEST)
+        requests["fd"], requests["offset"] = shard.fd, offsets
+        requests["length"] = requests["needed"] = length
+        engine.run(requests[:1], nothing, nothing)
+        start, done = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < seconds:
+            engine.run(requests, nothing, nothing)
+            done += len(requests)
+        return done / elapsed
+
+    block = min(1 << 20, shard.size // 4096 * 4096)
+    scattered = np.sort(rng.integers(shard.size // 4096, size=20_000)) * 4096
+    return {
+        "requests_per_second": rate(max(shard.sector, 512), scattered),
+        "bytes_per_second": block * rate(block, np.arange(min(shard.size // block, 1024)) * block),
+    }
+
+
+def cold_memmap_rate(path: str, seconds: float) -> float:
+    """Random rows per second from `np.memmap`, starting with none in the page cache."""
+    workloads.drop_page_cache(Path(path))
+    table, rng = np.load(path, mmap_mode="r"), np.random.default_rng(0)
+    start, rows = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        rows += len(table[rng.integers(len(table), size=64)])
+    return rows / elapsed
+
+
+@contextlib.contextmanager
+def throttled(bytes_per_second: float, requests_per_second: float) -> Iterator[None]:
+    """Makes each request take the longer of its two shares of one device's time."""
+    from featstore.storage.engines import Engine
+
+    run, lock, busy_until = Engine.run, threading.Lock(), 0.0
+
+    def run_slowly(engine: Engine, requests: Any, *rest: Any) -> Any:
+        nonlocal busy_until
+        cost = np.maximum(requests["length"] / bytes_per_second, 1 / requests_per_second).sum()
+        with lock:
+            end = busy_until = max(busy_until, time.perf_counter()) + cost
+        result = run(engine, requests, *rest)
+        time.sleep(max(end - time.perf_counter(), 0))
+        return result
+
+    with mock.patch.object(Engine, "run", run_slowly):
+        yield
+
+
+def resident_bytes(field: str = "VmRSS") -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert match is not None
+    return int(match[1]) * 1024
+
+
+def one_epoch_pipe(data: workloads.Workload) -> Any:
+    """A pipe whose own epoch is the workload's, so that timings include the boundaries."""
+    import featstore as fs
+
+    graph = fs.Graph.from_csc(data.tensor("indptr"), data.tensor("indices"))
+    seeds = np.random.default_rng(0).permutation(data.array("train_ids"))
+    items = fs.ItemSet(torch.from_numpy(seeds[: data.batch_size * data.epoch_batches]))
+    sampler = fs.ItemSampler(items, data.batch_size, shuffle=True, seed=0)
+    return sampler.sample_neighbor(graph, list(workloads.FANOUTS))
+
+
+def time_epochs(
+    workload: str, scale: float, share: float, epochs: int, throttle: bool = False, path: str = ""
+) -> list[dict[str, Any]]:
+    """Whole epochs from a cold start, with `share` of the table as `cpu_cache`."""
+    import featstore as fs
+
+    data = workloads.load(workload, scale)
+    table, pipe = Path(path or data.path("features")), one_epoch_pipe(data)
+    reference = np.load(table, mmap_mode="r")
+    _load_kernels(pipe, reference.shape[0], table.parent)
+    workloads.drop_page_cache(table)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    baseline = resident_bytes() - pipe.stages[0].sampler.graph.scratch.memory_bytes
+
+    rows, budget = [], int(share * table.stat().st_size)
+    with throttled(**THROTTLE) if throttle else contextlib.nullcontext():
+        start, before = time.perf_counter(), fs.Stats()
+        store = fs.FeatureStore({"feat": table}, cpu_cache=budget)
+        loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"]))
+        for epoch in range(1, epochs + 1):
+            for batch in loader:
+                sample = batch.input_nodes[-2:].clone(), batch.node_features["feat"][-2:].clone()
+            del batch
+            seconds, after = time.perf_counter() - start, store.stats()
+            if not np.array_equal(reference[sample[0].numpy()], sample[1].numpy()):
+                raise AssertionError("the loader returned wrong rows")
+            extras = after.output_bytes + after.staging_floor_bytes + loader.stats().scratch_bytes
+            rows.append(
+                {
+                    "epoch": epoch,
+                    "seconds": seconds,
+                    "GB read": (after.disk_bytes_read - before.disk_bytes_read) / 1e9,
+                    "requests": after.disk_requests - before.disk_requests,
+                    "rows read ahead": after.prefetched_rows - before.prefetched_rows,
+                    "rows waited for": after.disk.hits - before.disk.hits,
+                    "peak MB": (resident_bytes("VmHWM") - baseline) / 1e6,
+                    "budget + extras, MB": (budget + extras) / 1e6,
+                }
+            )
+            start, before = time.perf_counter(), after
+    return rows
+
+
+def _load_kernels(pipe: Any, num_rows: int, folder: Path) -> None:
+    """Runs the same code on a scrap of a table, so that no timing includes compiling."""
+    import featstore as fs
+
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        fs.Feature.create(path := Path(scratch, "scrap.npy"), (num_rows, 1), torch.uint8).close()
+        store = fs.FeatureStore({"feat": path}, cpu_cache=num_rows * 9 // 10)
+        next(iter(fs.DataLoader(pipe.fetch_feature(store, ["feat"]), lookahead=1)))
+    pipe.set_epoch(0)

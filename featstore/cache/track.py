@@ -1,0 +1,61 @@
+"""One table's part in a sweep."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featstore.cache.table import Table
+from featstore.cache.tiers import Tiers
+from featstore.dtypes import Ids, index_dtype
+from featstore.ids import sorted_distinct
+from featstore_kernels.slots import Slots
+
+Rows = NDArray[np.integer[Any]]
+
+
+class Outdated(Exception):
+    """A table's caches have been rebuilt since the sweep began, or another sweep has joined it."""
+
+
+class Track:
+    def __init__(self, key: Any, table: Table, tiers: Tiers) -> None:
+        assert tiers.slots is not None
+        self.key = key
+        # Not the tiers themselves: a paused sweep must not keep replaced caches alive.
+        self.table, self.slots, self._cacheable = table, tiers.slots, tiers.residence.cacheable
+        self.num_rows = tiers.source.num_rows
+        self.reads_ahead = tiers.fetcher is not None
+
+    @property
+    def ring(self) -> float:
+        return self.slots.ring.size / max(len(self.slots.sweeps), 1)
+
+    def cold(self, ids: Ids) -> Rows:
+        """The ids that a batch would have to wait for."""
+        rows = self._cacheable.select(ids if self.reads_ahead else ids[:0])
+        return self.slots.cold(rows).astype(index_dtype(self.num_rows))
+
+    def hold(self, requests: Sequence[Rows], hot_rows: Ids) -> list[Slots]:
+        """Brings all the rows into the cache in one pass, and leases each request's slots."""
+        requested = np.concatenate([np.empty(0, index_dtype(self.num_rows)), *requests])
+        rows = sorted_distinct(np.concatenate([requested, hot_rows.astype(requested.dtype)]))
+        with self.table.lock:
+            tiers = self.table.tiers
+            if tiers is None or tiers.slots is not self.slots:
+                raise Outdated
+            held = tiers.hold(rows.astype(np.int64))
+        slots = self.slots.ring.lease_rows(requested.astype(np.int64), used=False)
+        self.slots.release(held)
+        stops = itertools.accumulate(map(len, requests), initial=0)
+        # Copies, because a view would keep the other requests' slots alive.
+        return [slots[start:stop].copy() for start, stop in itertools.pairwise(stops)]
+
+    def release(self, leases: list[Slots]) -> None:
+        if leases:
+            self.slots.ring.add_leases(np.concatenate(leases), -1)
+            leases.clear()

@@ -1,0 +1,57 @@
+"""Runs a compiled function on torch's own OpenMP threads.
+
+They start in microseconds, and a second pool would fight them for the cores while they spin.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+
+_local = threading.local()
+_IMPORTING_PROCESS = os.getpid()
+
+
+def limit_threads(count: int) -> None:
+    """Caps the threads of kernels launched from this thread, which shares the cores with others."""
+    _local.limit = count
+
+
+class TeamKernel:
+    """A kernel that every thread of a team calls, with the address of the same int64 arguments."""
+
+    def __init__(self, function: Callable[[int], None]) -> None:
+        self._function = function
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        options = {"cache": True, "error_model": "numpy", "_nrt": False}
+        return numba.cfunc("void(int64)", **options)(self._function)
+
+    def __call__(self, most_threads: int, *arguments: int) -> None:
+        block = array("q", arguments)
+        # A forked child has lost the team's threads, and would wait for them for ever.
+        if most_threads > 1 and os.getpid() == _IMPORTING_PROCESS and (start := _start_team()):
+            # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
+            threads = getattr(_local, "limit", None) or torch.get_num_threads()
+            start(self._compiled.address, block.buffer_info()[0], threads, 0)
+        else:
+            self._compiled.ctypes(block.buffer_info()[0])
+
+
+@functools.cache
+def _start_team() -> Any:
+    """GNU's entry point, which Intel's and LLVM's runtimes have too, as torch links to it."""
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start is not None:
+        start.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        start.restype = None
+    return start
