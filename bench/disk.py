@@ -7,7 +7,7 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,22 +30,30 @@ def measure_limits(path: str, seconds: float = 0.5) -> dict[str, float]:
     assert isinstance(shard, FileShard)
     rng, nothing = np.random.default_rng(0), np.empty(0, np.int64)
 
-    def rate(length: int, offsets: Any) -> float:
-        requests = np.zeros(len(offsets), REQUEST)
-        requests["fd"], requests["offset"] = shard.fd, offsets
-        requests["length"] = requests["needed"] = length
-        engine.run(requests[:1], nothing, nothing)
-        start, done = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < seconds:
+    def rate(length: int, draw_offsets: Callable[[], Any]) -> float:
+        durations, done = [], 0
+        while sum(durations[1:]) < seconds:
+            offsets = draw_offsets()  # New ones each time, as a device may cache the old.
+            requests = np.zeros(len(offsets), REQUEST)
+            requests["fd"], requests["offset"] = shard.fd, offsets
+            requests["length"] = requests["needed"] = length
+            start = time.perf_counter()
             engine.run(requests, nothing, nothing)
-            done += len(requests)
-        return done / elapsed
+            durations.append(time.perf_counter() - start)
+            done += len(requests) * (len(durations) > 1)  # The first round warms up.
+        return done / sum(durations[1:])
 
-    block = min(1 << 20, shard.size // 4096 * 4096)
-    scattered = np.sort(rng.integers(shard.size // 4096, size=20_000)) * 4096
+    def scattered() -> Any:
+        return np.sort(rng.integers(shard.size // sector, size=10_000)) * sector
+
+    def consecutive() -> Any:
+        count = min(blocks := shard.size // block, 512)
+        return (rng.integers(blocks - count + 1) + np.arange(count)) * block
+
+    sector, block = max(shard.sector, 512), min(1 << 20, shard.size // 4096 * 4096)
     return {
-        "requests_per_second": rate(max(shard.sector, 512), scattered),
-        "bytes_per_second": block * rate(block, np.arange(min(shard.size // block, 1024)) * block),
+        "requests_per_second": rate(sector, scattered),
+        "bytes_per_second": block * rate(block, consecutive),
     }
 
 

@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from featstore.dtypes import Ids
 from featstore_kernels.bounds import first_outside
 
+POSITION_BITS = 24
+MOST_ROWS = 1 << (63 - POSITION_BITS)
+
 
 def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
     """A tensor, array or sequence as an integer array, without a copy where possible."""
@@ -54,3 +57,13 @@ def sorted_distinct(ids: NDArray[Any]) -> NDArray[Any]:
     """`np.unique`, which in some NumPy releases is many times slower."""
     ids = np.sort(ids)
     return ids[first_of_each(ids)]
+
+
+def sort_together(rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
+    """Sorts by row. Sorting the two packed into one integer is several times an argsort's speed."""
+    if (rows[:-1] <= rows[1:]).all():
+        return rows, positions
+    packed = rows << POSITION_BITS
+    packed |= positions
+    packed.sort()
+    return packed >> POSITION_BITS, packed & ((1 << POSITION_BITS) - 1)

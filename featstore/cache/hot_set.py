@@ -21,6 +21,7 @@ class HotSet:
         self._words = pages.zeros(bitmap_bytes(num_rows) // 8, np.int64)
         hot.mark(owners[order], self._words)
         self._rows = owners[order].astype(index_dtype(num_rows))
+        self._complete = False
         # By rank + 1. A slot whose row has yet to arrive is written -2 - slot.
         self._slots = np.concatenate([[-1], -2 - order]).astype(np.int32)
 
@@ -36,6 +37,10 @@ class HotSet:
 
     def publish(self, rows: Ids, slots: Slots) -> None:
         self._slots[self.rank(rows)[0] + 1] = slots
+
+    def is_complete(self) -> bool:
+        self._complete = self._complete or bool(self._slots[1:].min() >= 0)
+        return self._complete
 
     def expected(self, start: int, stop: int) -> Ids:
         """The rows in `range(start, stop)` that have not arrived yet."""

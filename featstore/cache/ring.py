@@ -40,9 +40,10 @@ class Ring:
         """Each row's slot, leased, or -1."""
         with self._lock:
             slots = self._find(rows)
-            kernels.add_leases(self._entries, self._clock, slots, 1)
+            found = slots[slots >= 0]
+            kernels.add_leases(self._entries, self._clock, found, 1)
             if used:
-                kernels.record_use(self._scores, self._clock, slots)
+                kernels.record_use(self._scores, self._clock, found)
         return slots
 
     def reserve(self, count: int, urgent: bool) -> Slots:

@@ -36,6 +36,10 @@ class SlotTable:
         self._hot = HotSet(num_rows, hot_rows) if self.fixed else None
         self._num_rows, self._gpu_slots = num_rows, gpu_slots
 
+    @property
+    def awaits_hot_rows(self) -> bool:
+        return self._hot is not None and not self._hot.is_complete()
+
     def plan(self, ids: Ids, used: bool = True) -> Plan:
         """Finds the cached ids, and leases their slots."""
         slots, leased = self._lease(ids, used)
@@ -76,7 +80,7 @@ class SlotTable:
         """Each row's slot, as `HotSet.find` writes them; and those that need releasing."""
         if self._hot is None:
             slots = self.ring.lease_rows(rows, used)
-            return slots, slots
+            return slots, slots[slots >= 0]
         slots, others = self._hot.find(rows)
         in_ring = self.ring.lease_rows(rows[others], used)
         slots[others] = leased = np.where(in_ring < 0, in_ring, in_ring + self.fixed)

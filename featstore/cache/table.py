@@ -18,7 +18,7 @@ from featstore.cache.tiers import Tiers
 from featstore.device import Device
 from featstore.dtypes import Ids, carrier_dtype
 from featstore.forking import reset_in_children
-from featstore.ids import first_of_each
+from featstore.ids import POSITION_BITS, first_of_each
 from featstore.memory.pool import BufferPool
 from featstore.stats import Stats, TierStats
 from featstore.storage.arrays import as_bytes
@@ -27,7 +27,9 @@ from featstore.storage.source import Source
 
 _IDLE_OUTPUTS = 6
 _SMALLEST_POOLED = 1 << 20  # For less, malloc is quicker than the pool's bookkeeping.
-_ROWS_PER_PLAN = 1 << 24  # Bounds a read's scratch, and the leases that one slot can have.
+_ROWS_PER_PLAN = (
+    1 << POSITION_BITS
+)  # Bounds a read's scratch, and the leases that one slot can have.
 
 
 class ClosedError(ValueError):

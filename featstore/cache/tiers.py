@@ -14,7 +14,7 @@ from featstore.cache.fetcher import Fetcher, HostRows
 from featstore.cache.residence import Residence
 from featstore.cache.slots import SlotTable
 from featstore.dtypes import Ids
-from featstore.ids import first_of_each
+from featstore.ids import first_of_each, sort_together
 from featstore.storage.arrays import as_bytes
 from featstore.storage.shard_mask import ShardMask
 from featstore_kernels.gather import SegmentTable, gather, scatter
@@ -128,9 +128,10 @@ class Tiers:
                 self._run(scatter, rows, values)
 
     def _serve_misses(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor) -> None:
-        order = np.flatnonzero(self.residence.cacheable.covers(rows))
-        order = order[np.argsort(rows[order])]
-        rows, positions = rows[order], positions[order]
+        if not self.residence.cacheable.chosen.all():
+            cacheable = self.residence.cacheable.covers(rows)
+            rows, positions = rows[cacheable], positions[cacheable]
+        rows, positions = sort_together(rows, positions)
         if self.fetcher is not None and len(rows):
             out_rows = as_bytes(out, self.source.row_bytes)
             if self.device.is_gpu:
@@ -138,15 +139,17 @@ class Tiers:
             else:
                 self.fetcher.to_host(rows, out_rows, positions)
         if self.capacity.slots and len(rows):
-            first = first_of_each(rows)
-            self._admit(slots, rows[first], positions[first], out)
+            self._admit(slots, rows, positions, out)
 
     def _admit(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor) -> None:
-        """Copies rows that have just been served from the output into slots."""
-        is_scan = rows[-1] - rows[0] < len(rows) and out.nbytes >= _SCAN_BYTES
+        """Copies sorted rows that have just been served from the output into slots."""
+        span = rows[-1] - rows[0]
+        is_scan = span < len(out) and span * self.source.row_bytes >= _SCAN_BYTES
         room = slots.ring.never_used if is_scan else slots.ring.size
-        if is_scan or not slots.fixed:  # Otherwise any of them may be a hot row that never came.
-            rows, positions = rows[:room], positions[:room]
+        if not (room or slots.awaits_hot_rows):
+            return
+        first = np.flatnonzero(first_of_each(rows))[: None if slots.awaits_hot_rows else room]
+        rows, positions = rows[first], positions[first]
         assigned, unfilled = slots.assign(rows, room, urgent=False)
         try:
             self._run(scatter, self._locations(assigned[unfilled]), out, positions[unfilled])

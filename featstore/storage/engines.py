@@ -22,6 +22,7 @@ Lane = Callable[..., tuple[int, int]]
 """Runs requests on one thread, through its own part of the staging buffer."""
 
 _LONGEST_REQUEST = 1 << 20
+_COPIED_PER_LANE = 1 << 20
 _READ_THREADS = 32
 _MOST_RINGS = 4
 _CORES_PER_RING = 4
@@ -46,13 +47,13 @@ class Engine:
             parts = self._divide_staging(min(_READ_THREADS, most_lanes))
             self._idle = [partial(blocking.read_requests, part) for part in parts]
             self.name, in_flight, self._requests_per_lane = "threads", 1, 4
-        self._num_lanes = len(parts)
         self.longest_request = max(min(len(parts[0]) // in_flight, _LONGEST_REQUEST), one_row)
 
     def run(self, requests: NDArray[Any], offsets: Ids, targets: Ids) -> tuple[int, int]:
         """Returns a failed request's index and errno, or `NO_FAILURE`."""
         claimed = np.zeros(1, np.int64)
-        wanted = min(len(requests) // self._requests_per_lane + 1, self._num_lanes)
+        wanted = len(requests) // self._requests_per_lane + 1
+        wanted += len(targets) * self.row_bytes // _COPIED_PER_LANE
         with self._lane_returned:
             self._lane_returned.wait_for(lambda: self._idle)
             taken = [self._idle.pop() for _ in range(min(wanted, len(self._idle)))]

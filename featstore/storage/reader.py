@@ -15,7 +15,7 @@ from featstore.storage.files import LARGEST_SECTOR, FileShard, cut_short
 from featstore_kernels.disk.blocking import END_OF_FILE, NO_FAILURE
 from featstore_kernels.disk.requests import FILE, REQUEST, merge_rows
 
-_ROWS_PER_ROUND = 1 << 17  # Bounds the request list.
+_ROWS_PER_ROUND = 1 << 18  # Bounds the request list.
 _SMALLEST_MEASURED_FILE = 64 << 20
 _PROBE_REQUESTS = 512
 _PROBE_BYTES = 16 << 20

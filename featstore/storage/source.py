@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featstore.dtypes import Ids
+from featstore.ids import MOST_ROWS
 from featstore.storage.arrays import shard_of_array, shard_of_tensor
 from featstore.storage.files import FileShard, RawFile, open_file
 from featstore.storage.reader import DiskReader
@@ -43,6 +44,8 @@ class Source:
             [0, *(shard.num_rows for shard in self.shards)], dtype=np.int64
         )
         self.num_rows = int(self.bounds[-1])
+        if self.num_rows > MOST_ROWS:
+            raise ValueError(f"a feature can have {MOST_ROWS:,} rows, not {self.num_rows:,}")
         kept = (part for part, shard in zip(self.parts, shards, strict=True) if shard.num_rows)
         self._tensors = {
             i: (part.detach(), part.data_ptr())

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from featstore_kernels.gather.numba_kernel import copy_row
-from featstore_kernels.intrinsics import inlined, kernel
+from featstore_kernels.copying import LINE, copy_row, stream_row
+from featstore_kernels.intrinsics import fence, kernel
 
+_PAGE = 4096
 # The rows `first_row` to `stop_row` start at byte `data_offset` of an open file.
 FILE = np.dtype([(name, "i8") for name in ("first_row", "stop_row", "fd", "data_offset", "sector")])
 # `length` bytes at `offset` hold the rows `first` to `stop` of the list, within `needed` bytes.
@@ -56,11 +57,26 @@ def merge_rows(
     return count
 
 
-@inlined
+@kernel
 def deliver(
     request: Any, buffer: int, offsets: Any, targets: NDArray[np.int64], row_bytes: int
 ) -> None:
     """Copies the rows of a request that has arrived at `buffer` to their targets."""
-    for i in range(request.first, request.stop):
-        upcoming = buffer + offsets[min(i + 4, request.stop - 1)]
-        copy_row(targets[i], buffer + offsets[i], row_bytes, upcoming)
+    i = request.first
+    while i < request.stop:
+        source, target, size = buffer + offsets[i], targets[i], row_bytes
+        i += 1
+        while i < request.stop and (buffer + offsets[i], targets[i]) == (
+            source + size,
+            target + size,
+        ):
+            i, size = i + 1, size + row_bytes
+        upcoming = (
+            buffer + offsets[min(i + 3, request.stop - 1)] if size < _PAGE else source + _PAGE
+        )
+        # Streaming spares loading the target's lines, if it can fill them.
+        if (target | size) % (LINE if size < _PAGE else 16) == 0:
+            stream_row(target, source, size, upcoming)
+        else:
+            copy_row(target, source, size, upcoming)
+    fence()

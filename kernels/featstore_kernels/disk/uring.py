@@ -36,6 +36,7 @@ _HAS_OP_READ = 1 << 3  # IORING_FEAT_RW_CUR_POS, which came with it in Linux 5.6
 _ENTRIES_OFFSET = 0x10000000
 _RETRY = (errno.EINTR, errno.EAGAIN, errno.EBUSY)
 _PAGE = 4096
+_FIRST_BURST = 8
 
 # Indices into struct io_uring_params, read as 32-bit words.
 _CQ_ENTRIES, _FEATURES, _SQ_HEAD, _SQ_TAIL, _SQ_ARRAY = 1, 5, 10, 11, 16
@@ -106,7 +107,9 @@ def _read_requests(
 
     while index < len(requests) or pending:
         tail = np.int64(load_acquire(sq_tail))
-        while index < len(requests) and newest - oldest < DEPTH:
+        # The device sees nothing until a call returns, so an empty queue is filled in steps.
+        most = _FIRST_BURST + 2 * pending
+        while index < len(requests) and newest - oldest < DEPTH and pending < most:
             request = requests[index]
             place = free_from
             if place % len(staging) + request.length > len(staging):
@@ -123,7 +126,8 @@ def _read_requests(
         store_release(sq_tail, np.uint32(tail))
 
         unsent = (tail - np.int64(load_acquire(sq_head))) & 0xFFFFFFFF
-        awaited = pending // 4 + 1  # Waking for every completion would cost more than the reads.
+        # Waking for every completion would cost more than the reads.
+        awaited = 0 if pending == most else pending // 4 + 1
         if _syscall(_ENTER, fd, unsent, awaited, _WAIT_FOR_COMPLETIONS, 0, 0) < 0:
             error = last_errno()
             if error not in _RETRY:

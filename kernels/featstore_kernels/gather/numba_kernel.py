@@ -6,21 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
+from featstore_kernels.copying import LINE, copy_row, stream_row
 from featstore_kernels.gather.segments import SegmentTable
 from featstore_kernels.intrinsics import (
-    copy_bytes,
     fence,
     fetch_add,
     inlined,
     int64_pointer,
     prefetch,
     stack_int64,
-    stream_16_bytes,
-    stream_64_bytes,
 )
 from featstore_kernels.openmp import TeamKernel
 
-_LINE = 64
 _PREFETCH_BYTES = 8192
 _MOST_ROWS_AHEAD = 48
 _BLOCK_ROWS = 512
@@ -38,10 +35,10 @@ def launch(
     streaming = (
         count * row_bytes >= _STREAMING_BYTES
         and not (into_table or address % 16 or row_bytes % 16)
-        and (row_bytes >= _LINE and (positions is None or row_bytes % _LINE == 0))
+        and (row_bytes >= LINE and (positions is None or row_bytes % LINE == 0))
     )
     _move_rows(
-        count * max(row_bytes, _LINE) // _BYTES_PER_THREAD,
+        count * max(row_bytes, LINE) // _BYTES_PER_THREAD,
         0,
         table.entries.data_ptr(),
         table.num_segments,
@@ -84,7 +81,7 @@ def _move_rows(arguments_at: int) -> None:
             position = positions[first + i] if has_positions else first + i
             in_batch = batch_at + position * row_bytes
             if streaming:
-                _stream_row(in_batch, here, row_bytes, upcoming)
+                stream_row(in_batch, here, row_bytes, upcoming)
             elif into_table:
                 copy_row(here, in_batch, row_bytes, upcoming)
             else:
@@ -102,56 +99,3 @@ def _locate(entries: Any, num_segments: int, row: int, row_bytes: int) -> Any:
         span -= half
     base = entries[num_segments + segment]
     return (base + (row - entries[segment]) * row_bytes) * (base != 0)
-
-
-@inlined
-def copy_row(target: int, source: int, size: int, upcoming: int) -> None:
-    """Copies in fixed-size pieces, the last overlapping, and prefetches the row at `upcoming`.
-
-    A line is prefetched per line copied: a whole row's worth at once stalls the core.
-    """
-    if size >= _LINE:
-        for offset in range(0, size - _LINE, _LINE):
-            prefetch(upcoming + offset)
-            copy_bytes(target + offset, source + offset, _LINE)
-        prefetch(upcoming + size - _LINE)
-        prefetch(upcoming + size - 1)
-        copy_bytes(target + size - _LINE, source + size - _LINE, _LINE)
-        return
-    prefetch(upcoming)
-    if size >= 32:
-        _copy_both_ends(target, source, size, 32)
-    elif size >= 16:
-        _copy_both_ends(target, source, size, 16)
-    elif size >= 8:
-        _copy_both_ends(target, source, size, 8)
-    elif size >= 4:
-        _copy_both_ends(target, source, size, 4)
-    elif size >= 2:
-        _copy_both_ends(target, source, size, 2)
-    else:
-        copy_bytes(target, source, 1)
-
-
-@inlined
-def _copy_both_ends(target: int, source: int, size: int, piece: int) -> None:
-    copy_bytes(target, source, piece)
-    copy_bytes(target + size - piece, source + size - piece, piece)
-
-
-@inlined
-def _stream_row(target: int, source: int, size: int, upcoming: int) -> None:
-    """`copy_row` past the caches, for a target and a size that are multiples of 16."""
-    offset = 0
-    while (target + offset) % _LINE:
-        stream_16_bytes(target + offset, source + offset)
-        offset += 16
-    prefetch(upcoming)
-    while offset + _LINE <= size:
-        prefetch(upcoming + offset + _LINE - 1)
-        stream_64_bytes(target + offset, source + offset)
-        offset += _LINE
-    prefetch(upcoming + size - 1)
-    while offset < size:
-        stream_16_bytes(target + offset, source + offset)
-        offset += 16

@@ -77,9 +77,8 @@ def add_leases(entries: NDArray[Any], clock: NDArray[Any], slots: Slots, amount:
 def record_use(scores: NDArray[np.uint8], clock: NDArray[Any], slots: Slots) -> None:
     promoted = 0
     for slot in slots:
-        if slot >= 0:
-            promoted += scores[slot] == USED_ONCE
-            scores[slot] = min(scores[slot] + 1, TOP_SCORE)
+        promoted += scores[slot] == USED_ONCE
+        scores[slot] = min(scores[slot] + 1, TOP_SCORE)
     clock[0].protected += promoted
 
 

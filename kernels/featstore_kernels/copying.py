@@ -1,0 +1,66 @@
+"""Copies one row on the CPU, while prefetching one that comes later."""
+
+from __future__ import annotations
+
+from featstore_kernels.intrinsics import (
+    copy_bytes,
+    inlined,
+    prefetch,
+    stream_16_bytes,
+    stream_64_bytes,
+)
+
+LINE = 64
+
+
+@inlined
+def copy_row(target: int, source: int, size: int, upcoming: int) -> None:
+    """Copies in fixed-size pieces, the last overlapping, and prefetches the row at `upcoming`.
+
+    A line is prefetched per line copied: a whole row's worth at once stalls the core.
+    """
+    if size >= LINE:
+        for offset in range(0, size - LINE, LINE):
+            prefetch(upcoming + offset)
+            copy_bytes(target + offset, source + offset, LINE)
+        prefetch(upcoming + size - LINE)
+        prefetch(upcoming + size - 1)
+        copy_bytes(target + size - LINE, source + size - LINE, LINE)
+        return
+    prefetch(upcoming)
+    if size >= 32:
+        _copy_both_ends(target, source, size, 32)
+    elif size >= 16:
+        _copy_both_ends(target, source, size, 16)
+    elif size >= 8:
+        _copy_both_ends(target, source, size, 8)
+    elif size >= 4:
+        _copy_both_ends(target, source, size, 4)
+    elif size >= 2:
+        _copy_both_ends(target, source, size, 2)
+    else:
+        copy_bytes(target, source, 1)
+
+
+@inlined
+def _copy_both_ends(target: int, source: int, size: int, piece: int) -> None:
+    copy_bytes(target, source, piece)
+    copy_bytes(target + size - piece, source + size - piece, piece)
+
+
+@inlined
+def stream_row(target: int, source: int, size: int, upcoming: int) -> None:
+    """`copy_row` past the caches, for a target and a size that are multiples of 16."""
+    offset = 0
+    while (target + offset) % LINE:
+        stream_16_bytes(target + offset, source + offset)
+        offset += 16
+    prefetch(upcoming)
+    while offset + LINE <= size:
+        prefetch(upcoming + offset + LINE - 1)
+        stream_64_bytes(target + offset, source + offset)
+        offset += LINE
+    prefetch(upcoming + size - 1)
+    while offset < size:
+        stream_16_bytes(target + offset, source + offset)
+        offset += 16
