@@ -28,6 +28,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _derived_files_stay_out_of_home(tmp_path_factory):
+    os.environ["FEATSTORE_CACHE_DIR"] = str(tmp_path_factory.mktemp("derived"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public datasets that FEATSTORE_TEST_DATA names."""
