@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import io
 import math
-import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -59,13 +58,14 @@ class ArrayFile(Table):
         return flipped
 
     def chunks(self) -> Iterator[Array]:
-        return self._read(spans(self.shape[0], math.prod(self.shape[1:]) * self.dtype.itemsize))
+        return self.runs(spans(self.shape[0], math.prod(self.shape[1:]) * self.dtype.itemsize))
 
     def rows(self, start: int, stop: int) -> Array:
-        (chunk,) = self._read([(min(start, self.shape[0]), min(stop, self.shape[0]))])
+        (chunk,) = self.runs([(min(start, self.shape[0]), min(stop, self.shape[0]))])
         return chunk
 
-    def _read(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Array]:
+    def runs(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Array]:
+        """The rows from each start to its stop, in one pass if the ranges rise."""
         rows, row_shape = self.shape[0], self.shape[1:]
         width = math.prod(row_shape)
         with ExitStack() as stack:
@@ -162,11 +162,5 @@ class NpyWriter:
         with self._file as file:
             if error is None:
                 shape = (self.rows, *self._row_shape)[:: -1 if self._transpose else 1]
-                fields = {
-                    "descr": np.lib.format.dtype_to_descr(self._dtype),
-                    "fortran_order": self._transpose,
-                }
-                length = npy.DATA_OFFSET - 10
                 file.seek(0)
-                file.write(np.lib.format.magic(1, 0) + struct.pack("<H", length))
-                file.write(repr({**fields, "shape": shape}).ljust(length - 1).encode() + b"\n")
+                file.write(npy.header(shape, self._dtype, self._transpose))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from featstore.datasets.sheets import MISSING, SAMPLE_ROWS, Column, is_number
+from featstore.datasets.sheets import MISSING, SAMPLE_ROWS, Column, is_number, is_saved_index
 from featstore.datasets.tables import DatasetError
 
 SPACES = " "
@@ -84,7 +84,8 @@ def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> D
         names = [None] * width
     body = [row for row in rows[start:] if len(row) == width]
     samples = list(zip(*body, strict=True)) or [()] * width
-    columns = [Column(i, (names[i] or None) if i else names[i], samples[i]) for i in range(width)]
+    names = [names[0], *(name or None for name in names[1:])]
+    columns = [Column(i, "" if is_saved_index(n) else n, samples[i]) for i, n in enumerate(names)]
     columns = [column for column in columns if body and (column.name or any(column.sample))]
     first_line = numbers[start] if start < len(rows) else len(lines)
     return Dialect(delimiter, blank, decimal_comma, first_line, width, columns)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import psutil
-
 from featstore.datasets.tables import DatasetError
 
 MIB = 1 << 20
@@ -18,7 +16,7 @@ class MemoryLimit:
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit
-        self._spare = None if limit is None else limit - psutil.Process().memory_info().rss - _FIXED
+        self._spare = None if limit is None else limit - _resident_bytes() - _FIXED
         self.run_bytes = _LARGEST_RUN
         self.reserve(8 * self.run_bytes, "converting")
 
@@ -33,3 +31,9 @@ class MemoryLimit:
         self.check(size, what)
         if self._spare is not None:
             self._spare -= size
+
+
+def _resident_bytes() -> int:
+    import psutil
+
+    return psutil.Process().memory_info().rss

@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from featstore.datasets import roles
+from featstore.datasets import roles, sparse
 from featstore.datasets.arrays import ArrayFile
 from featstore.datasets.classes import read_labels
 from featstore.datasets.layout import FeatureLayout, Items, Layout, TaskLayout, TypeName, ends
@@ -120,7 +120,7 @@ class LooseFiles:
             self._report(_describe(self._labels[node_type], "labels"))
 
     def _number(self, node_type: TypeName) -> Nodes:
-        """The first of these fixes the nodes: a list, the features, a count, labels, the edges."""
+        """The first of these fixes the nodes: a list, features, labels, a count, the edges."""
         files = self._files
         features, labels = self._features.get(node_type), self._labels.get(node_type)
         mentions: list[Mention] = []
@@ -148,15 +148,26 @@ class LooseFiles:
             nodes = Nodes.numbered(*_count_rows(positional), mentions)
         elif node_type in files.num_nodes:
             nodes = Nodes.numbered(files.num_nodes[node_type], "--num-nodes", mentions)
+        elif sizes := self._matrix_sizes(node_type):
+            nodes = Nodes.numbered(*max(sizes), mentions)
         else:
             nodes = Nodes.mentioned(mentions, kind, self._limit)
         if files.num_nodes.get(node_type, nodes.count) != nodes.count:
             raise DatasetError(f"--num-nodes disagrees with {nodes.count:,}, from the files")
         return nodes
 
+    def _matrix_sizes(self, node_type: TypeName) -> list[tuple[int, str]]:
+        """An adjacency matrix counts the nodes that have no edges too."""
+        return [
+            (size, str(source.path))
+            for edge_type, source in self._files.edges.items()
+            if not source.detail
+            for size, end in zip(sparse.stated_shape(source.path), ends(edge_type), strict=False)
+            if end == node_type
+        ]
+
     def _id_list(self, source: Source) -> Selection:
-        sheet = as_sheet(self._open(source, "ids"))
-        return Selection(sheet, roles.id_column(sheet, True) or sheet.columns[:1], [])
+        return roles.listed_ids(as_sheet(self._open(source, "ids")))
 
     def _edge_rows(self, edge_type: TypeName) -> Table:
         sheet, columns = self._edges[edge_type].sheet, self._edges[edge_type].ids
@@ -200,7 +211,7 @@ class LooseFiles:
             ):
                 if bad.any():
                     at = int(bad.argmax())
-                    row = int(seeds[at]) if _is_mask(listing) else at
+                    row = int(seeds[at]) if roles.is_mask(listing.ids[0]) else at
                     raise DatasetError(f"{sheet.place(row)}: this node {cause}")
             taken[seeds] = True
             sets[set_name] = items(seeds)
@@ -209,21 +220,15 @@ class LooseFiles:
         )
 
     def _seeds(self, listing: Selection, nodes: Nodes) -> Array:
-        if not _is_mask(listing):
+        if not roles.is_mask(listing.ids[0]):
             return nodes.read(listing.sheet, listing.ids[0])
-        if len(mask := listing.sheet.numbers(listing.ids, np.int64).read()) != nodes.count:
+        table = listing.sheet.numbers(listing.ids, np.int64)
+        if len(mask := table.read()) != nodes.count:
             raise DatasetError(
                 f"{listing.sheet.path}: masks {len(mask):,} of {nodes.count:,} nodes"
             )
+        table.require((mask == 0) | (mask == 1), 0, mask, "a mask holds 0 and 1, not {}")
         return np.flatnonzero(mask)
-
-
-def _is_mask(listing: Selection) -> bool:
-    return {value.lower() for value in listing.ids[0].sample} in (
-        {"true"},
-        {"false"},
-        {"true", "false"},
-    )
 
 
 def _count_rows(source: Selection | Table) -> tuple[int, str]:

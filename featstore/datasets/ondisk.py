@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from featstore.datasets.arrays import ArrayFile
 from featstore.datasets.layout import (
@@ -75,6 +74,8 @@ class _Entry:
 
 
 def read(folder: Path) -> Layout:
+    import yaml
+
     file = folder / METADATA
     try:
         top = _Entry(yaml.safe_load(file.read_bytes()), file)

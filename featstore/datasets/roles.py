@@ -18,6 +18,8 @@ from featstore.datasets.text import TextSheet
 _SOURCE = {"source", "src", "from", "head"}
 _DESTINATION = {"target", "destination", "dst", "dest", "to", "tail"}
 _ID = {"id", "nid", "node", "vertex", "index", "idx"}
+_OF_AN_EDGE = {"edge", "row", "id", "eid", "index", "weight", "time", "timestamp", "ts", "date"}
+_MOST_UNNAMED = 8
 _LABEL = {"label", "labels", "class", "target", "category"}
 
 
@@ -57,7 +59,7 @@ def edge_columns(source: Sheet | Table, chosen: tuple[str, str] | None) -> Selec
         ):
             raise DatasetError(f"{source}: is 2 by 2; if rows are edges, say --edge-columns 1 2")
         source = source if source.is_raw else edge_array(source, rows_are_edges=True)
-    if isinstance(source, ArrayFile) and source.shape[0] < source.shape[-1] > 8:
+    if isinstance(source, ArrayFile) and source.shape[0] < source.shape[-1] > _MOST_UNNAMED:
         raise DatasetError(f"{source}: edges need the shape (2, E) or (E, 2), not {source.shape}")
     sheet = as_sheet(source)
     if isinstance(sheet, TextSheet) and chosen is None:
@@ -74,7 +76,7 @@ def edge_columns(source: Sheet | Table, chosen: tuple[str, str] | None) -> Selec
 def _turned_if_two_rows(sheet: TextSheet) -> Sheet:
     """A row of sources above a row of destinations."""
     first = sheet.columns[0]
-    if len(sheet.columns) < 3 or len(first.sample) != 2 or first.name:
+    if len(sheet.columns) < 3 or len(first.sample) != 2 or first.name is not None:
         return sheet
     if not all(column.is_whole for column in sheet.columns):
         return sheet
@@ -93,14 +95,47 @@ def _guess_ends(sheet: Sheet, columns: list[Column]) -> list[Column]:
         return named
     if len(columns) > 2:
         first, second, third = columns[:3]
-        numbers_edges = first.words and first.words <= {"edge", "row", "id", "eid", "index"}
+        if not first.words and (len(columns) > _MOST_UNNAMED or _is_adjacency(columns)):
+            raise DatasetError(
+                f"{sheet.path}: with {len(columns)} columns it may be a matrix, which is read only "
+                "from scipy.sparse.save_npz; if rows are edges, say --edge-columns 1 2"
+            )
+        # Words drop digits, so id1 beside id2 names two ends.
+        describes_edges = first.words != second.words and any(
+            column.words and column.words <= _OF_AN_EDGE for column in (first, second)
+        )
         is_triple = second.is_text and first.is_text == third.is_text and not third.name
-        if numbers_edges or is_triple:
+        if describes_edges or is_triple:
             raise DatasetError(
                 f"{sheet.path}: which two of its {len(columns)} columns are the source and "
                 "the destination? Say, for example, --edge-columns 1 3"
             )
     return columns[:2]
+
+
+def _is_adjacency(columns: list[Column]) -> bool:
+    return len(columns[0].sample) == len(columns) and all(map(_holds_bits, columns))
+
+
+def _holds_bits(column: Column) -> bool:
+    return all(re.fullmatch(r"(?i)[01](\.0*(e\+0+)?)?|true|false", v) for v in column.sample)
+
+
+def is_mask(column: Column) -> bool:
+    """Ids do not repeat, so more than two zeros and ones are a mask."""
+    words = {value.lower() for value in column.sample} & {"true", "false"}
+    return _holds_bits(column) and (len(column.sample) > 2 or bool(words))
+
+
+def listed_ids(sheet: Sheet) -> Selection:
+    """The column of a file that only lists nodes, or masks them."""
+    ids = id_column(sheet, True) or sheet.columns[:1]
+    others = [column for column in sheet.columns if column.name != ""]
+    # pandas saves a series behind an index that counts its rows.
+    counts_rows = list(ids[0].sample) == list(map(str, range(len(ids[0].sample))))
+    if ids[0].name == "" and counts_rows and len(others) == 1 and not _named_labels(others):
+        ids = others
+    return Selection(sheet, ids, [])
 
 
 def id_column(sheet: Sheet, has_one: bool | None) -> list[Column]:

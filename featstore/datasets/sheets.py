@@ -30,6 +30,11 @@ def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None
 
 
+def is_saved_index(name: str | None) -> bool:
+    """What pandas calls its index in Parquet, and in text that it has read and saved again."""
+    return re.fullmatch(r"__index_level_0__|Unnamed: 0(\.\d+)*", name or "") is not None
+
+
 @dataclass(frozen=True)
 class Column:
     index: int

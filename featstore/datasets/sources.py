@@ -13,7 +13,7 @@ import pyarrow as pa
 from featstore.datasets import sparse
 from featstore.datasets.arrays import ArrayFile, members
 from featstore.datasets.limit import MemoryLimit
-from featstore.datasets.sheets import SAMPLE_ROWS, Column, Sheet, is_list
+from featstore.datasets.sheets import SAMPLE_ROWS, Column, Sheet, is_list, is_saved_index
 from featstore.datasets.tables import CHUNK_BYTES, DatasetError, Table
 from featstore.datasets.text import TextSheet
 
@@ -72,7 +72,7 @@ class Source:
             return ArrayFile(self.path, self.detail)
         if sparse.is_sparse(self.path):
             is_graph = role == "edges"
-            return sparse.entries(self.path) if is_graph else sparse.dense_rows(self.path, limit)
+            return sparse.edges(self.path) if is_graph else sparse.dense_rows(self.path, limit)
         names = members(self.path)
         usual = names if len(names) == 1 else list(_USUAL_MEMBERS.get(role, set()) & set(names))
         if len(usual) != 1:
@@ -115,11 +115,11 @@ class ArraySheet(Sheet):
 
 
 class ParquetSheet(Sheet):
-    """A file, or a folder of parts in the order of their names."""
+    """A file, or a folder of parts in the order of the numbers in their names."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._parts = sorted(path.glob("[!._]*.parquet")) if path.is_dir() else [path]
+        self._parts = _parts_in(path) if path.is_dir() else [path]
         if not self._parts:
             raise DatasetError(f"{path}: is a folder with no .parquet files")
         first = next(self._read(None, 100), None)
@@ -134,7 +134,7 @@ class ParquetSheet(Sheet):
                 values = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
             items = [] if lists else [value for value in values.to_pylist() if value is not None]
             text = any(isinstance(value, str) for value in items)
-            name = "" if name == "__index_level_0__" else name
+            name = "" if is_saved_index(name) else name
             self.columns.append(Column(i, name, list(map(str, items)), text, lists))
         self.columns.sort(key=lambda column: column.name != "")  # pandas puts its index last.
 
@@ -155,3 +155,11 @@ class ParquetSheet(Sheet):
         names = [self._names[i] for i in types]
         for batch in self._read(names, self._rows):
             yield [batch.column(name) for name in names]
+
+
+def _parts_in(folder: Path) -> list[Path]:
+    """Dask writes part.2 and part.10, which as text would sort the other way round."""
+    return sorted(
+        folder.glob("[!._]*.parquet"),
+        key=lambda part: (re.sub(r"\d+", lambda digits: digits[0].zfill(40), part.name), part),
+    )

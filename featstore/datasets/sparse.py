@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import tee
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,31 @@ def entries(path: Path) -> Table:
         return np.column_stack([outer, inner] if order == "csr" else [inner, outer])
 
     return indices.map(expand)
+
+
+def edges(path: Path) -> Table:
+    """The stored entries, with their values as a third column unless all are 1."""
+    places = entries(path)
+    data = ArrayFile(path, "data") if "data" in members(path) else None
+    if data is None or all((values == 1).all() for values in data.chunks()):
+        return places
+    if data.shape != ArrayFile(path, "col" if "col" in members(path) else "indices").shape:
+        raise DatasetError(f"{data}: needs one value for each entry, not the shape {data.shape}")
+
+    def chunks() -> Iterator[Array]:
+        numbered, again = tee(places.numbered())
+        runs = data.runs((start, start + len(chunk)) for start, chunk in again)
+        for (_, chunk), values in zip(numbered, runs, strict=True):
+            yield np.column_stack([chunk, values])
+
+    return Computed(chunks, places)
+
+
+def stated_shape(path: Path) -> list[int]:
+    """Empty unless this is a sparse matrix that states its shape."""
+    if path.suffix != ".npz" or not is_sparse(path) or "shape" not in members(path):
+        return []
+    return [int(size) for size in ArrayFile(path, "shape").read()]
 
 
 def dense_rows(path: Path, limit: MemoryLimit) -> Table:

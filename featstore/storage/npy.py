@@ -44,6 +44,15 @@ def read_layout(file: BinaryIO, path: str) -> Layout:
     return Layout(shape, dtype, file.tell(), fortran_order)
 
 
+def header(shape: tuple[int, ...], dtype: np.dtype[Any], fortran_order: bool = False) -> bytes:
+    """The first `DATA_OFFSET` bytes of a file."""
+    description = npy_format.dtype_to_descr(dtype)
+    fields = {"descr": description, "fortran_order": fortran_order, "shape": shape}
+    magic = npy_format.magic(1, 0)
+    length = DATA_OFFSET - len(magic) - 2
+    return magic + struct.pack("<H", length) + repr(fields).ljust(length - 1).encode() + b"\n"
+
+
 def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype) -> int:
     """Creates a file of zeros, never over an existing one, and returns its data offset.
 
@@ -52,14 +61,9 @@ def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtyp
     layout = Layout(tuple(map(int, shape)), stored_dtype(torch_dtype(dtype)), DATA_OFFSET)
     if not layout.shape or min(layout.shape) < 0:
         raise ValueError(f"shape must be (rows, ...) with no negative size, not {tuple(shape)}")
-    description = npy_format.dtype_to_descr(layout.dtype)
-    fields = {"descr": description, "fortran_order": False, "shape": layout.shape}
-    magic = npy_format.magic(1, 0)
-    length = DATA_OFFSET - len(magic) - 2
     with open(path, "xb", buffering=0) as file:
         try:
-            file.write(magic + struct.pack("<H", length))
-            file.write(repr(fields).ljust(length - 1).encode() + b"\n")
+            file.write(header(layout.shape, layout.dtype))
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, layout.file_size)
             file.truncate(layout.file_size)

@@ -23,7 +23,7 @@ def parquet(path, **columns):
 
 
 def parts(folder, edges):
-    for i, part in enumerate(np.array_split(edges, 3)):
+    for i, part in enumerate(np.array_split(edges, 12)):
         parquet(folder / f"part-{i}.parquet", u=part[:, 0], v=part[:, 1])
     return folder
 
@@ -75,6 +75,42 @@ def test_sparse_matrices(tmp_path, piece_sizes, form):
     converted = convert_files(tmp_path / "out", edges=path, features=path)
     assert sorted(converted.edges) == np.argwhere(dense).tolist()
     assert converted.features["feat"] == dense.tolist()
+    assert converted.features["column3"] == [[dense[u, v]] for u, v in converted.edges]
+
+
+def test_an_adjacency_matrix_keeps_its_isolated_nodes(tmp_path):
+    matrix = scipy.sparse.coo_matrix(([1, 1], ([2, 5], [5, 2])), shape=(9, 9))
+    scipy.sparse.save_npz(path := tmp_path / "m.npz", matrix)
+    converted = convert_files(tmp_path / "out", edges=path)
+    assert (converted.edges, converted.num_nodes, converted.ids) == ([[2, 5], [5, 2]], 9, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("e.npy", np.eye(4)),
+        ("e.csv", np.arange(1, 401).reshape(20, 20)),
+        ("e.csv", "time,u,v\n5,0,1\n6,1,2\n7,2,0\n"),
+        ("e.csv", "u,weight,v\n0,1,1\n1,1,2\n2,3,0\n"),
+    ],
+)
+def test_columns_that_may_not_be_the_ends_are_asked_about(tmp_path, name, content):
+    with pytest.raises(DatasetError, match="--edge-columns"):
+        convert_files(tmp_path / "out", edges=write(tmp_path / name, content))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Unnamed: 0,u,v\n0,2,1\n1,1,0\n",
+        ",Unnamed: 0,u,v\n0,0,2,1\n1,1,1,0\n",
+        ",u,v\n0,2,1\n1,1,0\n",
+        "id1,id2,note\n2,1,a\n1,0,b\n",
+    ],
+)
+def test_the_ends_are_found_beside_other_columns(tmp_path, text):
+    converted = convert_files(tmp_path / "out", edges=write(tmp_path / "e.csv", text))
+    assert (converted.edges, converted.features) == ([[2, 1], [1, 0]], {})
 
 
 @pytest.mark.parametrize("spell", [lambda i: 10**17 - 977 * i, lambda i: f"n{i}", "{:03}".format])
@@ -229,6 +265,25 @@ def test_given_sets(tmp_path):
         sets["test_set"] = write(tmp_path / "test.txt", text)
         with pytest.raises(DatasetError, match=rf"test\.txt, line 2: this node {cause}"):
             convert_files(tmp_path / "other", sets=sets, **files)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0\n0\n1\n1\n",
+        ",0\n0,2\n1,3\n",
+        ",mask\n0,False\n1,False\n2,True\n3,True\n",
+        ",label\n2,1\n3,0\n",
+    ],
+)
+def test_sets_as_numpy_and_pandas_save_them(tmp_path, text):
+    converted = convert_files(
+        tmp_path / "out",
+        edges=write(tmp_path / "e.csv", RING),
+        labels=write(tmp_path / "y.npy", np.array([1, 0, 1, 0])),
+        sets={"train_set": write(tmp_path / "train.csv", text)},
+    )
+    assert converted.sets["train_set"]["seeds"] == [2, 3]
 
 
 def test_random_node_splits(tmp_path):
