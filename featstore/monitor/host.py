@@ -7,8 +7,6 @@ import os
 import re
 from pathlib import Path
 
-import psutil
-
 from featstore.monitor.meter import Reading
 
 _SIZE = re.compile(rb"\nVm(RSS|HWM):\s+(\d+) kB")
@@ -29,6 +27,8 @@ def read_resident() -> dict[str, Reading]:
 
 def read_proportional() -> dict[str, Reading]:
     """Resident memory with each shared page split among its users. It walks the page tables."""
+    import psutil
+
     return {"proportional": Reading(psutil.Process().memory_full_info().pss)}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import threading
 import time
 from collections import deque
@@ -83,5 +82,5 @@ class Meter:
             # The median, or one read that met a garbage collection would put off the next for long.
             self._costs.append(time.thread_time() - start)
             self._read_at = time.monotonic()
-            self._pause = statistics.median_low(self._costs) / self._time_share
+            self._pause = sorted(self._costs)[(len(self._costs) - 1) // 2] / self._time_share
             self.due = self._read_at + self._pause

@@ -6,7 +6,6 @@ import operator
 import threading
 from typing import TYPE_CHECKING
 
-from featstore.monitor.live import LivePage
 from featstore.monitor.probe import Probe
 from featstore.monitor.ranks import Ranks
 from featstore.monitor.records import WorkerStats
@@ -14,6 +13,8 @@ from featstore.monitor.table import format_report
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+    from featstore.monitor.live import LivePage
 
 
 class MemoryMonitor:
@@ -80,6 +81,8 @@ class MemoryMonitor:
             port: 0 picks a free one.
             stall_seconds: how long a rank may make no progress before it is marked.
         """
+        from featstore.monitor.live import LivePage
+
         if self._page is not None:
             raise RuntimeError(f"this monitor is already serving at {self._page.url}")
         if not 0 <= operator.index(port) <= 65535:

@@ -15,8 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
+from featstore.memory.limits import total_memory
 from featstore.monitor import cuda, host
 from featstore.monitor.ledger import Ledger
 from featstore.monitor.meter import Meter, Reading
@@ -44,6 +43,7 @@ class Probe:
         self.steps = 0
         self.training_thread = threading.get_ident()
         self._ranks = ranks
+        self._capacity_bytes = total_memory()
         self._allocator = allocator = cuda.Allocator()
         self._ledger = Ledger()
         self._process = Meter(lambda: host.read_resident() | allocator.read(), _TIME_SHARE)
@@ -111,7 +111,7 @@ class Probe:
             location=_location(self.training_thread) if idle_seconds else None,
             collectives=self._ranks.collectives_entered(),
             cpu_percent=100 * cpu_seconds / recent.seconds if recent.seconds > 0.1 else None,
-            host_capacity_bytes=psutil.virtual_memory().total,
+            host_capacity_bytes=self._capacity_bytes,
             memory={kind: gauge for meter in self._meters for kind, gauge in meter.gauges.items()},
             alloc_retries=self._allocator.retries,
             gpus=cuda.read_gpus(self._allocator.devices),

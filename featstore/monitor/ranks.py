@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import math
@@ -28,11 +29,18 @@ class Ranks:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"group must be a process group that this rank is in, not {group!r}")
         self._group = group
+        self._rank = dist.get_rank() if _distributed() else 0
 
     @property
     def rank(self) -> int:
-        """The global rank, which is how launchers and logs name a process."""
-        return dist.get_rank() if _distributed() else 0
+        """The global rank, which is how launchers and logs name a process.
+
+        It outlives the group: a rank still reports after `destroy_process_group()`.
+        """
+        with contextlib.suppress(ValueError, RuntimeError):  # Destroyed by another thread just now.
+            if _distributed():
+                self._rank = dist.get_rank()
+        return self._rank
 
     def collectives_entered(self) -> int | None:
         """Reads a counter on the host: it sends nothing and waits for nothing."""

@@ -48,6 +48,14 @@ def test_every_rank_learns_which_rank_peaked(device, kind, label):
     assert row.split()[-2] == "1"
 
 
+def test_a_rank_keeps_its_number_after_the_group_is_destroyed(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(dist, "is_initialized", lambda: True)
+        patch.setattr(dist, "get_rank", lambda: 3)
+        monitor = MemoryMonitor()
+    assert [worker.rank for worker in monitor.workers()] == [3]
+
+
 def map_one_file(rank, path):
     if rank == 2:
         socket.gethostname = lambda: "elsewhere"
