@@ -21,7 +21,6 @@ MOST_BATCHES_AHEAD = 128
 MOST_STRIPES = 32
 GROUPS_IN_USE = 2
 """Beside the window: one that batches are reading, and one turn that is begun early."""
-_RING_USE = 0.98  # Batches vary, and a full ring sends rows back to the slow path.
 _CANDIDATES = 65
 
 
@@ -76,9 +75,14 @@ def profile_of(batches: Iterable[Ids], num_rows: int, is_training: bool = True) 
     return counter.profile(is_training)
 
 
+def _usable(ring: Any) -> Any:
+    """Batches vary, and a full ring sends rows back to the slow path."""
+    return np.maximum(0.99 * ring - 4 * np.sqrt(np.maximum(ring, 0)), 0)
+
+
 def stripes_for(ring: Any, misses: Any) -> Any:
     """Into how many stripes a sweep can cut the table, if a group is at least one batch."""
-    affordable = 2 * _RING_USE * ring / np.maximum(misses, 1) - 1 - 2 * GROUPS_IN_USE
+    affordable = 2 * _usable(ring) / np.maximum(misses, 1) - 1 - 2 * GROUPS_IN_USE
     return np.clip(np.floor(affordable), 0, MOST_STRIPES)
 
 
@@ -87,14 +91,15 @@ def group_rows(ring: Any, stripes: Any) -> Any:
 
     Of the groups in a sweep, the n-th newest holds n stripes' worth.
     """
-    return _RING_USE * ring / ((stripes + 1) / 2 + GROUPS_IN_USE)
+    return _usable(ring) / ((stripes + 1) / 2 + GROUPS_IN_USE)
 
 
 class Placement(NamedTuple):
     hot_rows: int
     misses: float
     """Rows per batch that are not hot."""
-    batches_ahead: float
+    rows_read: float
+    """Per batch. The batches within one sweep of the file share the rows that they both need."""
     disk_seconds: float
     """Per batch."""
 
@@ -116,7 +121,8 @@ def place(profile: Profile, capacity: Capacity, row_bytes: int, cost: DiskCost) 
     distinct = np.maximum(-cold * np.expm1(-ahead * misses / cold), misses)
     seconds = cost.pass_seconds(distinct, row_bytes, num_rows * row_bytes) / ahead
     best = int(np.argmin(seconds))
-    return Placement(int(hot[best]), float(misses[best]), float(ahead[best]), float(seconds[best]))
+    rows_read = float(distinct[best] / ahead[best])
+    return Placement(int(hot[best]), float(misses[best]), rows_read, float(seconds[best]))
 
 
 def _most_hot(capacity: Capacity, seen: int) -> int:

@@ -14,7 +14,6 @@ import numpy as np
 from featstore.cache.placement import (
     MOST_PROFILED_BATCHES,
     FrequencyCounter,
-    Placement,
     Profile,
     place,
 )
@@ -118,17 +117,10 @@ def _forecast(store: FeatureStore, profiles: dict[FeatureKey, Profile], budget: 
         requested += profile.misses(0)
         if not table.capacity.whole_on_cpu:
             placement = place(profile, table.capacity, table.source.row_bytes, table.disk_cost)
-            reads = _rows_read(placement, profile.num_rows)
-            missed += reads
-            size += reads * table.source.row_bytes
+            missed += placement.rows_read
+            size += placement.rows_read * table.source.row_bytes
             seconds += placement.disk_seconds
     return Forecast(budget, max(1 - missed / max(requested, 1), 0), size, seconds)
-
-
-def _rows_read(placement: Placement, num_rows: int) -> float:
-    """Per batch. The batches within one sweep of the file share the rows that they both need."""
-    cold, ahead = max(num_rows - placement.hot_rows, 1), placement.batches_ahead
-    return max(-cold * math.expm1(-ahead * placement.misses / cold), placement.misses) / ahead
 
 
 def _table(forecasts: list[Forecast], total: int, batches: int) -> str:
