@@ -124,7 +124,7 @@ def _forecast(store: FeatureStore, profiles: dict[FeatureKey, Profile], budget: 
 
 
 def _table(forecasts: list[Forecast], total: int, batches: int) -> str:
-    heads = ("cpu_cache", "of features", "hit rate", "from disk per epoch", "disk time per epoch")
+    heads = ("cpu_cache", "of features", "hit rate", "rows read per epoch", "disk time per epoch")
     rows = [
         (
             format_bytes(forecast.budget),
