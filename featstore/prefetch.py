@@ -11,7 +11,7 @@ import torch
 
 from featstore.background import Replay
 from featstore.cache.lookahead import Accounts, Lookahead, Wanted
-from featstore.device import CPU, open_device
+from featstore.device import CPU, callers_device
 from featstore.dtypes import Ids
 from featstore.ids import as_integers, flat_ids
 
@@ -33,16 +33,23 @@ def prefetch(
         for _, ids in replay.peek_from(first):
             yield digest(partial(_wanted, ids))
 
-    replay = Replay((batch, _flattened(ids_of(batch))) for batch in batches)
+    def with_ids() -> Iterator[tuple[T, TypedIds]]:
+        for batch in batches:
+            yield batch, _flattened(ids_of(batch))
+            card.adopt_thread()  # Any thread may ask for the next.
+
+    replay = Replay(with_ids())
     # The first batch's ids tell where rows will be wanted.
     _, first_ids = next(replay.peek_from(0), (None, {}))
-    device = open_device(next((device for _, device in first_ids.values()), CPU))
-    accounts = partial(accounts_on, device.torch_device)
+    device = next((device for _, device in first_ids.values()), CPU)
+    accounts = partial(accounts_on, device)
     lookahead = Lookahead(accounts, ahead, is_training=False)
-    if not lookahead.open():
+    is_planned = lookahead.open()
+    card = callers_device()
+    if not is_planned:
         yield from (batch for batch, _ in replay.take_from(0, lambda number: None))
         return
-    lookahead.start(0, future, device)
+    lookahead.start(0, future, card)
     try:
         for number, (batch, _) in enumerate(replay.take_from(0, lookahead.wait_for)):
             yield batch

@@ -64,7 +64,7 @@ def test_an_endless_iterable_is_held_to_its_window_and_can_be_left(store, batche
     pulled = []
     endless = (pulled.append(1) or ids for ids in itertools.cycle(batches))
     for step, _ in enumerate(store.prefetch(endless, itself, lookahead=lookahead)):
-        assert len(pulled) - step <= max(lookahead, 8) + 3
+        assert len(pulled) - step <= max(lookahead, 8) + 5  # The window, and the swept groups.
         if step == 150:
             break
     assert not world.background_threads()

@@ -14,6 +14,7 @@ from featstore.dtypes import index_dtype
 from featstore.storage.source import Source
 
 STAGING_FLOOR = 1 << 20
+_BITMAP_FLOOR = 64 << 10
 _MOST_STAGING = 16 << 20
 _STAGING_SHARE = 1 / 32
 
@@ -41,7 +42,7 @@ class Capacity:
     """A row, its entry in the ring's index, and its part of the ranking and the sweep's lists."""
     hot_slot_bytes: int = 1
     bitmap_bytes: int = 0
-    """The hot set's index, which has one size however many rows are hot."""
+    """What the budget pays for the hot set's index, whose size follows the table's."""
 
     @property
     def slots(self) -> int:
@@ -80,5 +81,5 @@ def capacity_of(source: Source, share: Share, need: Share) -> Capacity:
         ),
         slot_bytes=per_slot,
         hot_slot_bytes=source.row_bytes + 2 * id_bytes + 4,
-        bitmap_bytes=bitmap_bytes(source.num_rows),
+        bitmap_bytes=max(bitmap_bytes(source.num_rows) - _BITMAP_FLOOR, 0),
     )

@@ -64,7 +64,7 @@ class Lookahead:
 
     def start(self, first: int, future: Future, device: Device) -> None:
         """Goes on from where `stop` left off, if that was at batch `first`."""
-        if first != self._unfinished:
+        if first != self._unfinished or not (self._sweep and self._sweep.groups):
             self._sweep = None
         self._ready: float = first
         self._unfinished = first
@@ -106,11 +106,7 @@ class Lookahead:
         """Returns False if it must start again."""
         accounts = self._admitted()
         self._learn(accounts, future)
-        tracks = []
-        for key, account in accounts.items():
-            account.open()
-            if (tiers := account.table.tiers) and tiers.slots:
-                tracks.append(Track(key, account.table, tiers))
+        tracks = _tracks(accounts)
         if self._sweep and [t.slots for t in self._sweep.tracks] != [t.slots for t in tracks]:
             self._sweep = None
         try:
@@ -173,6 +169,9 @@ class Lookahead:
                 coming = itertools.chain([sample], coming)
             else:
                 return
+            for track in tracks:
+                if not track.reads_ahead:
+                    track.slots.sweeps.discard(self)
             # One turn is prepared while another is read, so that the disk never rests.
             turns = OrderedMap(lambda turn: sweep.read(*turn), self._turns(sweep, coming), 2, 2)
             try:
@@ -187,7 +186,7 @@ class Lookahead:
     def _turns(self, sweep: Sweep, coming: Iterator[list[Rows]]) -> Iterator[Any]:
         if not any(track.reads_ahead for track in sweep.tracks):
             coming = iter(())
-        while any(map(sweep.announce, coming)) or not sweep.is_idle:
+        while sweep.is_overdrawn or any(map(sweep.announce, coming)) or not sweep.is_idle:
             self._release_until(sweep, 0)
             while (stop := sweep.awaited()) is not None:
                 self._release_until(sweep, stop)
@@ -217,3 +216,12 @@ class Lookahead:
             if self._crew.stopped:
                 raise Stopped
             yield item
+
+
+def _tracks(accounts: Accounts) -> list[Track]:
+    tracks = []
+    for key, account in accounts.items():
+        account.open()
+        if (tiers := account.table.tiers) and tiers.slots:
+            tracks.append(Track(key, account.table, tiers))
+    return tracks

@@ -42,8 +42,8 @@ class Sweep:
         self.tracks = tracks
         self._rings = [track.ring for track in tracks]
         affordable = [
-            int(stripes_for(ring, len(cold)))
-            for ring, cold in zip(self._rings, sample, strict=True)
+            int(stripes_for(track.ring, len(cold)))
+            for track, cold in zip(tracks, sample, strict=True)
         ]
         for track, stripes in zip(tracks, affordable, strict=True):
             track.reads_ahead &= stripes > 0
@@ -55,18 +55,24 @@ class Sweep:
         self._turn = 0
         self._most_batches = ahead // self.stripes
         self._forming: list[Sequence[Rows]] = []
-        self._quotas = [self._quota(i) for i in range(len(tracks))]
+        self._credits = [self._quota(i) for i in range(len(tracks))]
+        """Each turn earns a quota of rows, and each group spends its own."""
 
     @property
     def is_idle(self) -> bool:
         last_turn = self.groups[-1].turns.stop if self.groups else self.stripes
         return self._turn >= last_turn and not self._forming
 
+    @property
+    def is_overdrawn(self) -> bool:
+        """Groups are whole batches, so after a large one some turns must pass without any."""
+        return any(t.reads_ahead and c < 0 for t, c in zip(self.tracks, self._credits, strict=True))
+
     def announce(self, cold: Sequence[Rows]) -> bool:
         """Adds the next batch to the forming group, and says whether that is now due."""
         self._forming.append(cold)
         return len(self._forming) >= self._most_batches or any(
-            track.reads_ahead and sum(len(batch[i]) for batch in self._forming) >= self._quotas[i]
+            track.reads_ahead and sum(len(batch[i]) for batch in self._forming) >= self._credits[i]
             for i, track in enumerate(self.tracks)
         )
 
@@ -78,19 +84,25 @@ class Sweep:
     def awaited(self) -> int | None:
         """How far the batches must get to make room for the next turn, if that can help."""
         swept = sum(group.turns.stop <= self._turn for group in self.groups)
+        turns_of_room = min(swept, 2)  # The turn before may not have taken its slots yet.
         is_full = any(
-            track.slots.ring.leased + group_rows(track.ring, self.stripes) > track.slots.ring.size
+            track.slots.ring.size - track.slots.ring.leased
+            < turns_of_room * group_rows(track.ring, self.stripes)
             for track in self.tracks
             if track.reads_ahead
         )
-        return self.groups[0].stop if swept > _MOST_SWEPT_GROUPS or (swept and is_full) else None
+        return self.groups[0].stop if swept > _MOST_SWEPT_GROUPS or is_full else None
 
     def begin_turn(self) -> tuple[range, list[Group]]:
         """Takes in the forming group, and returns what `read` needs."""
-        if any(track.ring < ring for track, ring in zip(self.tracks, self._rings, strict=True)):
-            raise Outdated
+        if any(t.ring < ring for t, ring in zip(self.tracks, self._rings, strict=True)):
+            raise Outdated  # Starting again frees the newcomer's share at once.
+        self._rings = [track.ring for track in self.tracks]
         if self._forming:
             self._close_group()
+        for i, credit in enumerate(self._credits):
+            quota = self._quota(i)
+            self._credits[i] = min(max(credit, -self.stripes * quota), quota / 2) + quota
         self._turn += 1
         return range(self._turn - 1, self._turn), list(self.groups)
 
@@ -132,8 +144,7 @@ class Sweep:
     def _quota(self, i: int) -> float:
         """The rows per group that fill the ring. Groups that want the same row share its slot."""
         held = sum(sum(map(len, group.leases[i])) for group in self.groups)
-        ring = self.tracks[i].slots.ring
-        sharing = max(held / max(ring.leased, 1), 1) if ring.leased < ring.size else 1
+        sharing = max(held / max(self.tracks[i].slots.ring.leased, 1), 1)
         return float(sharing * group_rows(self.tracks[i].ring, self.stripes))
 
     def _close_group(self) -> None:
@@ -141,9 +152,7 @@ class Sweep:
         for i, edges in enumerate(self._edges):
             rows = sorted_distinct(np.concatenate([batch[i] for batch in self._forming]))
             stripes.append(np.split(rows, rows.searchsorted(edges[1:-1].astype(rows.dtype))))
-            # Groups are whole batches, so one that misses its quota changes the next one's.
-            quota = self._quota(i)
-            self._quotas[i] = quota + min(max(self._quotas[i] - len(rows), -quota), quota / 2)
+            self._credits[i] -= len(rows)
         self.announced += len(self._forming)
         self._forming.clear()
         turns = range(self._turn, self._turn + self.stripes)

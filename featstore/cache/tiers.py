@@ -143,8 +143,7 @@ class Tiers:
 
     def _admit(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor) -> None:
         """Copies sorted rows that have just been served from the output into slots."""
-        span = rows[-1] - rows[0]
-        is_scan = span < len(out) and span * self.source.row_bytes >= _SCAN_BYTES
+        is_scan = _SCAN_BYTES <= (rows[-1] - rows[0]) * self.source.row_bytes < out.nbytes
         room = slots.ring.never_used if is_scan else slots.ring.size
         if not (room or slots.awaits_hot_rows):
             return

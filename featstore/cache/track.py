@@ -52,8 +52,8 @@ class Track:
         slots = self.slots.ring.lease_rows(requested.astype(np.int64), used=False)
         self.slots.release(held)
         stops = itertools.accumulate(map(len, requests), initial=0)
-        # Copies, because a view would keep the other requests' slots alive.
-        return [slots[start:stop].copy() for start, stop in itertools.pairwise(stops)]
+        parts = (slots[start:stop] for start, stop in itertools.pairwise(stops))
+        return [part[part >= 0] for part in parts]
 
     def release(self, leases: list[Slots]) -> None:
         if leases:

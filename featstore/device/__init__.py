@@ -8,7 +8,7 @@ import torch
 
 from featstore.device.host import Device
 
-__all__ = ["CPU", "HOST", "Device", "DeviceLike", "open_device"]
+__all__ = ["CPU", "HOST", "Device", "DeviceLike", "callers_device", "open_device"]
 
 DeviceLike = torch.device | str | int
 CPU = torch.device("cpu")
@@ -22,6 +22,11 @@ def open_device(device: torch.device) -> Device:
     if device.type != "cuda":
         raise ValueError(f"featstore delivers rows to the CPU or to CUDA devices, not to {device}")
     return open_gpu(device.index)
+
+
+def callers_device() -> Device:
+    """This thread's current card, if it uses CUDA at all. New threads start on the first."""
+    return _gpu(torch.cuda.current_device()) if torch.cuda.is_initialized() else HOST
 
 
 def open_gpu(index: int | None) -> Device:

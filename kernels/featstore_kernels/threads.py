@@ -27,8 +27,11 @@ def run_together(work: Callable[[], T], threads: int) -> list[T]:
     """
     helpers: list[Future[T]] = []
     try:
-        with contextlib.suppress(RuntimeError):  # There are none once the main thread has ended.
-            helpers.extend(_helpers(os.getpid()).submit(work) for _ in range(threads - 1))
+        with contextlib.suppress(RuntimeError):  # No thread can start, so this one does it all.
+            for _ in range(threads - 1):
+                # A future of our own, as a `submit` that raises may have queued the call already.
+                helpers.append(Future())
+                _helpers(os.getpid()).submit(_help, work, helpers[-1])
         results = [work()]
     finally:
         started = [helper for helper in helpers if not helper.cancel()]
@@ -38,3 +41,11 @@ def run_together(work: Callable[[], T], threads: int) -> list[T]:
             wait(started)  # They are writing to memory that the caller is about to free.
             raise
     return results + [helper.result() for helper in started]
+
+
+def _help(work: Callable[[], T], future: Future[T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)

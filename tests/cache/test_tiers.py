@@ -135,3 +135,9 @@ def test_the_hottest_rows_go_to_the_gpu(tmp_path, gpu, kind):
     for ids in store.prefetch(batches, lambda ids: ids, lookahead=8):
         assert_same(store["x"].read(ids), TABLE[ids])
     assert hits_of(store["x"], HOT[40:48])["gpu"] == 8
+
+
+def test_one_id_of_a_partly_cached_vector(tmp_path, device):
+    np.save(tmp_path / "labels.npy", np.arange(1000) * 3)
+    feature = fs.Feature(tmp_path / "labels.npy", 1000, 200, device)
+    assert [feature[5].tolist(), feature[5].tolist()] == [15, 15]

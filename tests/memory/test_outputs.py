@@ -11,7 +11,7 @@ from featstore.memory import pages
 from tests.support.processes import run_python
 from tests.support.tables import assert_same, random_ids, random_table, stored
 
-TABLE = random_table((1000, 256), torch.int32)
+TABLE = random_table((1000, 1024), torch.int32)
 IDS = random_ids(1000, 500)
 
 
@@ -24,7 +24,7 @@ IDS = random_ids(1000, 500)
         (torch.utils.dlpack.to_dlpack, torch.utils.dlpack.from_dlpack),
         (
             lambda rows: rows.untyped_storage(),
-            lambda storage: torch.empty(0, dtype=torch.int32).set_(storage).view(500, 256),
+            lambda storage: torch.empty(0, dtype=torch.int32).set_(storage).view(500, 1024),
         ),
         (lambda rows: rows.share_memory_(), lambda rows: rows),
         (pickle.dumps, pickle.loads),
@@ -41,7 +41,7 @@ def test_any_reference_keeps_the_rows(keep, restore):
 
 
 def test_rows_saved_for_backward_are_kept():
-    table, weight = torch.rand(1000, 256), torch.ones(500, 256, requires_grad=True)
+    table, weight = torch.rand(1000, 1024), torch.ones(500, 1024, requires_grad=True)
     feature = fs.Feature(table)
     loss = (feature.read(IDS) * weight).sum()
     feature.read(IDS.flip(0))

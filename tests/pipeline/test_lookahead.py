@@ -180,13 +180,13 @@ def loaders_of(store, lookahead="auto"):
 
 def test_interleaved_loaders_share_a_store_and_still_gain(store):
     def waited(lookahead):
-        store.resize()
+        store.resize(4 * TENTH)  # A ring with room for several batches of each.
         steps = zip(*loaders_of(store, lookahead), strict=True)
         with counting(store) as spent:
             assert check(itertools.chain.from_iterable(steps)) == 120
         return spent.waited
 
-    assert waited("auto") < 0.75 * waited(0)
+    assert waited("auto") < 0.5 * waited(0)
 
 
 def test_validation_within_an_epoch(store):

@@ -109,4 +109,5 @@ def assert_at_rest(store):
         tiers = store[key]._table.tiers
         if tiers and tiers.slots:
             assert not tiers.slots.ring._entries["leases"].any()
+            assert not tiers.slots.ring.leased
             assert not tiers.slots.sweeps

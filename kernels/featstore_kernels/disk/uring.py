@@ -131,7 +131,11 @@ def _read_requests(
         if _syscall(_ENTER, fd, unsent, awaited, _WAIT_FOR_COMPLETIONS, 0, 0) < 0:
             error = last_errno()
             if error not in _RETRY:
-                return min(index, len(requests) - 1), error
+                # Take back what was not sent, and let the rest land before the ring is reused.
+                unsent = (tail - np.int64(load_acquire(sq_head))) & 0xFFFFFFFF
+                store_release(sq_tail, np.uint32(tail - unsent))
+                failure = (min(index, len(requests) - 1), error)
+                index, pending = len(requests), pending - int(unsent)
 
         head = np.int64(load_acquire(cq_head))
         while np.uint32(head) != load_acquire(cq_tail):
