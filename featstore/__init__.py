@@ -8,6 +8,7 @@ from featstore.pipeline.loader import DataLoader
 from featstore.pipeline.pipe import ItemSampler
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
+from featstore.sampling.links import add_reverse_edges, exclude_seed_edges
 from featstore.sampling.minibatch import MiniBatch
 from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph
 from featstore.stats import Stats
@@ -29,6 +30,8 @@ __all__ = [
     "RawFile",
     "SampledSubgraph",
     "Stats",
+    "add_reverse_edges",
     "enable_expandable_segments",
+    "exclude_seed_edges",
     "open_dataset",
 ]

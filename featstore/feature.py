@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from featstore.cache.budget import Account, Amount, Budget, parse_amount
 from featstore.cache.table import Table
 from featstore.device import CPU, DeviceLike, open_device
 from featstore.ids import as_integers, checked_ids
+from featstore.pending import PendingRead
 from featstore.stats import Stats
 from featstore.storage import npy
 from featstore.storage.source import Source, SourceLike
@@ -87,6 +89,15 @@ class Feature:
             return rows.to(open_device(wanted).torch_device)
         return rows
 
+    def read_async(self, ids: Any) -> Iterator[PendingRead]:
+        """GraphBolt's staged read: yields once, an object whose `wait()` gives the rows."""
+        device = open_device(self._device_for(ids))
+        read = partial(self.read, as_integers(ids, "ids").copy(), device=device.torch_device)
+        yield PendingRead(read, lambda: self.version, device)
+
+    def read_async_num_stages(self, ids_device: torch.device) -> int:
+        return 1
+
     def update(self, value: Tensor, ids: Any = None) -> None:
         """Writes rows to the source and to every cached copy. Of repeated ids the last wins.
 
@@ -153,6 +164,21 @@ class Feature:
 
     def stats(self) -> Stats:
         return self._table.stats()
+
+    @property
+    def miss_rate(self) -> float:
+        """The share of requested rows that had to wait for the disk."""
+        return self.stats().hit_rates["disk"]
+
+    def to(self, device: DeviceLike, non_blocking: bool = False) -> Feature:
+        """Has rows come back on a GPU. "cpu" and "pinned" undo that. The table does not move."""
+        on_host = device == "pinned" or torch.device(device).type == "cpu"
+        self.device = None if on_host else torch.device(device)
+        return self
+
+    def pin_memory_(self) -> Feature:
+        """For GraphBolt's scripts. What a GPU reads is page-locked anyway."""
+        return self
 
     def resize(self, cpu_cache: Amount | None = None, gpu_cache: Amount | None = None) -> None:
         """Changes the budgets that are given. The caches start afresh."""

@@ -151,6 +151,24 @@ class FeatureStore:
         """The sum over all features. Each has its own `stats()` too."""
         return Stats.total(feature.stats() for feature in self._own_features())
 
+    @property
+    def miss_rate(self) -> float:
+        """The share of requested rows that had to wait for the disk."""
+        return self.stats().hit_rates["disk"]
+
+    def to(self, device: DeviceLike) -> FeatureStore:
+        """`Feature.to` for each feature. A user's own becomes what its `to` returns, if any."""
+        for key, feature in self._features.items():
+            if hasattr(feature, "to"):
+                self._features[key] = feature.to(device)
+        return self
+
+    def pin_memory_(self) -> FeatureStore:
+        for feature in self._features.values():
+            if hasattr(feature, "pin_memory_"):
+                feature.pin_memory_()
+        return self
+
     def resize(self, cpu_cache: Amount | None = None, gpu_cache: Amount | None = None) -> None:
         """Changes the budgets that are given. The caches start afresh."""
         self._budget.resize(cpu_cache, gpu_cache)

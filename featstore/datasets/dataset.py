@@ -85,7 +85,11 @@ def open_dataset(
     opener = _Opener(layout, DerivedCache(folder, cache_dir))
     graph = opener.graph(undirected, edge_ids)
     # Where the graph and the store have a feature of one name, the store's comes later and wins.
-    features = {(f.domain, f.type, f.name): opener.feature(f) for f in layout.features}
+    opened = [(f, opener.feature(f)) for f in layout.features]
+    features = {(f.domain, f.type, f.name): feature for f, feature in opened}
+    weights = [(f, feature) for f, feature in opened if f.domain == "edge" and f.in_graph]
+    for name in {f.name for f, _ in weights}:
+        graph.add_edge_weights(name, {f.type: rows for f, rows in weights if f.name == name})
     store = FeatureStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
     tasks = [opener.task(index, task) for index, task in enumerate(layout.tasks)]
     all_nodes = {name: ItemSet(count, names="seeds") for name, count in layout.num_nodes.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -34,6 +34,9 @@ class Epochs:
         self.seed = int(torch.randint(2**62, ())) if seed is None else operator.index(seed)
         self.upcoming = 0
         """The epoch that the next `iter()` starts."""
+        self.reached = 0
+        """The number of the batch after the last one that was delivered."""
+        self._skipped = 0
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.items), self.batch_size)
@@ -42,7 +45,36 @@ class Epochs:
     def begin(self) -> range:
         """Starts the next epoch, and returns the numbers of its batches."""
         self.upcoming += 1
-        return range((self.upcoming - 1) * len(self), self.upcoming * len(self))
+        self.reached, self._skipped = (self.upcoming - 1) * len(self) + self._skipped, 0
+        return range(self.reached, self.upcoming * len(self))
+
+    def set_epoch(self, epoch: int) -> None:
+        if operator.index(epoch) < 0:
+            raise ValueError(f"epoch must not be negative, but is {epoch}")
+        if epoch != self.upcoming:  # A loop that names its epochs must not undo a resume.
+            self.upcoming, self._skipped = operator.index(epoch), 0
+        self.reached = self.upcoming * len(self) + self._skipped
+
+    def state_dict(self) -> dict[str, int]:
+        epoch, batch = divmod(self.reached, max(len(self), 1))
+        return {"seed": self.seed, "epoch": epoch, "batch": batch, **self._layout()}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        if missing := self.state_dict().keys() - state.keys():
+            raise ValueError(f"this is not a loader's state: it lacks {sorted(missing)}")
+        for name, own in self._layout().items():
+            if state[name] != own:
+                raise ValueError(f"the state has {name}={state[name]}, but this loader has {own}")
+        seed, epoch, batch = (operator.index(state[name]) for name in ("seed", "epoch", "batch"))
+        if epoch < 0 or not 0 <= batch < max(len(self), 1):
+            raise ValueError(f"the state names batch {batch} of epoch {epoch}, which cannot be")
+        self.seed, self.upcoming, self._skipped = seed, epoch, batch
+        self.set_epoch(epoch)
+
+    def _layout(self) -> dict[str, int]:
+        """What must be equal for a batch's number to mean the same items."""
+        sizes = {"items": len(self.items), "batch_size": self.batch_size, "batches": len(self)}
+        return {**sizes, "shuffle": bool(self.shuffle)}
 
     def jobs(self, numbers: range) -> Iterator[Job]:
         order, ordered_epoch = None, None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -15,11 +15,12 @@ from featstore import registry
 from featstore.background import OrderedMap
 from featstore.cache.lookahead import Lookahead
 from featstore.memory.limits import format_bytes
+from featstore.pipeline import tuning
 from featstore.pipeline.fetch import FetchFeature
 from featstore.pipeline.pipe import Pipe
 from featstore.pipeline.planner import Planner
 from featstore.pipeline.route import Route, runs
-from featstore.pipeline.stages import Job, SampleNeighbor
+from featstore.pipeline.stages import Job, Sampling
 from featstore.stats import LoaderStats, Stats
 from featstore_kernels.openmp import limit_threads
 
@@ -36,8 +37,13 @@ class DataLoader:
     """
 
     def __init__(
-        self, datapipe: Pipe, num_workers: int = 0, lookahead: int | Literal["auto"] = "auto"
+        self,
+        datapipe: Pipe,
+        num_workers: int = 0,
+        lookahead: int | Literal["auto"] = "auto",
+        **ignored: Any,
     ) -> None:
+        tuning.accept("DataLoader", ignored)
         if not isinstance(datapipe, Pipe):
             raise TypeError(
                 f"expected a pipe that starts with fs.ItemSampler, not {type(datapipe).__name__}; "
@@ -64,8 +70,16 @@ class DataLoader:
     def set_epoch(self, epoch: int) -> None:
         self.datapipe.set_epoch(epoch)
 
+    def state_dict(self) -> dict[str, int]:
+        """Where the loader is: a few integers, which count only the batches that it has yielded."""
+        return self.datapipe.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """The next `iter()` yields the rest of the saved epoch, and later ones go on from there."""
+        self.datapipe.load_state_dict(state)
+
     def stats(self) -> LoaderStats:
-        graphs = {s.sampler.graph for s in self.datapipe.stages if isinstance(s, SampleNeighbor)}
+        graphs = {s.graph for s in self.datapipe.stages if isinstance(s, Sampling)}
         scratch = sum(graph.scratch.memory_bytes for graph in graphs)
         return LoaderStats(self._batches, self._wait_seconds.copy(), scratch)
 
@@ -126,6 +140,7 @@ class DataLoader:
         for name, seconds in job.seconds.items():
             self._wait_seconds[name] = self._wait_seconds.get(name, 0.0) + seconds
         self._batches += 1
+        self.datapipe.epochs.reached = job.number + 1
         return batch
 
     def _memory_advice(self) -> str:

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from featstore.device import DeviceLike
+from featstore.pipeline import tuning
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FeatureNames, FetchFeature, feature_keys
 from featstore.pipeline.route import Route
-from featstore.pipeline.stages import CopyTo, SampleNeighbor, Stage, Transform
+from featstore.pipeline.stages import (
+    CopyTo,
+    ExcludeSeedEdges,
+    SampleNegative,
+    SampleNeighbor,
+    Stage,
+    Transform,
+)
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
 from featstore.sampling.neighbor import NeighborSampler
+from featstore.sampling.picks import Picker
 from featstore.store import FeatureStore
 
 
@@ -23,27 +31,79 @@ class Pipe:
     def __init__(self, epochs: Epochs, stages: Sequence[Stage] = ()) -> None:
         self.epochs, self.stages = epochs, tuple(stages)
 
-    def sample_neighbor(self, graph: Graph, fanouts: Sequence[Any], replace: bool = False) -> Pipe:
+    def sample_uniform_negative(self, graph: Graph, negative_ratio: int) -> Pipe:
+        """Appends `negative_ratio` pairs for each seed pair: its source, to any destination.
+
+        `labels` becomes 1 for given pairs and 0 for these, and `indexes` the pair each came from.
+        """
+        self._refuse_after("sample_uniform_negative", (SampleNeighbor, FetchFeature))
+        return self._then(SampleNegative(graph, negative_ratio))
+
+    def sample_neighbor(
+        self,
+        graph: Graph,
+        fanouts: Sequence[Any],
+        replace: bool = False,
+        prob_name: str | None = None,
+        deduplicate: bool = True,
+        **ignored: Any,
+    ) -> Pipe:
         """Samples up to `fanouts[i]` in-neighbours per node for `sampled_subgraphs[i]`.
 
-        The last fanout is the hop next to the seeds, and -1 takes every neighbour.
+        The last fanout is the hop next to the seeds, and -1 takes every neighbour. Seeds that are
+        pairs also come back as `compacted_seeds`: positions among the last layer's destinations.
+
+        Args:
+            prob_name: weights or a mask of the graph's. An edge of weight zero is never taken.
+            deduplicate: with False, each sampled edge has a source node of its own.
         """
-        if any(isinstance(stage, FetchFeature) for stage in self.stages):
-            raise ValueError("sample_neighbor must come before fetch_feature")
-        return self._then(SampleNeighbor(NeighborSampler(graph, fanouts, replace)))
+        sampler = NeighborSampler(Picker(graph, replace, prob_name), fanouts, deduplicate)
+        return self._sample(sampler, "sample_neighbor", ignored)
+
+    def sample_layer_neighbor(
+        self,
+        graph: Graph,
+        fanouts: Sequence[Any],
+        replace: bool = False,
+        prob_name: str | None = None,
+        deduplicate: bool = True,
+        layer_dependency: bool = False,
+        **ignored: Any,
+    ) -> Pipe:
+        """LABOR (Balin and Catalyurek 2023): as many edges as `sample_neighbor`, on fewer nodes.
+
+        A layer draws one random number for each source node, and not for each edge. With
+        `layer_dependency`, all layers share those numbers.
+        """
+        picker = Picker(graph, replace, prob_name, by_source=True)
+        sampler = NeighborSampler(picker, fanouts, deduplicate, layer_dependency)
+        return self._sample(sampler, "sample_layer_neighbor", ignored)
+
+    def exclude_seed_edges(
+        self,
+        include_reverse_edges: bool = False,
+        reverse_etypes_mapping: Mapping[str, str] | None = None,
+        **ignored: Any,
+    ) -> Pipe:
+        """Removes the seed pairs from the sampled layers, so that a model cannot see them."""
+        tuning.accept("exclude_seed_edges", ignored)
+        return self._then(ExcludeSeedEdges(include_reverse_edges, reverse_etypes_mapping))
 
     def fetch_feature(
         self,
         feature_store: FeatureStore,
         node_feature_keys: FeatureNames | None = None,
         edge_feature_keys: FeatureNames | None = None,
+        **ignored: Any,
     ) -> Pipe:
         """Reads the named features of the input nodes, and of each layer's edges."""
+        tuning.accept("fetch_feature", ignored)
         keys = feature_keys("node", node_feature_keys) + feature_keys("edge", edge_feature_keys)
         return self._then(FetchFeature(feature_store, keys))
 
-    def copy_to(self, device: DeviceLike) -> Pipe:
+    def copy_to(self, device: DeviceLike, **ignored: Any) -> Pipe:
         """Moves the batch. Features are gathered straight to this device."""
+        tuning.accept("copy_to", ignored)
         return self._then(CopyTo(device))
 
     def transform(self, function: Callable[[Any], Any]) -> Pipe:
@@ -52,17 +112,36 @@ class Pipe:
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch that the next `iter()` runs."""
-        if operator.index(epoch) < 0:
-            raise ValueError(f"epoch must not be negative, but is {epoch}")
-        self.epochs.upcoming = operator.index(epoch)
+        self.epochs.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, int]:
+        return self.epochs.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self.epochs.load_state_dict(state)
 
     def __len__(self) -> int:
         return len(self.epochs)
 
     def __iter__(self) -> Iterator[Any]:
-        route = Route(self.stages)
+        return self._run(Route(self.stages), self.epochs.begin())
+
+    def _run(self, route: Route, numbers: range) -> Iterator[Any]:
         stages = [*route.head, *route.middle, *route.sampling, *route.fetching]
-        return (route.deliver(job.run(stages)) for job in self.epochs.jobs(self.epochs.begin()))
+        for job in self.epochs.jobs(numbers):
+            batch = route.deliver(job.run(stages))
+            self.epochs.reached = job.number + 1
+            yield batch
+
+    def _sample(self, sampler: NeighborSampler, name: str, ignored: Mapping[str, Any]) -> Pipe:
+        tuning.accept(name, ignored)
+        self._refuse_after(name, (FetchFeature, ExcludeSeedEdges))
+        return self._then(SampleNeighbor(sampler, name))
+
+    def _refuse_after(self, name: str, kinds: tuple[type[Stage], ...]) -> None:
+        for stage in self.stages:
+            if isinstance(stage, kinds):
+                raise ValueError(f"{name} must come before {stage.name}")
 
     def _then(self, stage: Stage) -> Pipe:
         return Pipe(self.epochs, (*self.stages, stage))

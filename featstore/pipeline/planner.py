@@ -38,7 +38,7 @@ class Planner:
         """An epoch's jobs after the route's head, and a running lookahead if one would help."""
         jobs = route.in_order(route.head, self._epochs.jobs(numbers))
         most = BATCHES_HELD if route.head else MOST_BATCHES_AHEAD
-        ahead = min(most, len(numbers)) if self._ahead is None else self._ahead
+        ahead = min(most, len(self._epochs)) if self._ahead is None else self._ahead
         fresh = Lookahead(route.accounts, ahead, is_training=self._epochs.shuffle)
         lookahead = self._resting.pop() if self._resting else fresh
         if not lookahead.open():

@@ -12,7 +12,7 @@ from torch import Tensor
 from featstore.cache.budget import Account
 from featstore.device import HOST, open_device
 from featstore.pipeline.fetch import FetchFeature
-from featstore.pipeline.stages import CopyTo, Job, SampleNeighbor, Stage, Transform
+from featstore.pipeline.stages import CopyTo, Job, SampleNegative, Sampling, Stage, Transform
 from featstore.sampling.minibatch import map_tensors
 from featstore.store import FeatureKey
 
@@ -31,13 +31,14 @@ class Route:
     def __init__(self, stages: Sequence[Stage]) -> None:
         ordered = _with_devices(_copies_last(stages))
         fetch = _first(FetchFeature, ordered)
-        head = _after_last_transform(ordered[: min(_first(SampleNeighbor, ordered), fetch)])
+        seeding = itertools.takewhile(_leaves_seeds_open, ordered[:fetch])
+        head = _after_last_transform(list(seeding))
         middle = _after_last_transform(ordered[:fetch])
         tail = fetch + _first(Transform, ordered[fetch:])
         self.head, self.middle = ordered[:head], ordered[head:middle]
         self.sampling, self.fetching = ordered[middle:fetch], ordered[fetch:tail]
         self.tail = ordered[tail:]
-        self.samplers = [s for s in ordered[head:fetch] if isinstance(s, SampleNeighbor)]
+        self.samplers = [s for s in ordered[head:fetch] if isinstance(s, Sampling)]
         self.fetches = [stage for stage in self.fetching if isinstance(stage, FetchFeature)]
 
         devices = [open_device(stage.device) for stage in ordered if isinstance(stage, CopyTo)]
@@ -104,6 +105,10 @@ def _with_devices(stages: list[Stage]) -> list[Stage]:
             device = next((device for at, device in copies if at > i), copies[-1][1])
             stages[i] = dataclasses.replace(stage, device=device)
     return stages
+
+
+def _leaves_seeds_open(stage: Stage) -> bool:
+    return isinstance(stage, SampleNegative) or not isinstance(stage, Sampling)
 
 
 def _first(kind: type[Stage], stages: Sequence[Stage]) -> int:

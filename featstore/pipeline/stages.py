@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from featstore.device import DeviceLike, open_device
+from featstore.sampling.graph import Graph
+from featstore.sampling.links import add_negatives, exclude_seed_edges
 from featstore.sampling.minibatch import MiniBatch, map_tensors
 from featstore.sampling.neighbor import NeighborSampler
+from featstore.sampling.seeds import compact
+from featstore_kernels.random import derive_key
 
 
 @dataclass
@@ -56,16 +61,52 @@ class Stage(ABC):
         return job.batch
 
 
-class SampleNeighbor(Stage):
-    name = "sample_neighbor"
+class Sampling(Stage):
+    """Decides which nodes a batch has, so the lookahead runs it too, on a shallow copy.
 
-    def __init__(self, sampler: NeighborSampler) -> None:
-        self.sampler = sampler
+    It must replace the batch's attributes, and not change them in place.
+    """
+
+    graph: Graph
+
+
+class SampleNegative(Sampling):
+    name = "sample_uniform_negative"
+
+    def __init__(self, graph: Graph, ratio: int) -> None:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"expected an fs.Graph, not {type(graph).__name__}")
+        if operator.index(ratio) < 1:
+            raise ValueError(f"negative_ratio must be at least 1, not {ratio}")
+        self.graph, self.ratio = graph, operator.index(ratio)
+
+    def __call__(self, job: Job) -> None:
+        add_negatives(self.minibatch(job), self.graph, self.ratio, derive_key(job.key, self.name))
+
+
+class SampleNeighbor(Sampling):
+    def __init__(self, sampler: NeighborSampler, name: str) -> None:
+        self.graph, self.sampler, self.name = sampler.graph, sampler, name
 
     def __call__(self, job: Job) -> None:
         batch = self.minibatch(job)
-        batch.sampled_subgraphs = self.sampler.sample(batch.seeds, job.key)
+        nodes, batch.compacted_seeds = compact(self.graph, batch.seeds)
+        batch.sampled_subgraphs = self.sampler.sample(nodes, job.key)
         batch.input_nodes = batch.sampled_subgraphs[0].original_row_node_ids
+
+
+@dataclass(eq=False)
+class ExcludeSeedEdges(Stage):
+    """It only takes edges away, so the lookahead loses nothing by leaving it out."""
+
+    include_reverse_edges: bool
+    reverse_etypes_mapping: Mapping[str, str] | None
+
+    name = "exclude_seed_edges"
+
+    def __call__(self, job: Job) -> None:
+        batch = self.minibatch(job)
+        exclude_seed_edges(batch, self.include_reverse_edges, self.reverse_etypes_mapping)
 
 
 class CopyTo(Stage):

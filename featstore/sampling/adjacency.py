@@ -72,6 +72,13 @@ class Adjacency:
         place_edges(src, dst, undirected, cursors, indices, edge_ids)
         return cls(indptr, indices, edge_ids)
 
+    def only(self, positions: Integers) -> Adjacency:
+        """The edges at these ascending positions, under the ids that they have here."""
+        ids = positions if self.edge_ids is None else self.edge_ids[positions]
+        arrays = np.searchsorted(positions, self.indptr), self.indices[positions], ids
+        indptr, indices, ids = (_keep(array, int(array.max(initial=0))) for array in arrays)
+        return Adjacency(indptr, indices, ids)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Adjacency, tuple(map(_portable, (self.indptr, self.indices, self.edge_ids)))
 

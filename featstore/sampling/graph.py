@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from featstore.sampling.adjacency import Adjacency, vector
+from featstore.sampling.foreign import Attribute, read_dgl, read_fused, read_pyg
 from featstore.sampling.scratch import Scratch
 from featstore.sampling.types import Kind, as_given, by_type, endpoints
+from featstore.sampling.weights import Weighted, weigh
 
 NodeCounts = int | Mapping[str, int]
 
@@ -19,11 +21,16 @@ class Graph:
     """
 
     def __init__(
-        self, relations: Mapping[Kind, Adjacency], node_counts: Mapping[Kind, int]
+        self,
+        relations: Mapping[Kind, Adjacency],
+        node_counts: Mapping[Kind, int],
+        attributes: Mapping[str, Attribute] | None = None,
     ) -> None:
         self.relations = dict(relations)
         self.node_counts = dict(node_counts)
         self.scratch = Scratch(self.node_counts)
+        self._attributes = dict(attributes or {})
+        self._weighted: dict[str, dict[Kind, Weighted]] = {}
 
     @classmethod
     def from_csc(
@@ -80,6 +87,56 @@ class Graph:
             relations[kind] = Adjacency.from_edges(sources, targets, *sizes, undirected)
         return cls(relations, counts)
 
+    @classmethod
+    def from_dgl(cls, graph: Any) -> Graph:
+        """From a `DGLGraph` or GraphBolt's graph. Its edge data can serve as `prob_name`."""
+        if not hasattr(graph, "csc_indptr"):
+            return cls(*read_dgl(graph, typed=graph.canonical_etypes != [("_N", "_E", "_N")]))
+        types = graph.type_per_edge, graph.node_type_to_id, graph.edge_type_to_id
+        arrays = graph.csc_indptr, graph.indices, graph.node_type_offset
+        return cls(*read_fused(*arrays, *types, graph.edge_attributes))
+
+    @classmethod
+    def from_pyg(cls, data: Any) -> Graph:
+        """From PyG's `Data` or `HeteroData`. Its edge attributes can serve as `prob_name`."""
+        return cls(*read_pyg(data))
+
+    def add_edge_weights(self, name: str, values: Any) -> Graph:
+        """Names a weight or a mask for samplers' `prob_name`. They read it once, at first use.
+
+        `values` is a tensor, array or feature indexed by edge id, or a dict of them by edge type.
+        A relation that the dict leaves out has weights of one.
+        """
+        typed = by_type(values)
+        if unknown := typed.keys() - self.relations.keys():
+            known = list(self.relations)
+            raise ValueError(f"{name} is for the edge type {unknown.pop()!r}; there are {known}")
+        self._attributes[name] = Attribute(typed)
+        self._weighted.pop(name, None)
+        return self
+
+    def weighted(self, name: str | None) -> dict[Kind, Weighted]:
+        """For samplers: the relations under these weights, or under none."""
+        plain = {kind: Weighted(edges) for kind, edges in self.relations.items()}
+        if name is None:
+            return plain
+        if name not in self._attributes:
+            raise ValueError(f"no edge weights {name!r}; the graph has {list(self._attributes)}")
+        if name not in self._weighted:
+            typed, by_position = self._attributes[name]
+            self._weighted[name] = {
+                kind: weigh(self.relations[kind], values, by_position, name)
+                for kind, values in typed.items()
+            }
+        return plain | self._weighted[name]
+
+    def to(self, device: Any) -> Graph:
+        """For GraphBolt's scripts. Sampling runs on the CPU, so the graph stays where it is."""
+        return self
+
+    def pin_memory_(self) -> Graph:
+        return self.to("pinned")
+
     @property
     def num_nodes(self) -> int | dict[str, int]:
         return as_given(self.node_counts)
@@ -105,7 +162,7 @@ class Graph:
         return _numbered(self.relations)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, (self.relations, self.node_counts)
+        return Graph, (self.relations, self.node_counts, self._attributes)
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph, TypedIds
-from featstore.sampling.types import etype_str_to_tuple
+from featstore.sampling.types import by_type, etype_str_to_tuple
 
 
 @dataclass(eq=False)
@@ -54,6 +54,40 @@ class MiniBatch:
                 kind, name = key if isinstance(key, tuple) else ("_N:_E:_N", key)
                 block.edges[etype_str_to_tuple(kind)].data[name] = rows
         return blocks
+
+    def to_pyg_data(self) -> Any:
+        """PyG's `Data`, or `HeteroData`, with each edge of the layers once.
+
+        A node type's only feature becomes `x`; several keep their names. Seed nodes come first.
+        """
+        from torch_geometric.data import Data, HeteroData
+
+        is_typed = isinstance(self.seeds, dict) or isinstance(self.input_nodes, dict)
+        data = HeteroData() if is_typed else Data()
+
+        def store(kind: str | None) -> Any:
+            if kind is None:
+                return data
+            return data[etype_str_to_tuple(kind) if ":" in kind else kind]
+
+        layers = [by_type(layer.sampled_csc) for layer in self.sampled_subgraphs or ()]
+        for kind in layers[0] if layers else ():
+            edges = torch.cat([layer[kind].edge_index() for layer in layers], dim=1)
+            width = int(edges[1].max()) + 1 if edges.numel() else 1
+            distinct = torch.unique(edges[0] * width + edges[1])
+            store(kind).edge_index = torch.stack([distinct // width, distinct % width])
+        keys = {k: k if isinstance(k, tuple) else (None, k) for k in self.node_features or ()}
+        kinds = [kind for kind, _ in keys.values()]
+        for key, rows in (self.node_features or {}).items():
+            kind, name = keys[key]
+            store(kind)["x" if kinds.count(kind) == 1 else name] = rows
+        for name, typed in (("y", self.labels), ("n_id", self.input_nodes)):
+            for kind, values in by_type(typed).items() if typed is not None else ():
+                store(kind)[name] = values
+        for kind, seeds in by_type(self.seeds).items():
+            if seeds is not None:
+                store(kind).batch_size = len(seeds)
+        return data
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> MiniBatch:
         """Moves every tensor, in place."""

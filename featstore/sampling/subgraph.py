@@ -4,14 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.sampling.types import as_given, by_type, endpoints, etype_str_to_tuple
+from featstore.dtypes import Ids
+from featstore.ids import as_integers, flat_ids
+from featstore.sampling.types import Kind, as_given, by_type, endpoints, etype_str_to_tuple
+from featstore_kernels.bounds import first_outside
+from featstore_kernels.sample.pairs import drop_pairs
 
 TypedIds = Tensor | dict[str, Tensor]
+
+
+def as_tensors(typed: Mapping[Kind, Any]) -> TypedIds:
+    return as_given({kind: torch.from_numpy(array) for kind, array in typed.items()})
+
+
+def as_pairs(values: Any, name: str) -> Ids:
+    pairs = as_integers(values, name)
+    if pairs.shape[1:] != (2,):
+        raise ValueError(f"{name} must be pairs, of shape (n, 2), but have shape {pairs.shape}")
+    return flat_ids(pairs).reshape(-1, 2)
 
 
 @dataclass
@@ -64,6 +81,33 @@ class SampledSubgraph:
     def original_edge_ids(self, ids: TypedIds | None) -> None:
         self._edge_ids = ids
 
+    def exclude_edges(self, edges: TypedIds) -> SampledSubgraph:
+        """A layer with the same nodes, less the edges between these `[n, 2]` pairs of them."""
+        return self.without(edges)[0]
+
+    def without(self, edges: TypedIds) -> tuple[SampledSubgraph, dict[Kind, Tensor]]:
+        """`exclude_edges`, and for each relation that lost edges, a mask of those that it kept."""
+        columns, kept = by_type(self.sampled_csc), {}
+        if isinstance(edges, Mapping) == (None in columns):
+            raise ValueError("give edges as a dict by type for a typed layer, else as a tensor")
+        for kind, pairs in by_type(edges).items():
+            if (csc := columns.get(kind)) is None:
+                continue
+            source, target = endpoints(kind)
+            indptr, keep = _drop(
+                csc,
+                by_type(self.original_row_node_ids).get(source),
+                by_type(self.original_column_node_ids).get(target),
+                as_pairs(pairs, "the edges to exclude"),
+            )
+            if indptr[-1] < len(keep):
+                kept[kind] = torch.from_numpy(keep)
+                indices = _masked(csc.indices, kept[kind])
+                columns[kind] = CSCFormatBase(torch.from_numpy(indptr).to(csc.indptr), indices)
+        ids = None if self._edge_ids is None else partial(_kept_ids, self._edge_ids, kept)
+        nodes = self.original_column_node_ids, self.original_row_node_ids
+        return SampledSubgraph(as_given(columns), *nodes, ids), kept
+
     def to_pyg(self, x: Tensor | Mapping[str, Tensor]) -> PyGLayerData:
         """`((x, x_dst), edge_index, size)` for a PyG layer, given the source nodes' `x`.
 
@@ -114,3 +158,34 @@ class SampledSubgraph:
             {kind: len(csc.indices) for kind, csc in by_type(self.sampled_csc).items()}
         )
         return f"SampledSubgraph(num_edges={edges})"
+
+
+def _drop(csc: CSCFormatBase, sources: Any, targets: Any, pairs: Ids) -> tuple[Ids, Any]:
+    """The new indptr, and which edges stay. Without original ids, positions are the ids."""
+    indptr, indices = (flat_ids(as_integers(part, "a layer")) for part in (csc.indptr, csc.indices))
+    sources = np.arange(indices.max(initial=-1) + 1) if sources is None else sources
+    targets = np.arange(len(indptr) - 1) if targets is None else targets
+    sources, targets = (flat_ids(as_integers(ids, "node ids")) for ids in (sources, targets))
+    if (
+        len(targets) != len(indptr) - 1
+        or first_outside(indptr, len(indices) + 1) >= 0
+        or first_outside(indices, len(sources)) >= 0
+    ):
+        raise ValueError("the layer's edges do not fit its nodes")
+    suspects = np.zeros(32 << len(pairs).bit_length(), np.bool_)
+    suspects[pairs[:, 1] & (len(suspects) - 1)] = True
+    keep, new_indptr = np.ones(len(indices), np.bool_), np.empty_like(indptr)
+    ordered = pairs[np.lexsort(pairs.T)]
+    drop_pairs(indptr, indices, sources, targets, ordered, suspects, keep, new_indptr)
+    return new_indptr, keep
+
+
+def _masked(values: Tensor, keep: Tensor) -> Tensor:
+    if values.is_cpu:  # NumPy copies whole runs, which is many times quicker.
+        return torch.from_numpy(values.numpy()[keep.numpy()])
+    return values[keep.to(values.device)]
+
+
+def _kept_ids(ids: TypedIds | Callable[[], TypedIds], kept: Mapping[Kind, Tensor]) -> TypedIds:
+    typed = by_type(ids() if callable(ids) else ids)
+    return as_given({k: _masked(own, kept[k]) if k in kept else own for k, own in typed.items()})

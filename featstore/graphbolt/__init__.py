@@ -1,0 +1,77 @@
+"""GraphBolt's names over featstore: `import featstore.graphbolt as gb`. It needs no DGL."""
+
+from featstore.graphbolt.datasets import BuiltinDataset, OnDiskDataset
+from featstore.graphbolt.features import (
+    CPUCachedFeature,
+    DiskBasedFeature,
+    Feature,
+    GPUCachedFeature,
+    TorchBasedFeature,
+    cpu_cached_feature,
+    gpu_cached_feature,
+)
+from featstore.graphbolt.graphs import expand_indptr, from_dglgraph, fused_csc_sampling_graph
+from featstore.graphbolt.stages import (
+    CopyTo,
+    FeatureFetcher,
+    ItemSampler,
+    LayerNeighborSampler,
+    MiniBatchTransformer,
+    NeighborSampler,
+    UniformNegativeSampler,
+    seed,
+)
+from featstore.pipeline.loader import DataLoader
+from featstore.sampling.foreign import ORIGINAL_EDGE_ID
+from featstore.sampling.graph import Graph
+from featstore.sampling.items import HeteroItemSet, ItemSet
+from featstore.sampling.links import add_reverse_edges, exclude_seed_edges
+from featstore.sampling.minibatch import MiniBatch
+from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph
+from featstore.sampling.types import etype_str_to_tuple, etype_tuple_to_str
+from featstore.store import FeatureKey, FeatureStore
+
+BasicFeatureStore = FeatureStore
+FusedCSCSamplingGraph = Graph
+ItemSetDict = HeteroItemSet
+SampledSubgraphImpl = SampledSubgraph
+
+__all__ = [
+    "ORIGINAL_EDGE_ID",
+    "BasicFeatureStore",
+    "BuiltinDataset",
+    "CPUCachedFeature",
+    "CSCFormatBase",
+    "CopyTo",
+    "DataLoader",
+    "DiskBasedFeature",
+    "Feature",
+    "FeatureFetcher",
+    "FeatureKey",
+    "FeatureStore",
+    "FusedCSCSamplingGraph",
+    "GPUCachedFeature",
+    "HeteroItemSet",
+    "ItemSampler",
+    "ItemSet",
+    "ItemSetDict",
+    "LayerNeighborSampler",
+    "MiniBatch",
+    "MiniBatchTransformer",
+    "NeighborSampler",
+    "OnDiskDataset",
+    "SampledSubgraph",
+    "SampledSubgraphImpl",
+    "TorchBasedFeature",
+    "UniformNegativeSampler",
+    "add_reverse_edges",
+    "cpu_cached_feature",
+    "etype_str_to_tuple",
+    "etype_tuple_to_str",
+    "exclude_seed_edges",
+    "expand_indptr",
+    "from_dglgraph",
+    "fused_csc_sampling_graph",
+    "gpu_cached_feature",
+    "seed",
+]

@@ -1,0 +1,1 @@
+"""featstore inside other libraries. Each package here imports the library that it serves."""

@@ -1,0 +1,156 @@
+"""Our store and graph as PyG's remote back end, for its own `NodeLoader` and `LinkLoader`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric import data as pyg
+
+from featstore import store as ours
+from featstore.interop.pyg.names import our_type, pyg_edge_type
+from featstore.sampling.adjacency import Adjacency
+from featstore.sampling.graph import Graph
+from featstore.sampling.subgraph import CSCFormatBase
+from featstore.sampling.types import Kind, endpoints
+
+_UNSET = pyg.TensorAttr().index
+
+
+class _Attr(pyg.TensorAttr):
+    def is_set(self, key: str) -> bool:
+        return getattr(self, key) is not _UNSET  # PyG's `!=` fails on an array.
+
+
+class FeatureStore(pyg.FeatureStore):
+    """A group is a node type, an edge type, or None for the nodes of an untyped graph.
+
+    With `index=None`, `put_tensor` takes a whole table: a tensor, a path or an `fs.Feature`.
+    """
+
+    def __init__(self, store: ours.FeatureStore | None = None) -> None:
+        super().__init__(_Attr)
+        self.store = ours.FeatureStore() if store is None else store
+
+    def get_all_tensor_attrs(self) -> list[Any]:
+        # Loaders write into these, so they are new each time. PyG would index an untyped graph's
+        # edge features by node.
+        return [
+            _Attr(key.type if key.domain == "node" else pyg_edge_type(key.type), key.name)
+            for key in self.store
+            if key.domain == "node" or key.type is not None
+        ]
+
+    def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
+        """Keeps the rows that `index` leaves out, which PyG's own would drop."""
+        return bool(self.put_tensor(tensor, *args, **kwargs))
+
+    def _put_tensor(self, tensor: Any, attr: Any) -> bool:
+        key = _key(attr)
+        if attr.index is not None and key in self.store:
+            self.store.update(*key, tensor, _ids(attr.index, self.store.count(*key)))
+        elif attr.index is None or np.array_equal(
+            _ids(attr.index, len(tensor)), np.arange(len(tensor))
+        ):
+            self.store[key] = tensor
+        else:
+            raise KeyError(f"no feature {tuple(key)} to write rows to; put it with index=None")
+        return True
+
+    def _get_tensor(self, attr: Any) -> Tensor:
+        key = _key(attr)
+        if attr.index is None:
+            return self.store.read(*key)
+        return self.store.read(*key, _ids(attr.index, self.store.count(*key)))
+
+    def _remove_tensor(self, attr: Any) -> bool:
+        if found := _key(attr) in self.store:
+            del self.store[_key(attr)]
+        return found
+
+    def _get_tensor_size(self, attr: Any) -> tuple[int, ...] | None:
+        if (key := _key(attr)) not in self.store:
+            return None
+        count = self.store.count(*key)
+        rows = (count,) if attr.index is None else _ids(attr.index, count).shape
+        return *rows, *self.store.size(*key)
+
+
+class GraphStore(pyg.GraphStore):
+    """Holds an `fs.Graph` as `graph`. Edges come back in any layout; in COO, by edge id."""
+
+    def __init__(self, graph: Graph | None = None) -> None:
+        super().__init__()
+        self.graph = Graph({}, {}) if graph is None else graph
+
+    def get_all_edge_attrs(self) -> list[Any]:
+        return [
+            pyg.EdgeAttr(pyg_edge_type(kind), "coo", size=self._size(kind))
+            for kind in self.graph.relations
+        ]
+
+    def _put_edge_index(self, edge_index: Any, edge_attr: Any) -> bool:
+        kind, layout = our_type(edge_attr.edge_type), edge_attr.layout.value
+        if edge_attr.size is None:
+            raise ValueError("put_edge_index needs size=(sources, destinations)")
+        counts = dict(self.graph.node_counts)
+        for end, count in zip(endpoints(kind), edge_attr.size, strict=True):
+            if counts.setdefault(end, count) != count:
+                raise ValueError(
+                    f"size gives {end or 'the graph'} {count} nodes, not {counts[end]}"
+                )
+        sources, targets = map(torch.as_tensor, edge_index)
+        if layout == "csc":
+            edges = Adjacency.from_csc(targets, sources, None, *self._size(kind, counts))
+        else:
+            if layout == "csr":
+                targets, sources = CSCFormatBase(sources, targets).edge_index()
+            edges = Adjacency.from_edges(sources, targets, *self._size(kind, counts), False)
+        self.graph = Graph({**self.graph.relations, kind: edges}, counts)
+        return True
+
+    def _get_edge_index(self, edge_attr: Any) -> tuple[Tensor, Tensor] | None:
+        kind, layout = our_type(edge_attr.edge_type), edge_attr.layout.value
+        if (edges := self.graph.relations.get(kind)) is None:
+            return None
+        csc = CSCFormatBase(_tensor(edges.indptr), _tensor(edges.indices))
+        if layout == "csc":
+            return csc.indices, csc.indptr
+        pairs = csc.edge_index()
+        if edges.edge_ids is not None:
+            pairs = pairs[:, _tensor(edges.edge_ids).argsort(stable=True)]
+        if layout == "coo":
+            return pairs[0], pairs[1]
+        flipped = Adjacency.from_edges(pairs[1], pairs[0], *self._size(kind)[::-1], False)
+        return _tensor(flipped.indptr), _tensor(flipped.indices)
+
+    def _remove_edge_index(self, edge_attr: Any) -> bool:
+        rest = dict(self.graph.relations)
+        if found := rest.pop(our_type(edge_attr.edge_type), None) is not None:
+            counts = {end: self.graph.node_counts[end] for kind in rest for end in endpoints(kind)}
+            self.graph = Graph(rest, counts)
+        return found
+
+    def _size(self, kind: Kind, counts: dict[Kind, int] | None = None) -> tuple[int, int]:
+        source, target = ((counts or self.graph.node_counts)[end] for end in endpoints(kind))
+        return source, target
+
+
+def _key(attr: Any) -> ours.FeatureKey:
+    domain = "edge" if isinstance(attr.group_name, tuple) else "node"
+    return ours.FeatureKey(domain, our_type(attr.group_name), attr.attr_name)
+
+
+def _ids(index: Any, count: int) -> Tensor:
+    if isinstance(index, slice):
+        return _tensor(np.arange(*index.indices(count)))
+    ids = torch.as_tensor(index)
+    if ids.dtype == torch.bool and ids.shape != (count,):
+        raise IndexError(f"a mask needs shape ({count},), not {tuple(ids.shape)}")
+    return ids.nonzero().squeeze(1) if ids.dtype == torch.bool else ids
+
+
+def _tensor(array: Any) -> Tensor:
+    return torch.from_numpy(array.astype(np.int64))

@@ -1,0 +1,125 @@
+"""Reads the graphs of DGL, GraphBolt and PyG, by their attributes and without importing them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from featstore.sampling.adjacency import Adjacency, vector
+from featstore.sampling.types import Kind, endpoints, etype_tuple_to_str
+
+ORIGINAL_EDGE_ID = "_ORIGINAL_EDGE_ID"
+
+
+class Attribute(NamedTuple):
+    """Values by relation, and whether they go by position in `indices` rather than by edge id."""
+
+    values: dict[Kind, Any]
+    by_position: bool = False
+
+
+Parts = tuple[dict[Kind, Adjacency], dict[Kind, int], dict[str, Attribute]]
+
+
+def read_dgl(graph: Any, typed: bool) -> Parts:
+    if not typed and not graph.is_homogeneous:
+        raise ValueError("the graph has several types: convert it with dgl.to_homogeneous first")
+    counts = {kind if typed else None: graph.num_nodes(kind) for kind in graph.ntypes}
+    edges = {
+        etype_tuple_to_str(kind) if typed else None: (
+            graph.edges(etype=kind, order="eid"),
+            graph.edges[kind].data,
+        )
+        for kind in graph.canonical_etypes
+    }
+    return _from_edge_lists(edges, counts)
+
+
+def read_pyg(data: Any) -> Parts:
+    typed = hasattr(data, "node_types")
+    counts = {store._key if typed else None: count_pyg_nodes(store) for store in data.node_stores}
+    edges = {}
+    for store in data.edge_stores:
+        kind = etype_tuple_to_str(store._key) if typed else None
+        if "edge_index" not in store:
+            raise ValueError(f"{kind or 'the data'} has no edge_index; adj_t is not supported")
+        edges[kind] = store["edge_index"].as_subclass(torch.Tensor), store
+    return _from_edge_lists(edges, counts)
+
+
+def count_pyg_nodes(store: Any) -> int:
+    """PyG does not know that a feature has a length, and would guess from the edges."""
+    tables = [key for key, value in store.items() if hasattr(value, "read") and "edge" not in key]
+    if "num_nodes" not in store and tables:
+        return len(store["x" if "x" in store else tables[0]])
+    if store.num_nodes is None:
+        raise ValueError(f"set num_nodes for {store._key or 'the data'}")
+    return int(store.num_nodes)
+
+
+def read_fused(
+    csc_indptr: Any,
+    indices: Any,
+    node_type_offset: Any = None,
+    type_per_edge: Any = None,
+    node_type_to_id: Mapping[str, int] | None = None,
+    edge_type_to_id: Mapping[str, int] | None = None,
+    edge_attributes: Mapping[str, Any] | None = None,
+) -> Parts:
+    """GraphBolt's form: one set of columns, with the node types one after another."""
+    given = dict(edge_attributes or {})
+    ids = given.pop(ORIGINAL_EDGE_ID, None)
+    total = len(csc_indptr) - 1
+    whole = Adjacency.from_csc(csc_indptr, indices, ids, total, total)
+    typing = node_type_offset, type_per_edge, node_type_to_id, edge_type_to_id
+    if all(part is None for part in typing):
+        return (
+            {None: whole},
+            {None: total},
+            {n: Attribute({None: v}, True) for n, v in given.items()},
+        )
+    if node_type_to_id is None or edge_type_to_id is None or any(p is None for p in typing):
+        raise ValueError(
+            "a typed graph needs node_type_offset, type_per_edge, node_type_to_id and "
+            "edge_type_to_id"
+        )
+    offsets = vector(node_type_offset, "node_type_offset").tolist()
+    edge_types = vector(type_per_edge, "type_per_edge")
+    ranges: dict[Kind, range] = {k: range(*offsets[i : i + 2]) for k, i in _by_id(node_type_to_id)}
+    relations: dict[Kind, Adjacency] = {}
+    attributes = {name: Attribute({}, True) for name in given}
+    for kind, number in _by_id(edge_type_to_id):
+        positions = np.flatnonzero(edge_types == number)
+        own, (sources, targets) = whole.only(positions), (ranges[end] for end in endpoints(kind))
+        indptr = own.indptr[targets.start : targets.stop + 1]
+        relations[kind] = Adjacency.from_csc(
+            indptr, own.indices - sources.start, own.edge_ids, len(sources), len(targets)
+        )
+        for name, values in given.items():
+            attributes[name].values[kind] = values[positions]
+    if sum(len(own.indices) for own in relations.values()) != len(whole.indices):
+        raise ValueError("type_per_edge must give every edge a type from edge_type_to_id")
+    return relations, {kind: len(nodes) for kind, nodes in ranges.items()}, attributes
+
+
+def _by_id(numbers: Mapping[str, int]) -> list[tuple[str, int]]:
+    return sorted(numbers.items(), key=lambda item: item[1])
+
+
+def _from_edge_lists(edges: Mapping[Kind, tuple[Any, Any]], counts: dict[Kind, int]) -> Parts:
+    relations = {}
+    attributes: dict[str, Attribute] = {}
+    for kind, ((src, dst), data) in edges.items():
+        if missing := set(endpoints(kind)) - counts.keys():
+            raise ValueError(f"{kind} names the node type {missing.pop()!r}, which has no nodes")
+        source, target = endpoints(kind)
+        own = Adjacency.from_edges(src, dst, counts[source], counts[target], False)
+        in_order = own.edge_ids is not None and (own.edge_ids[1:] > own.edge_ids[:-1]).all()
+        relations[kind] = Adjacency(own.indptr, own.indices, None) if in_order else own
+        for name, values in data.items():
+            if tuple(getattr(values, "shape", ())) in ((len(src),), (len(src), 1)):
+                attributes.setdefault(name, Attribute({})).values[kind] = values
+    return relations, counts, attributes

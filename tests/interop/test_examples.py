@@ -1,0 +1,22 @@
+import importlib
+
+import pytest
+
+from bench import ROOT
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "needs", "least"),
+    [
+        ("heterogeneous", [], "torch_geometric", 0.8),
+        pytest.param("link_prediction", [], "torch_geometric", 0.65, marks=pytest.mark.slow),
+        ("pyg_script", [], "torch_geometric", 0.7),
+        ("graphbolt_script", [], "featstore", 0.7),
+        pytest.param("graphbolt_script", ["--dgl"], "dgl", 0.7, marks=pytest.mark.dgl),
+    ],
+)
+def test_the_example_learns(name, options, needs, least, monkeypatch, capsys):
+    pytest.importorskip(needs)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    importlib.import_module(name).main(["--nodes", "16000", *options])
+    assert float(capsys.readouterr().out.split()[-1]) > least

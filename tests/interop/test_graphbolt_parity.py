@@ -1,0 +1,131 @@
+"""One script, run on DGL's GraphBolt and on `featstore.graphbolt`."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import featstore as fs
+import featstore.graphbolt as ours
+from tests.support import real_graphs
+
+dgl = pytest.importorskip("dgl")
+theirs = pytest.importorskip("dgl.graphbolt")
+pytestmark = pytest.mark.dgl
+SAMPLERS = ["sample_neighbor", "sample_layer_neighbor"]
+
+
+def typed(value):
+    return value if isinstance(value, dict) else {None: value}
+
+
+def digest(batch):
+    """A batch by the graph's ids, but for the order in which new nodes are numbered."""
+    layers = []
+    for layer in batch.sampled_subgraphs:
+        rows, columns = typed(layer.original_row_node_ids), typed(layer.original_column_node_ids)
+        found = {kind: sorted(ids.tolist()) for kind, ids in rows.items()}
+        for kind, csc in typed(layer.sampled_csc).items():
+            src, _, dst = kind.split(":") if kind else [None] * 3
+            ends = rows[src][csc.indices], columns[dst].repeat_interleave(csc.indptr.diff())
+            ids = typed(layer.original_edge_ids)[kind]
+            found["edges", kind] = sorted(zip(*(x.tolist() for x in (*ends, ids)), strict=True))
+        layers.append(found)
+    if batch.compacted_seeds is not None:
+        for kind, pairs in typed(batch.compacted_seeds).items():
+            for end, name in enumerate(kind.split(":")[::2] if kind else [None] * 2):
+                assert (
+                    columns[name][pairs[:, end]].tolist()
+                    == typed(batch.seeds)[kind][:, end].tolist()
+                )
+    return layers
+
+
+def same(script):
+    found = [
+        [digest(b) for b, _ in zip(script(gb), range(3), strict=False)] for gb in (ours, theirs)
+    ]
+    return len(found[0]) == 3 and found[0] == found[1]
+
+
+@pytest.mark.parametrize("how", SAMPLERS)
+@pytest.mark.parametrize("task", [0, 1], ids=["nodes", "links"])
+def test_cora(real_data, tmp_path, monkeypatch, how, task):
+    monkeypatch.setenv("FEATSTORE_CACHE_DIR", str(tmp_path / "derived"))
+    # GraphBolt writes into the folder.
+    folder = shutil.copytree(
+        real_data / "cora-ondisk", tmp_path / "c", copy_function=shutil.copyfile
+    )
+    folder.chmod(0o700)
+    table = torch.from_numpy(np.load(folder / "node-feat.npy"))
+
+    def script(gb):
+        dataset = gb.OnDiskDataset(str(folder), include_original_edge_id=True).load()
+        pipe = gb.ItemSampler(dataset.tasks[task].train_set, batch_size=32)
+        pipe = getattr(pipe, how)(dataset.graph.to("cpu"), [-1, -1])
+        if task:
+            pipe = pipe.transform(partial(gb.exclude_seed_edges, include_reverse_edges=True))
+        for batch in gb.DataLoader(gb.FeatureFetcher(pipe, dataset.feature, ["feat"])):
+            assert torch.equal(batch.node_features["feat"], table[batch.node_ids()])
+            yield batch
+
+    assert same(script)
+
+
+@pytest.fixture(scope="module")
+def acm(real_data):
+    edges, counts = real_graphs.acm(real_data)
+    return dgl.heterograph({kind: tuple(pairs) for kind, pairs in edges.items()}, counts)
+
+
+@pytest.mark.parametrize("fanout", [-1, torch.tensor([-1, -1, 0, -1])], ids=["total", "each"])
+@pytest.mark.parametrize("links", [False, True], ids=["nodes", "links"])
+@pytest.mark.parametrize("source", ["DGLGraph", "fused"])
+def test_acm(acm, fanout, links, source):
+    kind, reverse = "author:author_of:paper", "paper:has_author:author"
+    pairs = torch.stack(acm.edges(etype="author_of"), 1)
+
+    def script(gb):
+        graph = gb.from_dglgraph(acm, include_original_edge_id=True)
+        if gb is ours and source == "fused":
+            graph = fs.Graph.from_dgl(theirs.from_dglgraph(acm, include_original_edge_id=True))
+        seeds = {kind: pairs} if links else {"paper": torch.arange(4019)}
+        items = gb.HeteroItemSet({k: gb.ItemSet(v, names="seeds") for k, v in seeds.items()})
+        pipe = gb.NeighborSampler(gb.ItemSampler(items, 5), graph, [fanout, fanout])
+        if links:
+            return pipe.transform(lambda b: gb.exclude_seed_edges(b, True, {kind: reverse}))
+        return pipe
+
+    assert same(script)
+
+
+def test_masks_and_negatives(real_data):
+    edges = real_graphs.cora_edges(real_data)
+    graph = fs.Graph.from_dgl(dgl.graph(tuple(edges))).relations[None]
+    indptr, indices, ids = (torch.tensor(x) for x in (graph.indptr, graph.indices, graph.edge_ids))
+    attributes = {"mask": torch.arange(len(ids)) % 3 > 0, ours.ORIGINAL_EDGE_ID: ids}
+
+    def start(gb, seeds):
+        graph = gb.fused_csc_sampling_graph(indptr, indices, edge_attributes=attributes)
+        return gb.ItemSampler(gb.ItemSet(seeds.int(), names="seeds"), 9), graph
+
+    assert same(lambda gb: gb.NeighborSampler(*start(gb, torch.arange(99)), [-1], prob_name="mask"))
+    a, b = (next(iter(gb.UniformNegativeSampler(*start(gb, edges.T), 3))) for gb in (ours, theirs))
+    torch.testing.assert_close((a.labels, a.indexes), (b.labels, b.indexes))
+    assert a.seeds[:, 0].tolist() == b.seeds[:, 0].tolist()
+
+
+def test_labor_reaches_as_many_nodes_as_graphbolts(real_data):
+    whole = dgl.graph(tuple(real_graphs.cora_edges(real_data)))
+
+    def mean_nodes(gb, how):
+        gb.seed(0), torch.manual_seed(0)
+        start = gb.ItemSampler(gb.ItemSet(torch.arange(1000), names="seeds"), 1000)
+        pipe = getattr(start, how)(gb.from_dglgraph(whole, is_homogeneous=True), [2])
+        return np.mean([len(batch.input_nodes) for _ in range(100) for batch in pipe])
+
+    labor = mean_nodes(ours, SAMPLERS[1])
+    assert labor == pytest.approx(mean_nodes(theirs, SAMPLERS[1]), rel=0.005)
+    assert labor < 0.99 * mean_nodes(ours, SAMPLERS[0])

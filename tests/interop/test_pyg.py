@@ -1,0 +1,206 @@
+"""Our loader, sampler and stores in PyG, with no pyg-lib."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+import featstore as fs
+from bench import ROOT, environments
+from tests.pipeline import world
+
+pytest.importorskip("torch_geometric")
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.loader import LinkLoader, NodeLoader
+from torch_geometric.sampler import NegativeSampling
+
+from featstore.interop.pyg import FeatureStore, GraphStore, NeighborLoader, NeighborSampler
+from tests.interop import pyg_cases
+
+WRITES = ("author", "writes", "paper")
+
+
+@pytest.fixture
+def data():
+    """The last node has no edges, so PyG could not tell the number of nodes from them."""
+    edges = torch.from_numpy(np.random.default_rng(0).integers(59, size=(2, 400)))
+    return Data(x=world.rows(range(60)), edge_index=edges, y=torch.arange(60))
+
+
+@pytest.fixture
+def typed():
+    data = HeteroData()
+    data["paper"].x, data["author"].num_nodes = world.rows(range(4)), 3
+    data[WRITES].edge_index = torch.tensor([[2, 0, 1], [1, 1, 0]])
+    data["paper", "cites", "paper"].edge_index = torch.empty(2, 0, dtype=torch.long)
+    return data
+
+
+def check(batch, edges):
+    assert torch.equal(batch.x.cpu(), world.rows(batch.n_id))
+    assert torch.equal(batch.n_id[batch.edge_index], edges[:, batch.e_id])
+
+
+@pytest.mark.slow
+def test_batches_equal_pyg_libs_on_cora_and_acm(real_data, tmp_path):
+    script = [environments.interpreter("pyg"), "-m", "tests.interop.pyg_cases"]
+    subprocess.run([*script, real_data, tmp_path / "theirs.json"], cwd=ROOT, check=True)
+    theirs = json.loads((tmp_path / "theirs.json").read_text())
+
+    def link_loader(data, fanouts, pairs):
+        return LinkLoader(data, NeighborSampler(data, fanouts), pairs, batch_size=5)
+
+    ours = pyg_cases.digests(real_data, NeighborLoader, link_loader)
+    assert [name for name in theirs if ours[name] != theirs[name]] == []
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+def test_features_of_nodes_and_edges_and_each_node_expanded_once(data, disjoint):
+    data.x, data.edge_attr = fs.Feature(data.x), fs.Feature(torch.arange(400))
+    loader = NeighborLoader(data, [3, 2], batch_size=16, shuffle=True, disjoint=disjoint)
+    batches = list(loader)
+    assert len(batches) == len(loader) == 4
+    assert sorted(torch.cat([b.n_id[: b.batch_size] for b in batches]).tolist()) == [*range(60)]
+    degrees = data.edge_index[1].bincount(minlength=60)
+    for batch in batches:
+        check(batch, data.edge_index)
+        assert torch.equal(batch.y, batch.n_id)
+        assert torch.equal(batch.edge_attr, batch.e_id)
+        limits = torch.tensor([3, 2, 0]).repeat_interleave(torch.tensor(batch.num_sampled_nodes))
+        taken = batch.edge_index[1].bincount(minlength=batch.num_nodes)
+        assert torch.equal(taken, degrees[batch.n_id].minimum(limits))
+        trees = batch.batch if disjoint else torch.zeros_like(batch.n_id)
+        assert torch.equal(*trees[batch.edge_index])
+        assert len((trees * 60 + batch.n_id).unique()) == batch.num_nodes
+
+
+def test_rows_on_disk_are_read_ahead_within_their_stores_budget(tmp_path):
+    with world.make_store(tmp_path) as store:
+        stores = FeatureStore(store), GraphStore(world.graph())
+        seeds = torch.from_numpy(world.COMMUNITY)
+        for batch in NeighborLoader(stores, world.FANOUTS, seeds, batch_size=10, shuffle=True):
+            assert torch.equal(batch.feat, world.rows(batch.n_id))
+        stats = store.stats()
+        assert stats.prefetched_rows > 0 == stats.disk.hits
+        assert stats.cpu.budget_bytes <= world.TENTH
+        world.assert_at_rest(store)
+
+
+def test_scripts_may_change_the_loaders_data_and_resume(data):
+    loader = NeighborLoader(data, [2], batch_size=30, shuffle=True, transform=lambda b: (b,))
+    batches = iter(loader)
+    next(batches)
+    state, (expected,) = loader.state_dict(), next(batches)
+    del loader.data.x
+    loader.data.h = world.rows(range(60))
+    loader.load_state_dict(state)
+    ((batch,),) = loader
+    assert "x" not in batch
+    assert torch.equal(batch.h, expected.x)
+
+
+def test_weights_pick_neighbours():
+    edges = torch.tensor([[1, 2, 3], [0, 0, 0]])
+    data = Data(edge_index=edges, edge_weight=torch.tensor([1.0, 0, 3]), num_nodes=4)
+    seeds, options = torch.zeros(4000).long(), {"weight_attr": "edge_weight", "disjoint": True}
+    (batch,) = NeighborLoader(data, [1], seeds, batch_size=4000, seed=0, **options)
+    assert chisquare(batch.e_id.bincount()[[0, 2]], [1000, 3000]).pvalue > 1e-3
+
+
+def test_bidirectional_samples_have_each_edge_both_ways(data):
+    batch = next(iter(NeighborLoader(data, [2], batch_size=5, subgraph_type="bidirectional")))
+    assert batch.is_undirected()
+    assert batch.num_edges > 10
+
+
+def test_typed_data_with_an_empty_relation(typed):
+    typed["paper"].x, typed[WRITES].rank = fs.Feature(typed["paper"].x), fs.Feature(torch.arange(3))
+    (batch,) = NeighborLoader(typed, [-1, -1], ("paper", torch.tensor([1, 3])), batch_size=2)
+    assert torch.equal(batch["paper"].x, world.rows([1, 3]))
+    assert batch["author"].n_id.tolist() == [2, 0]
+    assert batch[WRITES].rank.tolist() == [0, 1]
+    assert batch["cites"].edge_index.shape == (2, 0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pygs_own_loaders_run_on_our_stores(data, workers):
+    stores = FeatureStore(fs.FeatureStore({"x": data.x})), GraphStore(fs.Graph.from_pyg(data))
+    sampler, options = NeighborSampler(stores, [2, 2]), {"batch_size": 20, "num_workers": workers}
+    nodes = list(NodeLoader(stores, sampler, torch.arange(60), **options))
+    pairs, negatives = data.edge_index[:, :20], NegativeSampling("binary", 2)
+    (links,) = LinkLoader(stores, sampler, (None, pairs), neg_sampling=negatives, **options)
+    for batch in [*nodes, links]:
+        check(batch, data.edge_index)
+    assert torch.equal(links.n_id[links.edge_label_index[:, :20]], pairs)
+    assert links.edge_label.tolist() == [1] * 20 + [0] * 40
+
+
+def test_pygs_node_loader_on_typed_stores(typed):
+    features, graph = FeatureStore(), GraphStore()
+    features["paper", "x", None] = typed["paper"].x
+    graph.put_edge_index(typed[WRITES].edge_index, WRITES, "coo", size=(3, 4))
+    (batch,) = NodeLoader((features, graph), NeighborSampler(graph, [-1]), "paper", batch_size=4)
+    assert torch.equal(batch["paper"].x, typed["paper"].x)
+    assert batch["author"].n_id.tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("index", [torch.tensor([3, 1]), np.array([3, 1]), slice(1, 4), 2])
+def test_the_feature_store_reads_and_updates_by_any_index(index):
+    store, table = FeatureStore(), world.rows(range(5))
+    store.put_tensor(table.clone(), "paper", "x", None)
+    assert torch.equal(store.get_tensor("paper", "x", index), table[index])
+    assert store.get_tensor_size("paper", "x", index) == table[index].shape
+    table[index] = -1
+    store.update_tensor(table[index], "paper", "x", index)
+    assert torch.equal(store["paper", "x", None], table)
+    store.get_all_tensor_attrs()[0].index = index
+    assert not store.get_all_tensor_attrs()[0].is_set("index")
+    assert [store.remove_tensor("paper", "x", None) for _ in range(2)] == [True, False]
+    with pytest.raises(KeyError, match="index=None"):
+        store.put_tensor(table[index], "paper", "x", index)
+
+
+@pytest.mark.parametrize("given", ["coo", "csr", "csc"])
+def test_the_graph_store_converts_between_layouts(given):
+    forms = {
+        "coo": [[0, 1, 2], [0, 1, 1]],
+        "csr": [[0, 1, 2, 3], [0, 1, 1]],
+        "csc": [[0, 1, 2], [0, 1, 3]],
+    }
+    store = GraphStore()
+    store.put_edge_index(tuple(map(torch.tensor, forms[given])), WRITES, given, size=(3, 2))
+    assert {k: [part.tolist() for part in store[WRITES, k]] for k in forms} == forms
+    assert store.remove_edge_index(WRITES, given)
+    assert store.get_all_edge_attrs() == []
+
+
+def test_to_pyg_data(data, typed):
+    start = fs.ItemSampler(fs.ItemSet((torch.arange(5), torch.arange(5))), 5)
+    pipe = start.sample_neighbor(fs.Graph.from_pyg(data), [-1, -1])
+    (batch,) = pipe.fetch_feature(fs.FeatureStore({"feat": data.x}), ["feat"])
+    result, inner = batch.to_pyg_data(), batch.sampled_subgraphs[0].original_column_node_ids
+    expected = data.edge_index[:, torch.isin(data.edge_index[1], inner)].unique(dim=1)
+    assert sorted(result.n_id[result.edge_index].T.tolist()) == expected.T.tolist()
+    assert torch.equal(result.x, world.rows(result.n_id))
+    assert result.y.tolist() == result.n_id[: result.batch_size].tolist()
+
+    start = fs.ItemSampler(fs.HeteroItemSet({"paper": fs.ItemSet([1])}), 1)
+    (batch,) = start.sample_neighbor(fs.Graph.from_pyg(typed), [-1])
+    assert batch.to_pyg_data()[WRITES].edge_index.tolist() == [[0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "option", [{"time_attr": "t"}, {"subgraph_type": "induced"}, {"batch_sampler": [[0]]}]
+)
+def test_what_is_not_supported_is_refused_by_name(data, option):
+    with pytest.raises(NotImplementedError, match=next(iter(option))):
+        NeighborLoader(data, [1], **option)
+
+
+def test_a_feature_of_the_wrong_length_is_named(data):
+    data.h = fs.Feature(torch.ones(7))
+    with pytest.raises(ValueError, match="h has 7 rows"):
+        NeighborLoader(data, [1])

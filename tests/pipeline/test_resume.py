@@ -1,0 +1,51 @@
+import itertools
+import json
+
+import pytest
+
+from tests.pipeline import world
+
+
+def epochs(loader, count):
+    return [world.contents(batch) for _ in range(count) for batch in loader]
+
+
+@pytest.mark.parametrize("stop", [0, 1, 39, 40, 57])
+def test_a_new_loader_goes_on_where_the_state_was_taken(run, store, stop):
+    expected = epochs(run(world.fetched(store)), 3)
+    first = run(world.fetched(store))
+    batches = (batch for _ in range(3) for batch in first)
+    assert len(list(itertools.islice(batches, stop))) == stop
+    state = json.loads(json.dumps(first.state_dict()))
+    batches.close()
+
+    second = run(world.fetched(store, seed=None))
+    second.load_state_dict(state)
+    assert second.state_dict() == state
+    assert epochs(second, 3 - stop // 40) == expected[stop:]
+
+
+def test_naming_the_saved_epoch_keeps_the_place_and_another_does_not(run):
+    loader = run(world.sampled())
+    state = {**loader.state_dict(), "epoch": 2, "batch": 30}
+    for epoch, length in [(2, 10), (3, 40)]:
+        loader.load_state_dict(state)
+        loader.set_epoch(epoch)
+        assert len(list(loader)) == length
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (world.sampler(batch_size=5).state_dict(), "batch_size=5"),
+        (world.sampler(range(9)).state_dict(), "items=9"),
+        (world.sampler(shuffle=False).state_dict(), "shuffle=False"),
+        ({**world.sampler().state_dict(), "batch": 40}, "batch 40"),
+        ({}, "lacks"),
+    ],
+)
+def test_another_loaders_state_is_refused_and_changes_nothing(state, message):
+    pipe = world.sampler(seed=5)
+    with pytest.raises(ValueError, match=message):
+        pipe.load_state_dict(state)
+    assert pipe.state_dict() == world.sampler(seed=5).state_dict()

@@ -1,0 +1,20 @@
+"""Cora and ACM as plain tensors. The peers' environments import this too."""
+
+import numpy as np
+import torch
+
+
+def cora_edges(folder):
+    return torch.tensor(np.loadtxt(folder / "cora-ondisk" / "edges.csv", int, delimiter=",").T)
+
+
+def acm(folder):
+    """Edges by (src, rel, dst), and the number of nodes by type."""
+    edges = {}
+    for file, kind in [("pa.txt", "author"), ("ps.txt", "subject")]:
+        pairs = torch.tensor(np.loadtxt(folder / "acm" / file, int).T)
+        edges["paper", f"has_{kind}", kind], edges[kind, f"{kind}_of", "paper"] = (
+            pairs,
+            pairs.flip(0),
+        )
+    return edges, {"paper": 4019, "author": 7167, "subject": 60}
