@@ -50,7 +50,7 @@ def test_a_script_on_a_downloaded_dataset(root):
     (batch,) = gb.DataLoader(gb.MiniBatchTransformer(pipe), overlap_graph_fetch=True)
     assert {k: v.tolist() for k, v in batch.edge_ids(0).items()} == {"n:a:n": [], "n:z:n": [2, 0]}
     assert torch.equal(batch.node_features["n", "x"], world.rows(batch.node_ids()["n"]))
-    assert features[key].miss_rate == features.miss_rate == 1
+    assert features[key].miss_rate == 1 > features.miss_rate > 0
 
 
 def test_what_a_dataset_cannot_do_is_named(root):

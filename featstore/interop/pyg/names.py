@@ -8,7 +8,7 @@ from featstore.sampling.types import Kind, etype_str_to_tuple, etype_tuple_to_st
 
 
 def our_type(kind: Any) -> Kind:
-    return etype_tuple_to_str(kind) if isinstance(kind, tuple) else kind  # type: ignore[no-any-return]
+    return etype_tuple_to_str(kind) if isinstance(kind, tuple) else kind
 
 
 def pyg_edge_type(kind: Kind) -> Any:
