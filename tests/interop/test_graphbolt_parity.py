@@ -59,6 +59,9 @@ def test_cora(real_data, tmp_path, monkeypatch, how, task):
         real_data / "cora-ondisk", tmp_path / "c", copy_function=shutil.copyfile
     )
     folder.chmod(0o700)
+    np.save(folder / "edges.npy", real_graphs.cora_edges(real_data))  # Text would need pyarrow.
+    text = (folder / "metadata.yaml").read_text().replace("edges.csv", "edges.npy")
+    (folder / "metadata.yaml").write_text(text.replace("format: csv", "format: numpy"))
     table = torch.from_numpy(np.load(folder / "node-feat.npy"))
 
     def script(gb):
@@ -93,7 +96,9 @@ def test_acm(acm, fanout, links, source):
             graph = fs.Graph.from_dgl(theirs.from_dglgraph(acm, include_original_edge_id=True))
         seeds = {kind: pairs} if links else {"paper": torch.arange(4019)}
         items = gb.HeteroItemSet({k: gb.ItemSet(v, names="seeds") for k, v in seeds.items()})
-        pipe = gb.NeighborSampler(gb.ItemSampler(items, 5), graph, [fanout, fanout])
+        # Given one fanout for all of these relations, DGL 2.3 returns edges that ACM lacks.
+        own = fanout if gb is ours else torch.as_tensor(fanout).expand(4).contiguous()
+        pipe = gb.NeighborSampler(gb.ItemSampler(items, 5), graph, [own, own])
         if links:
             return pipe.transform(lambda b: gb.exclude_seed_edges(b, True, {kind: reverse}))
         return pipe

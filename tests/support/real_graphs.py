@@ -5,14 +5,14 @@ import torch
 
 
 def cora_edges(folder):
-    return torch.tensor(np.loadtxt(folder / "cora-ondisk" / "edges.csv", int, delimiter=",").T)
+    return torch.tensor(np.loadtxt(folder / "cora-ondisk" / "edges.csv", int, delimiter=",").T.copy())
 
 
 def acm(folder):
     """Edges by (src, rel, dst), and the number of nodes by type."""
     edges = {}
     for file, kind in [("pa.txt", "author"), ("ps.txt", "subject")]:
-        pairs = torch.tensor(np.loadtxt(folder / "acm" / file, int).T)
+        pairs = torch.tensor(np.loadtxt(folder / "acm" / file, int).T.copy())
         edges["paper", f"has_{kind}", kind], edges[kind, f"{kind}_of", "paper"] = (
             pairs,
             pairs.flip(0),

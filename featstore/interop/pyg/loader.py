@@ -176,6 +176,8 @@ def _as_data(store: FeatureStore, graph: Graph) -> Any:
 def _completed(data: Any, graph: Graph) -> Any:
     """A shallow copy that has what PyG's filter looks for, whatever else is taken out of it."""
     data = copy.copy(data)
+    for part in data.stores:  # What PyG took for a node attribute before it knew their number.
+        vars(part).pop("_cached_attr", None)
     for kind, count in graph.node_counts.items():
         _part(data, kind).num_nodes = count
     for part in (_part(data, pyg_edge_type(kind)) for kind in graph.relations):
