@@ -5,7 +5,9 @@ import torch
 
 
 def cora_edges(folder):
-    return torch.tensor(np.loadtxt(folder / "cora-ondisk" / "edges.csv", int, delimiter=",").T.copy())
+    return torch.tensor(
+        np.loadtxt(folder / "cora-ondisk" / "edges.csv", int, delimiter=",").T.copy()
+    )
 
 
 def acm(folder):

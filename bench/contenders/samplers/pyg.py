@@ -32,8 +32,7 @@ def measure(scale: float, seconds: float, is_peer: bool) -> dict[str, Any]:
                 is_sorted=True,
                 num_workers=workers,
                 persistent_workers=workers > 0,
-                filter_per_worker=False,
-                **{"batch_size": given.batch_size, **options},
+                **{"batch_size": given.batch_size, "filter_per_worker": False, **options},
             )
 
         return given.time(loader, lambda batch: batch.node_stores[0].n_id, is_peer)
@@ -45,6 +44,9 @@ def measure(scale: float, seconds: float, is_peer: bool) -> dict[str, Any]:
         "PyG-style loader": time(features, input_nodes=seeds),
     }
     if is_peer:
+        gathering = time(features, input_nodes=seeds, filter_per_worker=True)["settings"]
+        settings = timings["PyG-style loader"]["settings"]
+        settings |= {f"{name} that also gather": own for name, own in gathering.items()}
         typed = HeteroData(n={"num_nodes": given.num_nodes})
         for kind, ends in given.relations().items():
             typed[kind].edge_index = torch.stack(ends).long()

@@ -43,7 +43,9 @@ class Assemble(Stage):
             return
         # PyG would copy `row` and `col` into fresh memory, so it is given empty ones.
         empty = torch.empty(0, dtype=torch.int64)
-        output.row = output.col = empty if None in edge_indices else dict.fromkeys(output.row, empty)
+        output.row = output.col = (
+            empty if None in edge_indices else dict.fromkeys(output.row, empty)
+        )
         data = job.batch.data = self._loader.filter_fn(output)
         for kind, edge_index in edge_indices.items():
             part = data if kind is None else data[kind]
