@@ -62,5 +62,5 @@ def measure(scale: float, seconds: float, is_peer: bool) -> dict[str, Any]:
         timings["its store"] = time(
             uniform, gb.BasicFeatureStore({key: gb.TorchBasedFeature(table)})
         )
-        timings["our store"] = time(uniform, fs.FeatureStore({key: table}))
+        timings["our store"] = time(uniform, fs.FeatureStore({key: given.data.path("features")}))
     return timings
