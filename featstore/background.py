@@ -7,6 +7,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -20,10 +21,11 @@ class Stopped(BaseException):
 
 
 class Crew:
-    """Threads with one condition. They are stopped at exit, if not before."""
+    """Threads that wait on common state. They are stopped at exit, if not before."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        # Not a Condition, whose lock Ctrl-C can leave held or released.
+        self._waiting: set[SimpleQueue[None]] = set()
         self.stopped = False
         self._threads: list[threading.Thread] = []
         self._at_exit = weakref.finalize(self, self.stop)
@@ -37,14 +39,19 @@ class Crew:
         self._threads[-1].start()
 
     def wait_until(self, ready: Callable[[], object]) -> None:
-        with self.changed:
-            self.changed.wait_for(lambda: self.stopped or ready())
-            if self.stopped:
-                raise Stopped
+        wakes: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._waiting.add(wakes)
+            while not (self.stopped or ready()):
+                wakes.get()
+        finally:
+            self._waiting.discard(wakes)
+        if self.stopped:
+            raise Stopped
 
     def notify(self) -> None:
-        with self.changed:
-            self.changed.notify_all()
+        for wakes in self._waiting.copy():
+            wakes.put(None)
 
     def stop(self) -> None:
         self.stopped = True

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -53,6 +54,7 @@ class Lookahead:
         self._sweep: Sweep | None = None
         self._unfinished = 0
         self._is_interrupted = False
+        self._finishing = threading.Lock()
 
     def open(self) -> bool:
         """Is there anything to plan? Tables that fit are loaded here, where Ctrl-C reaches."""
@@ -79,12 +81,12 @@ class Lookahead:
             raise self._errors[0]
 
     def finish(self, number: int) -> None:
-        with self._crew.changed:
+        with self._finishing:
             self._finished.add(number)
             while self._unfinished in self._finished:
                 self._finished.remove(self._unfinished)
                 self._unfinished += 1
-            self._crew.changed.notify_all()
+        self._crew.notify()
 
     def stop(self) -> None:
         self._crew.stop()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import threading
+import queue
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -33,7 +34,7 @@ class Engine:
 
     def __init__(self, staging_bytes: int, row_bytes: int) -> None:
         self.row_bytes = row_bytes
-        self._lane_returned = threading.Condition()
+        self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         one_row = (row_bytes // LARGEST_SECTOR + 2) * LARGEST_SECTOR
         self.staging: Bytes = pages.zeros(max(staging_bytes, one_row))
         most_lanes = len(self.staging) // one_row
@@ -41,12 +42,14 @@ class Engine:
             # With two, one keeps the disk busy while the other copies or faults pages in.
             count = min(max((os.cpu_count() or 1) // _CORES_PER_RING, 2), _MOST_RINGS, most_lanes)
             parts = self._divide_staging(count)
-            self._idle: list[Lane] = [partial(Ring().read_requests, part) for part in parts]
+            lanes: list[Lane] = [partial(Ring().read_requests, part) for part in parts]
             self.name, in_flight, self._requests_per_lane = "io_uring", 4, 128
         except OSError:
             parts = self._divide_staging(min(_READ_THREADS, most_lanes))
-            self._idle = [partial(blocking.read_requests, part) for part in parts]
+            lanes = [partial(blocking.read_requests, part) for part in parts]
             self.name, in_flight, self._requests_per_lane = "threads", 1, 4
+        for lane in lanes:
+            self._idle.put(lane)
         self.longest_request = max(min(len(parts[0]) // in_flight, _LONGEST_REQUEST), one_row)
 
     def run(self, requests: NDArray[Any], offsets: Ids, targets: Ids) -> tuple[int, int]:
@@ -54,26 +57,24 @@ class Engine:
         claimed = np.zeros(1, np.int64)
         wanted = len(requests) // self._requests_per_lane + 1
         wanted += len(targets) * self.row_bytes // _COPIED_PER_LANE
-        with self._lane_returned:
-            self._lane_returned.wait_for(lambda: self._idle)
-            taken = [self._idle.pop() for _ in range(min(wanted, len(self._idle)))]
+        taken: list[Lane] = []
 
         def work() -> tuple[int, int]:
             lane = taken.pop()
             try:
                 return lane(requests, claimed, offsets, targets, self.row_bytes)
             finally:
-                self._give_back([lane])
+                self._idle.put(lane)
 
         try:
+            taken.append(self._idle.get())
+            with contextlib.suppress(queue.Empty):
+                while len(taken) < wanted:
+                    taken.append(self._idle.get_nowait())
             return max(run_together(work, len(taken)))
         finally:
-            self._give_back(taken)
-
-    def _give_back(self, lanes: list[Lane]) -> None:
-        with self._lane_returned:
-            self._idle += lanes
-            self._lane_returned.notify_all()
+            while taken:
+                self._idle.put(taken.pop())
 
     def _divide_staging(self, lanes: int) -> list[Bytes]:
         size = len(self.staging) // lanes // LARGEST_SECTOR * LARGEST_SECTOR
