@@ -2,6 +2,14 @@
 
 from featstore.datasets import open_dataset
 from featstore.device.allocator import enable_expandable_segments
+from featstore.distributed.channel import RankLostError
+from featstore.distributed.graph import share_graph
+from featstore.distributed.partition import split_by_capacity
+from featstore.distributed.sampler import DistributedItemSampler
+from featstore.embedding.manifest import CheckpointError
+from featstore.embedding.module import Embedding
+from featstore.embedding.optimizers import SparseAdagrad, SparseAdam, SparseSGD
+from featstore.embedding.sources import checkpoint_files, wholegraph_files
 from featstore.feature import Feature
 from featstore.monitor import MemoryMonitor
 from featstore.pipeline.loader import DataLoader
@@ -18,7 +26,10 @@ from featstore.store import FeatureStore
 __version__ = "0.1.0"
 __all__ = [
     "CSCFormatBase",
+    "CheckpointError",
     "DataLoader",
+    "DistributedItemSampler",
+    "Embedding",
     "Feature",
     "FeatureStore",
     "Graph",
@@ -27,11 +38,19 @@ __all__ = [
     "ItemSet",
     "MemoryMonitor",
     "MiniBatch",
+    "RankLostError",
     "RawFile",
     "SampledSubgraph",
+    "SparseAdagrad",
+    "SparseAdam",
+    "SparseSGD",
     "Stats",
     "add_reverse_edges",
+    "checkpoint_files",
     "enable_expandable_segments",
     "exclude_seed_edges",
     "open_dataset",
+    "share_graph",
+    "split_by_capacity",
+    "wholegraph_files",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,6 +21,11 @@ from featstore.stats import Stats
 from featstore.storage import npy
 from featstore.storage.source import Source, SourceLike
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from featstore.distributed.partition import Partition
+
 
 class Feature:
     """A table whose `read(ids)` equals `table[ids]`, bit for bit. Threads may share it.
@@ -33,7 +38,14 @@ class Feature:
         device: where rows come back. By default the pipeline's `copy_to` device, and in a plain
             `read` the device of `ids`.
         writable: whether `update` may write to the source's files.
+        group: a process group. Building the feature, `sync` and `close` are then collective.
+        partition: the row count of each member of a reader group, or a function such as
+            `fs.split_by_capacity`. By default rows are split evenly.
+        read_group_size: so many consecutive ranks hold the table once. By default all of them.
     """
+
+    def __new__(cls, *args: Any, group: ProcessGroup | None = None, **options: Any) -> Feature:
+        return super().__new__(_distributed() if cls is Feature and group is not None else cls)
 
     def __init__(
         self,
@@ -43,7 +55,16 @@ class Feature:
         device: DeviceLike | None = None,
         writable: bool = False,
         metadata: Mapping[str, Any] | None = None,
+        *,
+        group: ProcessGroup | None = None,
+        partition: Partition = None,
+        read_group_size: int | None = None,
     ) -> None:
+        if not (group is None and partition is None and read_group_size is None):
+            raise ValueError(
+                "partition and read_group_size need fs.Feature(..., group=dist.group.WORLD), "
+                "after torch.distributed.init_process_group"
+            )
         limit = parse_amount(cpu_cache, "cpu_cache"), parse_amount(gpu_cache, "gpu_cache")
         self.device = None if device is None else torch.device(device)
         self._table = Table(Source(source, writable))
@@ -61,6 +82,8 @@ class Feature:
         cls, path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype, **options: Any
     ) -> Feature:
         """A new, writable table of zeros in a `.npy` file. An existing file is never replaced."""
+        if options.get("group") is not None:
+            return _distributed().create(path, shape, dtype, **options)
         npy.create(os.path.expanduser(path), shape, dtype)
         try:
             return cls(path, **{**options, "writable": True})
@@ -185,6 +208,9 @@ class Feature:
         self._table.limit = self._own_budget.resize(cpu_cache, gpu_cache)
         self._budget.release(self._table)
 
+    def sync(self) -> None:
+        """With a group, shows every rank the others' updates. Without, there is nothing to do."""
+
     def flush(self) -> None:
         """Returns once all updates are on the disk."""
         with self._table.lock:
@@ -226,5 +252,20 @@ class Feature:
             previous, self._budget = self._budget, budget
             previous.release(self._table)
 
+    def reopened(self, cpu_cache: int, **options: Any) -> Feature:
+        """For stores: a new feature on the same source, within `cpu_cache` and its own budgets."""
+        self._table.check_open()
+        own_cpu, own_gpu = self._table.limit
+        cpu = cpu_cache if own_cpu is None else min(cpu_cache, own_cpu)
+        gpu = "auto" if own_gpu is None else own_gpu
+        parts = self._table.source.parts
+        return Feature(parts, cpu, gpu, self.device, self._writable, self._metadata, **options)
+
     def _device_for(self, ids: Any) -> torch.device:
         return self.device or (ids.device if isinstance(ids, Tensor) else CPU)
+
+
+def _distributed() -> type[Feature]:
+    from featstore.distributed.feature import DistributedFeature  # It is built out of features.
+
+    return DistributedFeature

@@ -37,6 +37,8 @@ class Stats:
     """Staging that a very small budget could not pay for."""
     output_bytes: int = 0
     """Pooled host buffers of returned rows, in use or idle. They are outside the budget."""
+    remote_bytes_read: int = 0
+    """Rows that other ranks sent. Those read from their shared memory do not count."""
 
     @property
     def tiers(self) -> dict[str, TierStats]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -16,6 +16,11 @@ from featstore.feature import Feature
 from featstore.prefetch import BATCHES_HELD, prefetch
 from featstore.stats import Stats
 from featstore.storage.source import SourceLike
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from featstore.distributed.partition import Partition
 
 T = TypeVar("T")
 
@@ -172,6 +177,46 @@ class FeatureStore:
     def resize(self, cpu_cache: Amount | None = None, gpu_cache: Amount | None = None) -> None:
         """Changes the budgets that are given. The caches start afresh."""
         self._budget.resize(cpu_cache, gpu_cache)
+
+    def distribute(
+        self,
+        group: ProcessGroup,
+        partition: Partition | Mapping[Any, Partition] = None,
+        read_group_size: int | None = None,
+    ) -> None:
+        """Collective. Replaces each feature by one with this `group`; see `Feature`.
+
+        They divide `cpu_cache` by their sizes. `partition` is for all of them, or a dict by key.
+        """
+        own = {key: f for key, f in self._features.items() if type(f) is Feature}
+        default = None if isinstance(partition, Mapping) else partition
+        partitions: dict[FeatureKey, Partition] = dict.fromkeys(own, default)
+        for key, counts in partition.items() if isinstance(partition, Mapping) else ():
+            self[key]
+            partitions[_full(key)] = counts
+        sizes = {
+            feature: feature.shape.numel() * feature.dtype.itemsize for feature in own.values()
+        }
+        spread: dict[Feature, Feature] = {}
+        with contextlib.ExitStack() as undoing:
+            for key, feature in own.items():
+                if feature not in spread:
+                    room = self._budget.cpu_total() * sizes[feature] // (sum(sizes.values()) or 1)
+                    spread[feature] = feature.reopened(
+                        room,
+                        group=group,
+                        partition=partitions[key],
+                        read_group_size=read_group_size,
+                    )
+                    undoing.callback(spread[feature].close)
+            undoing.pop_all()
+        for key, feature in own.items():
+            self[key] = spread[feature]
+
+    def sync(self) -> None:
+        """Collective, if any feature has a group."""
+        for feature in self._own_features():
+            feature.sync()
 
     def flush(self) -> None:
         for feature in self._own_features():

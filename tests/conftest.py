@@ -42,6 +42,16 @@ def real_data():
     return Path(folder).resolve()
 
 
+@pytest.fixture(scope="session")
+def four_ranks():
+    """`four_ranks.run(function, *args)` calls `function(rank, *args)` on each."""
+    from tests.support.ranks import Team
+
+    team = Team(4)
+    yield team
+    team.stop()
+
+
 @pytest.fixture
 def strict():
     """The strict stand-in for a GPU. During the test, "cuda" means it."""

@@ -95,15 +95,16 @@ class Budget:
         members = [(table, r) for table in self._tables.alive() if (r := table.residence)]
         gpus = [residence.device for _, residence in members if residence.device.is_gpu]
         gpu_claims = [_gpu_claim(*member) for member in members]
-        gpu_shares = divide(self._gpu_total(gpus[0]) if gpus else 0, gpu_claims)
+        gpu_shares = divide(self.gpu_total(gpus[0]) if gpus else 0, gpu_claims)
         cpu_claims = [_cpu_claim(*m, gpu) for m, gpu in zip(members, gpu_shares, strict=True)]
-        shares = map(Share, divide(self._cpu_total(), cpu_claims), gpu_shares)
+        reserved = 0 if self.cpu is None else sum(table.reserved for table, _ in members)
+        shares = map(Share, divide(max(self.cpu_total() - reserved, 0), cpu_claims), gpu_shares)
         for (table, _), share in zip(members, shares, strict=True):
             if share != table.share:
                 with table.lock.alone():
                     table.share, table.tiers = share, None
 
-    def _cpu_total(self) -> int:
+    def cpu_total(self) -> int:
         if self.cpu is None and "cpu" not in self._auto:
             # Caches fill slowly, so memory that looks free may be promised already.
             promised = sum(t.share.cpu for b in _budgets.alive() for t in b._tables.alive())
@@ -111,7 +112,7 @@ class Budget:
             self._auto["cpu"] = int(_AUTO_CPU_SHARE * free)
         return self._auto["cpu"] if self.cpu is None else self.cpu
 
-    def _gpu_total(self, device: Device) -> int:
+    def gpu_total(self, device: Device) -> int:
         if self.gpu is None and "gpu" not in self._auto:
             self._auto["gpu"] = int(_AUTO_GPU_SHARE * device.free_memory())
         return self._auto["gpu"] if self.gpu is None else self.gpu

@@ -46,6 +46,8 @@ class Table:
         self.closed = False
         self.limit: tuple[int | None, int | None] = (None, None)
         """The most that the table takes of its budget's CPU and GPU bytes."""
+        self.reserved = 0
+        """CPU bytes of its budget that are held for it elsewhere: a rank's share of the rows."""
         self.residence: Residence | None = None
         self.share = Share(0, 0)
         self.profile: Profile | None = None

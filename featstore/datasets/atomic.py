@@ -21,11 +21,11 @@ class Draft:
     def publish(self) -> None:
         """Puts `folder` in the target's place, once all of it is on the disk."""
         for path in [*self.folder.rglob("*"), self.folder]:
-            _sync(path)
+            sync_path(path)
         if self.target.exists():
             self.target.rename(self._old)
         self.folder.rename(self.target)
-        _sync(self.target.parent)
+        sync_path(self.target.parent)
 
     def clear(self) -> None:
         if self._old.exists() and not self.target.exists() and self.folder.exists():
@@ -80,7 +80,7 @@ def _still_named(descriptor: int, path: Path) -> bool:
         return False
 
 
-def _sync(path: Path) -> None:
+def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from featstore.datasets import graphs
 from featstore.datasets.arrays import ArrayFile, write_npy
@@ -26,6 +29,8 @@ from featstore.datasets.layout import (
 )
 from featstore.datasets.limit import MemoryLimit
 from featstore.datasets.tables import Array, Table, progress
+from featstore.distributed.graph import share_graph
+from featstore.distributed.partition import Partition
 from featstore.feature import Feature
 from featstore.memory.limits import available_memory, local_ranks
 from featstore.sampling.graph import Graph
@@ -66,6 +71,9 @@ def open_dataset(
     *,
     edge_ids: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
+    group: dist.ProcessGroup | None = None,
+    partition: Partition | Mapping[Any, Partition] = None,
+    read_group_size: int | None = None,
 ) -> Dataset:
     """Opens a GraphBolt OnDiskDataset, or a download of OGB or IGB. Nothing is written to it.
 
@@ -77,13 +85,17 @@ def open_dataset(
         edge_ids: Number sampled edges by their row in the source even if they have no features.
         cache_dir: Where to keep what is derived, such as the graph. The default is
             `$FEATSTORE_CACHE_DIR`, or else `~/.cache/featstore/datasets`.
+        group, partition, read_group_size: Those of `FeatureStore.distribute`. With a group the
+            call is collective, and each host holds the graph once.
     """
+    if group is None and not (partition is None and read_group_size is None):
+        raise ValueError("partition and read_group_size need a group")
     folder = Path(path).expanduser().absolute()
     layout = read_layout(folder)
     if undirected:
         layout = graphs.with_reverse_relations(layout)
     opener = _Opener(layout, DerivedCache(folder, cache_dir))
-    graph = opener.graph(undirected, edge_ids)
+    graph = opener.graph(undirected, edge_ids, group)
     # Where the graph and the store have a feature of one name, the store's comes later and wins.
     opened = [(f, opener.feature(f)) for f in layout.features]
     features = {(f.domain, f.type, f.name): feature for f, feature in opened}
@@ -93,6 +105,8 @@ def open_dataset(
     store = FeatureStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
     tasks = [opener.task(index, task) for index, task in enumerate(layout.tasks)]
     all_nodes = {name: ItemSet(count, names="seeds") for name, count in layout.num_nodes.items()}
+    if group is not None:
+        store.distribute(group, partition, read_group_size)
     return Dataset(layout.name, graph, store, tasks, _by_type(all_nodes))
 
 
@@ -101,18 +115,24 @@ class _Opener:
         self._layout, self._cache = layout, cache
         self._edge_counts: dict[TypeName, int] = {}
 
-    def graph(self, undirected: bool | None, keep_ids: bool) -> Graph:
+    def graph(
+        self, undirected: bool | None, keep_ids: bool, group: dist.ProcessGroup | None
+    ) -> Graph:
         layout, arrays = self._layout, {}
         for edge_type in layout.edges:
             recipe = graphs.csc_recipe(layout, edge_type, undirected, keep_ids, MemoryLimit())
             entry = self._cache.get(*recipe)
             self._edge_counts[edge_type] = graphs.source_edge_count(entry)
             arrays[edge_type] = graphs.mapped_csc(entry)
+        build = partial(self._build_graph, arrays)
+        return build() if group is None else share_graph(build, group)
+
+    def _build_graph(self, arrays: dict[Any, Any]) -> Graph:
         size = sum(array.nbytes for parts in arrays.values() for array in parts)
         if size <= _GRAPH_SHARE * available_memory() / local_ranks():
             # The graph copies a plain array onto huge pages, where sampling is faster.
             arrays = {name: [np.asarray(part) for part in parts] for name, parts in arrays.items()}
-        counts: Any = layout.num_nodes
+        counts: Any = self._layout.num_nodes
         return Graph.from_csc(arrays, num_nodes=counts)
 
     def feature(self, feature: FeatureLayout) -> Feature:

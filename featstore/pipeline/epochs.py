@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,18 @@ from featstore.pipeline.stages import Job
 from featstore.sampling.items import HeteroItemSet, ItemSet
 from featstore.sampling.minibatch import MiniBatch
 from featstore_kernels.random import derive_key
+
+
+class Deal(NamedTuple):
+    """The batches of an epoch go to the ranks in turn."""
+
+    rank: int = 0
+    ranks: int = 1
+    drop_uneven: bool = False
+
+    def count(self, batches: int) -> int:
+        rounds, left = divmod(batches, self.ranks)
+        return rounds + (self.rank < left and not self.drop_uneven)
 
 
 class Epochs:
@@ -24,6 +37,7 @@ class Epochs:
         shuffle: bool,
         drop_last: bool,
         seed: int | None,
+        deal: Deal | None = None,
     ) -> None:
         if not isinstance(items, ItemSet | HeteroItemSet):
             raise TypeError(f"expected an fs.ItemSet, not {type(items).__name__}")
@@ -32,6 +46,7 @@ class Epochs:
         self.items, self.batch_size = items, operator.index(batch_size)
         self.shuffle, self.drop_last = shuffle, drop_last
         self.seed = int(torch.randint(2**62, ())) if seed is None else operator.index(seed)
+        self.deal = deal or Deal()
         self.upcoming = 0
         """The epoch that the next `iter()` starts."""
         self.reached = 0
@@ -40,7 +55,7 @@ class Epochs:
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.items), self.batch_size)
-        return whole + (bool(rest) and not self.drop_last)
+        return self.deal.count(whole + (bool(rest) and not self.drop_last))
 
     def begin(self) -> range:
         """Starts the next epoch, and returns the numbers of its batches."""
@@ -79,7 +94,8 @@ class Epochs:
     def jobs(self, numbers: range) -> Iterator[Job]:
         order, ordered_epoch = None, None
         for number in numbers:
-            epoch, index = divmod(number, len(self))
+            epoch, turn = divmod(number, len(self))
+            index = turn * self.deal.ranks + self.deal.rank
             if self.shuffle and epoch != ordered_epoch:
                 generator = np.random.default_rng(derive_key(self.seed, epoch))
                 order, ordered_epoch = generator.permutation(len(self.items)), epoch

@@ -18,7 +18,7 @@ from featstore.storage.files import FileShard, RawFile, open_file
 from featstore.storage.reader import DiskReader
 from featstore.storage.shard import MemoryShard, Shard
 
-ShardLike = str | os.PathLike[str] | RawFile | Tensor | NDArray[Any]
+ShardLike = str | os.PathLike[str] | RawFile | Tensor | NDArray[Any] | Shard
 SourceLike = ShardLike | Sequence[ShardLike]
 
 
@@ -123,6 +123,8 @@ def _with_absolute_path(part: Any) -> Any:
 
 
 def _open(part: Any, index: int, writable: bool) -> Shard:
+    if isinstance(part, Shard):
+        return part
     if isinstance(part, str | RawFile):
         return open_file(part, writable)
     if isinstance(part, Tensor):

@@ -11,10 +11,12 @@ assert run_ranks(add_up, 2, 10) == [21, 21]
 import contextlib
 import datetime
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -32,7 +34,7 @@ def run_ranks(function, world_size, *args, **options):
 def start_ranks(function, world_size, *args, backend="gloo", timeout=60):
     """Like `run_ranks`, for a test that acts while they run. No rank outlives the block."""
     # Ranks fork from a clean server that has imported torch, which saves seconds per test.
-    multiprocessing.set_forkserver_preload(["torch", "torch.distributed"])
+    multiprocessing.set_forkserver_preload(["torch", "torch.distributed", "numba"])
     with tempfile.TemporaryDirectory() as directory:
         context = torch.multiprocessing.start_processes(
             _rank_main,
@@ -61,6 +63,49 @@ class Ranks:
                 raise TimeoutError(f"the ranks were still running after {self._timeout} s")
         files = [self._directory / f"result-{rank}" for rank in range(len(self.pids))]
         return [pickle.loads(file.read_bytes()) for file in files]
+
+
+class Team:
+    """Ranks that stay for many functions, which spares each test their start-up."""
+
+    def __init__(self, world_size, timeout=60):
+        self._world_size, self._timeout = world_size, timeout
+        self._running, self._pipes = contextlib.ExitStack(), []
+
+    def run(self, function, *args):
+        """As `run_ranks`. After a failure, the next function gets fresh ranks."""
+        if not self._pipes:
+            ends = [multiprocessing.Pipe() for _ in range(self._world_size)]
+            self._pipes, theirs = map(list, zip(*ends, strict=True))
+            launch = start_ranks(_take_jobs, self._world_size, theirs, timeout=self._timeout)
+            self._running.enter_context(launch)
+        try:
+            for pipe in self._pipes:
+                pipe.send_bytes(pickle.dumps((function, args)))
+            results = {}
+            while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+                ready = multiprocessing.connection.wait(waiting, self._timeout)
+                assert ready, f"the ranks were still running after {self._timeout} s"
+                failure, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
+                assert not failure, f"rank {self._pipes.index(ready[0])} failed:\n{failure}"
+            return [results[pipe] for pipe in self._pipes]
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self):
+        self._pipes = []
+        self._running.close()
+
+
+def _take_jobs(rank, pipes):
+    while True:
+        try:
+            function, args = pickle.loads(pipes[rank].recv_bytes())
+            outcome = None, function(rank, *args)
+        except BaseException:
+            outcome = traceback.format_exc(), None
+        pipes[rank].send_bytes(pickle.dumps(outcome))
 
 
 def _rank_main(rank, function, args, world_size, backend, timeout, directory, environment):

@@ -1,0 +1,169 @@
+"""What `Feature(..., group=...)` makes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from featstore.cache.budget import Amount, Budget, parse_amount
+from featstore.cache.fetcher import Fetcher
+from featstore.device import HOST, DeviceLike
+from featstore.distributed.channel import connecting
+from featstore.distributed.exchange import Exchange
+from featstore.distributed.partition import Partition, agree_on_layout
+from featstore.distributed.shards import open_shards
+from featstore.distributed.share import Share, without_hits
+from featstore.distributed.shared import SharedMemory
+from featstore.feature import Feature
+from featstore.memory.limits import format_bytes
+from featstore.stats import Stats
+from featstore.storage import npy
+from featstore.storage.source import SourceLike
+
+_LOCAL_PART = 1 / 4
+"""The most of a tight budget, and of the rows that must be asked for, that is cached locally."""
+_LOADING_ROWS = 1 << 18
+_LOADING_STAGING = 8 << 20
+
+
+class DistributedFeature(Feature):
+    """A feature whose shards are the members of a reader group.
+
+    It has two caches. The share's answers the whole group and never waits for a rank; the local
+    one, in front of the owners, does. With one lock for both, two ranks could wait for each other.
+    """
+
+    def __init__(
+        self,
+        source: SourceLike,
+        cpu_cache: Amount = "auto",
+        gpu_cache: Amount = "auto",
+        device: DeviceLike | None = None,
+        writable: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        partition: Partition = None,
+        read_group_size: int | None = None,
+    ) -> None:
+        def describe() -> dict[str, Any]:
+            self._home = home = Feature(source, cpu_cache, gpu_cache, None, writable)
+            return {"the shape": tuple(home.shape), "the dtype": home.dtype, "writable": writable}
+
+        with connecting(group) as channel:
+            channel.agree("Feature", describe)
+            home, room = self._home, self._home._own_budget.cpu_total()
+            self._layout = agree_on_layout(channel, len(home), partition, read_group_size, room)
+            is_alone = self._layout.group_size == 1 and not writable
+            owned = range(0) if is_alone else self._layout.rows
+            channel.together("Feature", lambda: self._take_share(owned, room))
+        self._exchange = Exchange(channel, self._layout, self._share, writable)
+        self._wrote = False
+        self._asked_bytes: int | None = None
+        if not is_alone:
+            shards = open_shards(self._exchange)
+            self._asked_bytes = sum(shard.size for shard in shards if shard.segment is None)
+            source, cpu_cache = shards, room
+        super().__init__(source, cpu_cache, gpu_cache, device, writable, metadata)
+        self.name, self._table.reserved = home.name, self._reserved
+        self._limit_local_cache()
+
+    @classmethod
+    def create(
+        cls, path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype, **options: Any
+    ) -> Feature:
+        """Collective. The first rank creates the file, which all must be able to reach."""
+        path = os.path.expanduser(path)
+        with connecting(options["group"]) as channel:
+            channel.agree("create", lambda: {"the shape": tuple(shape), "the dtype": dtype})
+            channel.together("create", lambda: channel.rank or npy.create(path, shape, dtype))
+        channel.leave()
+        try:
+            return cls(path, **{**options, "writable": True})
+        except BaseException:
+            if channel.rank == 0:
+                os.unlink(path)
+            raise
+
+    @property
+    def partition(self) -> list[int]:
+        """The row count of each member of a reader group."""
+        return list(self._layout.counts)
+
+    def update(self, value: Tensor, ids: Any = None) -> None:
+        """Writes rows to their owners. The other ranks see them after `sync`."""
+        if ids is None:
+            raise ValueError(f"{self.name} is shared among ranks, so update() needs ids")
+        self._wrote = True
+        super().update(value, ids)
+
+    def sync(self) -> None:
+        """Collective. Afterwards every rank reads what any rank has written."""
+        table, channel = self._table, self._exchange.channel
+        table.check_open()
+        wrote, self._wrote = self._wrote, False
+        writers = channel.gather("sync", wrote)
+        if sum(writers) > wrote:
+            with table.lock.alone():
+                table.tiers, table.version = None, table.version + 1
+
+    def stats(self) -> Stats:
+        """This rank's reads, with the memory and the disk traffic of its share."""
+        return super().stats() + without_hits(self.share_stats()) + self._exchange.stats()
+
+    def share_stats(self) -> Stats:
+        """What this rank's share has served when asked, for the whole reader group."""
+        return self._share.stats()
+
+    def resize(self, cpu_cache: Amount | None = None, gpu_cache: Amount | None = None) -> None:
+        """Changes this rank's local caches. Its share keeps the memory that it has."""
+        if cpu_cache is not None:
+            self._check_room(parse_amount(cpu_cache, "cpu_cache"))
+        super().resize(cpu_cache, gpu_cache)
+        self._limit_local_cache()
+
+    def join(self, budget: Budget) -> None:
+        self._check_room(budget.cpu)
+        super().join(budget)
+
+    def close(self) -> None:
+        """Collective. This rank goes on serving its share until all have called it."""
+        super().close()
+        self._exchange.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self.name} belongs to a process group; build it on each rank instead")
+
+    def _take_share(self, rows: range, room: int) -> None:
+        home, table = self._home, self._home._table
+        size = len(rows) * table.source.row_bytes
+        memory = SharedMemory(size) if size <= room else None
+        self._reserved = size if memory else int(room * (1 - _LOCAL_PART))
+        home.resize(0 if memory else self._reserved, 0)
+        home.read([])  # Claims the budget now, so that later "auto" budgets allow for it.
+        if memory and size:
+            out = torch.from_numpy(memory.bytes.reshape(len(rows), -1))
+            fetcher = Fetcher(table.source, HOST, _LOADING_STAGING, table.counters)
+            for start in range(0, len(rows), _LOADING_ROWS):
+                positions = np.arange(start, min(start + _LOADING_ROWS, len(rows)))
+                fetcher.to_host(positions + rows.start, out, positions)
+        self._share = Share(home, rows, memory)
+
+    def _limit_local_cache(self) -> None:
+        if self._asked_bytes is not None:
+            room = max(self._own_budget.cpu_total() - self._reserved, 0)
+            most = min(room, int(self._asked_bytes * _LOCAL_PART))
+            self._table.limit = most, self._table.limit[1]
+
+    def _check_room(self, budget: int | None) -> None:
+        if budget is not None and budget < self._reserved:
+            raise ValueError(
+                f"this rank's share of {self.name} has taken {format_bytes(self._reserved)}, more "
+                f"than cpu_cache={format_bytes(budget)}; build the feature with the smaller budget"
+            )

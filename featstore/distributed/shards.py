@@ -1,0 +1,106 @@
+"""Owners as shards, so that the caches and the lookahead serve them as they do any other."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featstore.distributed import shared
+from featstore.distributed.exchange import Exchange, Verb
+from featstore.dtypes import Bytes, Ids
+from featstore.ids import first_of_each
+from featstore.storage.shard import MemoryShard
+from featstore_kernels.gather import SegmentTable, gather
+
+
+class OwnedShard(MemoryShard):
+    """The share of one member of this rank's reader group. Its rows are asked for."""
+
+    def __init__(self, exchange: Exchange, member: int, on_disk: bool) -> None:
+        layout, home = exchange.layout, exchange.share.home
+        self._exchange, self._owner = exchange, layout.readers[member]
+        self._first_owner = member
+        self._written = False
+        self.on_disk = on_disk
+        super().__init__(
+            f"rank {exchange.channel.names[self._owner]}'s share of {home.name}",
+            (layout.counts[member], *home.size()),
+            home.dtype,
+            None if exchange.writable else "it was opened without writable=True",
+        )
+
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+        is_first = first_of_each(rows)
+        starts = np.append(np.flatnonzero(is_first), len(rows))
+        distinct, places = rows[is_first], np.cumsum(is_first) - 1
+        for part in self._requests(len(distinct)):
+            reply = self._exchange.ask(self._owner, Verb.READ, distinct[part])
+            span = slice(starts[part.start], starts[part.stop])
+            within = torch.from_numpy(places[span] - part.start)
+            table = SegmentTable([reply], self.row_bytes)
+            gather(table, within, out, torch.from_numpy(positions[span]))
+
+    def write(self, rows: Ids, values: Tensor) -> None:
+        self._written = True
+        for part in self._requests(len(rows)):
+            self._exchange.ask(self._first_owner, Verb.WRITE, rows[part], values[part])
+
+    def warm(self, rows: Ids) -> None:
+        """Has the owner cache rows ahead of their use."""
+        for part in self._requests(len(rows) if self.on_disk else 0):
+            self._exchange.ask(self._owner, Verb.WARM, rows[part])
+
+    def flush(self) -> None:
+        if self._written:
+            self._exchange.ask(self._first_owner, Verb.FLUSH, np.empty(0, np.int64))
+            self._written = False
+
+    def close(self) -> None:
+        """Owners flush their own rows as they close."""
+
+    def _requests(self, count: int) -> list[slice]:
+        step = self._exchange.rows_per_request
+        return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+class MappedShard(OwnedShard):
+    """A share that is held whole on this host. Kernels read it in place."""
+
+    segment: Tensor
+
+    def __init__(self, exchange: Exchange, member: int, memory: Bytes) -> None:
+        super().__init__(exchange, member, on_disk=False)
+        self.segment = torch.from_numpy(memory.reshape(self.num_rows, self.row_bytes))
+        self._table = SegmentTable([self.segment], self.row_bytes)
+
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+        gather(self._table, torch.from_numpy(rows), out, torch.from_numpy(positions))
+
+    def lockable_memory(self) -> Tensor:
+        return self.segment
+
+
+def open_shards(exchange: Exchange) -> list[OwnedShard]:
+    """Collective. A shard for each member of this rank's reader group."""
+    own, layout = exchange.share.memory, exchange.layout
+    handles = exchange.channel.gather("open", own.handle if own else None)
+    shards: list[OwnedShard] = []
+
+    def open_all() -> None:
+        for member, owner in enumerate(layout.readers):
+            handle = handles[owner]
+            if own is not None and owner == layout.rank:
+                shards.append(MappedShard(exchange, member, own.bytes))
+            elif handle is not None and (memory := shared.attach(handle)) is not None:
+                shards.append(MappedShard(exchange, member, memory))
+            else:
+                shards.append(OwnedShard(exchange, member, on_disk=handle is None))
+
+    try:
+        exchange.channel.together("open", open_all)
+    except BaseException:
+        exchange.channel.leave()
+        exchange.close()
+        raise
+    return shards

@@ -1,0 +1,68 @@
+"""The rows that one rank owns, and serves to the others."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from featstore import registry
+from featstore.distributed.shared import SharedMemory
+from featstore.dtypes import Ids
+from featstore.feature import Feature
+from featstore.stats import Stats, TierStats
+from featstore.storage.arrays import as_bytes
+
+
+class Share:
+    """Rows `span` of `home`, numbered from zero. Nothing here ever waits for another rank.
+
+    Args:
+        memory: all of those rows, if they are held whole.
+    """
+
+    def __init__(self, home: Feature, span: range, memory: SharedMemory | None) -> None:
+        self.home, self.memory, self._first = home, memory, span.start
+        self.row_bytes = home.size().numel() * home.dtype.itemsize
+        self._held: Feature | None = None
+        if memory is not None:
+            self._held = Feature(memory.bytes.reshape(len(span), self.row_bytes), 0, 0)
+            registry.features.discard(self._held)
+        registry.features.discard(home)  # Monitors see it as part of the whole table.
+
+    def read(self, rows: Ids) -> Tensor:
+        if self._held is not None:
+            return self._held.read(rows)
+        return as_bytes(self.home.read(rows + self._first), self.row_bytes)
+
+    def write(self, rows: Ids, values: Tensor) -> None:
+        typed = values.view(self.home.dtype).view(len(rows), *self.home.size())
+        self.home.update(typed, torch.from_numpy(rows + self._first))
+        if self._held is not None:
+            self._held.update(values, rows)
+
+    def warm(self, rows: Ids) -> None:
+        """Brings rows into the cache ahead of their use."""
+        if self._held is None:
+            self.read(rows)
+
+    def stats(self) -> Stats:
+        """The requests of the whole reader group for these rows."""
+        if self._held is None or self.memory is None:
+            return self.home.stats()
+        size = self.memory.handle.size
+        return self.home.stats() + self._held.stats() + Stats(cpu=TierStats(0, 0, size, size))
+
+    def close(self) -> None:
+        self._held = self.memory = None
+        self.home.close()
+
+
+def without_hits(stats: Stats) -> Stats:
+    """Memory and disk traffic alone, to add to a table that has counted the same rows already."""
+    idle = {
+        name: dataclasses.replace(tier, hits=0, bytes_served=0)
+        for name, tier in stats.tiers.items()
+    }
+    return dataclasses.replace(stats, gpu=idle["gpu"], cpu=idle["cpu"], disk=idle["disk"])

@@ -1,0 +1,1 @@
+"""Trainable tables, their optimizers and their checkpoints."""

@@ -1,0 +1,92 @@
+"""How a rank reads an embedding: from its own rows alone, or from its reader group."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from featstore import registry
+from featstore.background import OrderedMap
+from featstore.distributed.channel import Channel
+from featstore.distributed.exchange import Exchange
+from featstore.distributed.partition import Layout
+from featstore.distributed.shards import open_shards
+from featstore.distributed.share import Share, without_hits
+from featstore.dtypes import Ids
+from featstore.embedding.rows import WEIGHT, OwnRows
+from featstore.feature import Feature
+from featstore.ids import as_integers, flat_ids, sorted_distinct
+from featstore.stats import Stats
+
+T = TypeVar("T")
+
+
+class Reader:
+    """For a rank that owns every row."""
+
+    def __init__(self, rows: OwnRows, channel: Channel, layout: Layout) -> None:
+        self._rows, self._channel = rows, channel
+        self.feature: Feature = rows.store[WEIGHT]
+
+    def prefetch(self, batches: Iterable[T], ids: Callable[[T], Any], ahead: int) -> Iterator[T]:
+        return self._rows.store.prefetch(batches, ids, lookahead=ahead)
+
+    def stats(self) -> Stats:
+        return self._rows.stats()
+
+    def close(self) -> None:
+        if sys.exc_info()[0] is None:  # Otherwise the other ranks may never come.
+            self._channel.leave()
+        self._channel.sever()
+        self._channel.release()
+        self._rows.close()
+
+
+class GroupReader(Reader):
+    """Nothing is cached in front of the owners, as every step would make it stale."""
+
+    def __init__(self, rows: OwnRows, channel: Channel, layout: Layout) -> None:
+        super().__init__(rows, channel, layout)
+        self._exchange = Exchange(channel, layout, _TrainedShare(rows), writable=False)
+        self._shards, self._bounds = open_shards(self._exchange), layout.bounds
+        self.feature = Feature(self._shards, cpu_cache=0, gpu_cache=0)
+        registry.features.discard(self.feature)
+
+    def prefetch(self, batches: Iterable[T], ids: Callable[[T], Any], ahead: int) -> Iterator[T]:
+        def warm(batch: T) -> T:
+            rows = sorted_distinct(flat_ids(as_integers(ids(batch), "ids")))
+            parts = np.split(rows, rows.searchsorted(self._bounds))[1:-1]
+            with contextlib.suppress(OSError):  # The read that needs the rows will raise it.
+                for shard, first, part in zip(self._shards, self._bounds, parts, strict=False):
+                    shard.warm(part - first)
+            return batch
+
+        if not (ahead and any(shard.on_disk for shard in self._shards)):
+            yield from batches
+            return
+        with contextlib.closing(OrderedMap(warm, iter(batches), threads=1, depth=ahead)) as warmed:
+            yield from warmed
+
+    def stats(self) -> Stats:
+        return self.feature.stats() + without_hits(self._rows.stats()) + self._exchange.stats()
+
+    def close(self) -> None:
+        self.feature.close()
+        self._shards = []
+        try:
+            self._exchange.close()
+        finally:
+            self._rows.close()
+
+
+class _TrainedShare(Share):
+    def __init__(self, rows: OwnRows) -> None:
+        super().__init__(rows.store[WEIGHT], range(len(rows.span)), rows.memory)
+        self._rows = rows
+
+    def warm(self, rows: Ids) -> None:
+        self._rows.warm(rows)

@@ -1,0 +1,54 @@
+"""A sparse optimizer step: one pass sums each row's gradients and updates it and its state."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from featstore_kernels.gather import Backend
+from featstore_kernels.optimize import numba_kernel
+
+
+class Coefficients(NamedTuple):
+    step_size: float
+    """The learning rate, with any decay or bias correction."""
+    gradient_scale: float = 1.0
+    eps: float = 0.0
+    first_rate: float = 0.0
+    """Adam's `1 - beta1`."""
+    second_rate: float = 0.0
+
+
+def optimize(
+    weights: Tensor,
+    state: Tensor,
+    rows: Tensor,
+    starts: Tensor,
+    order: Tensor,
+    gradients: Tensor,
+    coefficients: Coefficients,
+    backend: Backend,
+) -> None:
+    """Updates row `rows[i]` with the sum of `gradients[order[starts[i] : starts[i + 1]]]`.
+
+    All tensors are contiguous. Sums run in the order given, so results are repeatable.
+
+    Args:
+        weights: float32 `[n, width]`.
+        state: float32 `[n, k, width]`, which picks the rule. With `k = 0` it is SGD; with 1,
+            Adagrad and its sum of squares; with 2, Adam and its two moments.
+        rows: int64 `[u]`, distinct, each in `range(n)`.
+        starts: int64 `[u + 1]`, increasing.
+        order: int64, each in `range(m)`.
+        gradients: float32 `[m, width]`.
+    """
+    if not (rows.numel() and weights.numel()):
+        return
+    scalars = tuple(map(float, coefficients))
+    if backend == "numba":
+        numba_kernel.launch(weights, state, rows, starts, order, gradients, scalars)
+    else:
+        from featstore_kernels.optimize import triton_kernel  # Triton is optional.
+
+        triton_kernel.launch(weights, state, rows, starts, order, gradients, scalars)

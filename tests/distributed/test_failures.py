@@ -1,0 +1,100 @@
+"""Ranks that die, stall or leave. Each test needs processes of its own."""
+
+import datetime
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import featstore as fs
+from tests.support.groups import shared_memory_in_use
+from tests.support.processes import run_python
+from tests.support.ranks import start_ranks
+from tests.support.tables import random_table, stored
+
+pytestmark = pytest.mark.slow
+
+
+def reports(folder, ranks):
+    """What the ranks wrote. They cannot return it, as their last barrier has lost a member."""
+    paths, deadline = [folder / f"report-{rank}" for rank in ranks], time.monotonic() + 40
+    while not all(path.exists() and path.read_text() for path in paths):
+        assert time.monotonic() < deadline, "some ranks never noticed"
+        time.sleep(0.05)
+    return [path.read_text() for path in paths]
+
+
+def lose_rank_2(rank, path, cpu_cache, timeout, fate):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=timeout))
+    store = fs.FeatureStore({"x": fs.Feature(path, cpu_cache, group=group)})
+    pipe = fs.DistributedItemSampler(fs.ItemSet(4000), 10, shuffle=True)
+    (path.parent / f"memory-{rank}").write_text(" ".join(shared_memory_in_use()))
+    try:
+        for epoch in range(10**6 if cpu_cache == 0 else 1):
+            for step, _ in enumerate(fs.DataLoader(pipe.fetch_feature(store, ["x"]))):
+                if (rank, epoch, step) == (2, 0, 20):
+                    os.kill(os.getpid(), fate)
+        store.sync()
+    except fs.RankLostError as error:
+        store.close()
+        (path.parent / f"report-{rank}").write_text(str(error))
+    time.sleep(60)
+
+
+@pytest.mark.parametrize("cpu_cache", [0, "auto"], ids=["asked", "mapped"])
+def test_a_killed_rank_fails_the_others_and_leaves_no_shared_memory(tmp_path, cpu_cache):
+    path, names = stored(random_table((4000, 64)), tmp_path), set(os.listdir("/dev/shm"))
+    # The timeout is far beyond the test's patience, so it is the death that they notice.
+    with start_ranks(lose_rank_2, 3, path, cpu_cache, 600, signal.SIGKILL) as ranks:
+        assert all("lost contact with rank 2" in text for text in reports(tmp_path, [0, 1]))
+        assert len((tmp_path / "memory-0").read_text().split()) == (3 if cpu_cache else 0)
+        # Nameless memory lasts only as long as a mapping or a descriptor of it.
+        for pid in ranks.pids[:2]:
+            links = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()]
+            assert not shared_memory_in_use(pid)
+            assert not [link for link in links if "memfd:featstore" in link]
+    assert not [name for name in set(os.listdir("/dev/shm")) - names if "featstore" in name]
+
+
+def test_a_stalled_rank_fails_the_others_at_the_timeout(tmp_path):
+    path = stored(random_table((4000, 64)), tmp_path)
+    with start_ranks(lose_rank_2, 3, path, 0, 8, signal.SIGSTOP) as ranks:
+        texts = reports(tmp_path, [0, 1])
+        assert psutil.Process(ranks.pids[2]).status() == psutil.STATUS_STOPPED
+    assert "rank 2 did not answer within the group's timeout of 0:00:08" in texts
+
+
+def raise_on_rank_1(rank, folder):
+    try:
+        with fs.Feature(torch.ones(10, 2), group=dist.group.WORLD) as feature:
+            if rank == 1:
+                raise KeyError("a bug")
+            feature.sync()
+    except (KeyError, fs.RankLostError) as error:
+        return str(error)
+
+
+def test_a_rank_that_raises_does_not_wait_in_close(four_ranks, tmp_path):
+    texts = four_ranks.run(raise_on_rank_1, tmp_path)
+    assert texts.pop(1) == "'a bug'"
+    assert all("lost contact with rank 1" in text for text in texts)
+
+
+def test_a_script_that_never_closes_exits_cleanly(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import torch, torch.distributed as dist, featstore as fs\n"
+        "dist.init_process_group('gloo')\n"
+        "feature = fs.Feature(torch.ones(10, 2), cpu_cache=0, group=dist.group.WORLD)\n"
+        "print('sum', int(feature.read().sum()))\n"
+        "dist.barrier()\n"
+        "dist.destroy_process_group()\n"
+    )
+    code = "from torch.distributed.run import main; main()"
+    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    output = run_python(code, *options, "--local-addr=127.0.0.1", script, GLOO_SOCKET_IFNAME="lo")
+    assert output.count("20") == 2

@@ -1,0 +1,42 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT
+
+pytest.importorskip("torch_geometric")
+SCRIPT = ROOT / "examples" / "distributed_node_classification.py"
+TORCHRUN = (
+    "-m torch.distributed.run --nproc-per-node=2 --local-addr=127.0.0.1 "
+    "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launcher", "options", "partition"),
+    [
+        ("", "--ranks 2 --shares 1 3 --learn-embeddings --cpu-cache 2MiB", "[15000, 45000]"),
+        (TORCHRUN, "--read-group-size 1", "[60000]"),
+    ],
+    ids=["spawn", "torchrun"],
+)
+def test_it_learns_and_reports_every_rank(tmp_path, launcher, options, partition):
+    write_dataset = runpy.run_path(SCRIPT.with_name("synthetic.py"))["write_dataset"]
+    data = write_dataset(tmp_path / "data", nodes=60_000, width=32, classes=4)
+    arguments = ["--dataset", data, "--device", "cpu", "--epochs", "12", *options.split()]
+    variables = {"FEATSTORE_CACHE_DIR": str(tmp_path / "derived"), "GLOO_SOCKET_IFNAME": "lo"}
+
+    output = subprocess.check_output(
+        [sys.executable, *launcher.split(), SCRIPT, *arguments],
+        env=os.environ | variables,
+        text=True,
+    )
+
+    assert partition in output
+    assert float(re.search(r"^test accuracy: (.*)$", output, re.MULTILINE)[1]) > 0.8
+    assert "peak" in output
