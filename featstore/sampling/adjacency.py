@@ -31,6 +31,7 @@ class Adjacency:
     def from_csc(
         cls, indptr: Any, indices: Any, edge_ids: Any, num_sources: int, num_targets: int
     ) -> Adjacency:
+        _check_counts(num_sources, num_targets)
         indptr, indices = vector(indptr, "indptr"), vector(indices, "indices")
         if len(indptr) != num_targets + 1:
             raise ValueError(f"indptr needs {num_targets} + 1 entries, but has {len(indptr)}")
@@ -56,6 +57,7 @@ class Adjacency:
     def from_edges(
         cls, src: Any, dst: Any, num_sources: int, num_targets: int, undirected: bool
     ) -> Adjacency:
+        _check_counts(num_sources, num_targets)
         src, dst = np.asarray(vector(src, "src")), np.asarray(vector(dst, "dst"))
         if len(src) != len(dst):
             raise ValueError(f"src has {len(src)} entries, but dst has {len(dst)}")
@@ -90,6 +92,12 @@ def vector(values: Any, name: str) -> Integers:
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, but has shape {array.shape}")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _check_counts(*counts: int) -> None:
+    """The range check is unsigned, so every id would pass for a negative count."""
+    if min(counts) < 0:
+        raise ValueError(f"the number of nodes must not be negative, but is {min(counts)}")
 
 
 def _keep(array: Integers, largest: int) -> Integers:

@@ -200,7 +200,42 @@ def test_what_is_not_supported_is_refused_by_name(data, option):
         NeighborLoader(data, [1], **option)
 
 
-def test_a_feature_of_the_wrong_length_is_named(data):
-    data.h = fs.Feature(torch.ones(7))
-    with pytest.raises(ValueError, match="h has 7 rows"):
-        NeighborLoader(data, [1])
+@pytest.mark.parametrize("name", ["h", "edge_attr"])
+def test_a_feature_of_the_wrong_length_is_named(data, name):
+    loader = NeighborLoader(data, [1])
+    data[name] = fs.Feature(torch.ones(700))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"{name} has 700 rows"):
+            iter(loader)
+
+
+def test_a_features_length_and_not_its_name_says_whose_it_is(data):
+    data.knowledge, data.w = fs.Feature(torch.arange(60)), fs.Feature(torch.arange(400))
+    (batch,) = NeighborLoader(data, [2], [3, 4], batch_size=2)
+    assert torch.equal(batch.knowledge, batch.n_id)
+    assert torch.equal(batch.w, batch.e_id)
+
+
+def test_a_store_may_use_one_name_for_nodes_edges_and_the_graph():
+    ring = fs.Graph.from_edges(np.arange(9), np.arange(1, 10) % 9, undirected=True)
+    nodes, edges = torch.arange(9), -torch.arange(9)
+    features = {("edge", None, "feat"): edges, ("edge", None, "w"): edges, "feat": nodes}
+    store = fs.FeatureStore(features | {("graph", None, "feat"): torch.ones(1)})
+    (batch,) = NeighborLoader((FeatureStore(store), GraphStore(ring)), [-1], [3, 7], batch_size=2)
+    assert torch.equal(batch.feat, batch.n_id)
+    assert batch.edge_feat.tolist() == batch.w.tolist() == (-batch.e_id).tolist()
+
+
+def test_a_numpy_mask_picks_seeds(data, typed):
+    loader = NeighborLoader(data, [1], np.arange(60) > 57, batch_size=9)
+    assert next(iter(loader)).n_id[: len(loader.dataset)].tolist() == [58, 59]
+    (batch,) = NeighborLoader(typed, [0], ("paper", np.arange(4) == 3), batch_size=9)
+    assert batch["paper"].n_id.tolist() == [3]
+
+
+def test_a_negative_number_of_nodes_never_reaches_a_kernel(data):
+    data.num_nodes = -1
+    with pytest.raises(ValueError, match="must not be negative"):
+        fs.Graph.from_pyg(data)
+    with pytest.raises(ValueError, match="must not be negative"):
+        GraphStore().put_edge_index(([0], [0, 1]), WRITES, "csc", size=(-1, 1))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
@@ -80,13 +81,17 @@ class NeighborLoader(DataLoader):
             data, num_neighbors, subgraph_type, replace, disjoint, weight_attr=weight_attr
         )
         graph = self.node_sampler.graph
-        self.data = _as_data(data[0].store, graph) if isinstance(data, tuple) else data
+        self.data, self._domains = data, {}
+        if isinstance(data, tuple):
+            self.data = _as_data(data[0].store, graph)
+            self._domains = {name: key.domain for key, name in _names(data[0].store).items()}
         self.batch_size, self.transform = batch_size, transform
         self._device = None if device is None else torch.device(device)
 
         outline = _completed(_as_data(FeatureStore(), graph), graph)
+        input_nodes = _with_torch_mask(input_nodes)
         inputs = NodeLoader(outline, self.node_sampler, input_nodes, input_id=input_id).input_data
-        self._input_type = inputs.input_type
+        self._input_type, self.dataset = inputs.input_type, range(len(inputs.node))
         ids = torch.arange(len(inputs.node)) if inputs.input_id is None else inputs.input_id
         items = ItemSet((inputs.node, ids), ("seeds", "input_id"))
         if seed is None:
@@ -103,9 +108,8 @@ class NeighborLoader(DataLoader):
         return super().__iter__()
 
     def _build(self) -> None:
-        self._built = _attributes(self.data)
         sampler, rest = self.node_sampler, _completed(self.data, self.node_sampler.graph)
-        store = _take_features(rest, sampler.graph)
+        store = _take_features(rest, sampler.graph, self._domains)
         if sampler.is_bidirectional and any(key.domain == "edge" for key in store):
             raise NotImplementedError('subgraph_type="bidirectional" cannot fetch edge features')
         seeds = torch.empty(0, dtype=torch.int64)
@@ -117,6 +121,7 @@ class NeighborLoader(DataLoader):
         ]
         pipe = Pipe(self._epochs, stages).transform(partial(with_features, device=self._device))
         super().__init__(pipe.transform(self.transform) if self.transform else pipe, *self._options)
+        self._built = _attributes(self.data)
 
 
 class _Borrowing(FeatureStore):
@@ -125,22 +130,20 @@ class _Borrowing(FeatureStore):
         self._replace(key, feature)
 
 
-def _take_features(data: Any, graph: Graph) -> FeatureStore:
+def _take_features(data: Any, graph: Graph, domains: Mapping[str, str]) -> FeatureStore:
     """Moves what we gather out of `data`: features, and the wide tensors of nodes."""
     store = _Borrowing()
     for part in data.stores:
         kind = our_type(part._key)
         if kind not in graph.node_counts and kind not in graph.relations:
             continue
-        num_nodes = graph.node_counts.get(kind)
         for name, value in list(part.items()):
             if isinstance(value, Feature):
-                is_edge = num_nodes is None or (
-                    kind is None and ("edge" in name or len(value) != num_nodes)
-                )
-                store.borrow(FeatureKey("edge" if is_edge else "node", kind, name), value)
-                if is_edge and kind is None and "edge" not in name:
-                    _check_is_edge_feature(name, value, graph)
+                if kind is None:
+                    domain = domains.get(name) or _domain_of(name, value, graph)
+                else:
+                    domain = "node" if kind in graph.node_counts else "edge"
+                store.borrow(FeatureKey(domain, kind, name), value)
             elif _is_wide(value) and part.is_node_attr(name) and not data.__cat_dim__(name, value):
                 store["node", kind, name] = value
             else:
@@ -149,9 +152,20 @@ def _take_features(data: Any, graph: Graph) -> FeatureStore:
     return store
 
 
-def _check_is_edge_feature(name: str, feature: Feature, graph: Graph) -> None:
-    if len(feature) != graph.num_edges:
+def _domain_of(name: str, feature: Feature, graph: Graph) -> str:
+    """PyG's rule for a tensor in a `Data`: its length decides, and only in a tie its name."""
+    counts = {"node": graph.num_nodes, "edge": graph.num_edges}
+    fitting = [domain for domain, count in counts.items() if count == len(feature)]
+    if not fitting:
         raise ValueError(f"{name} has {len(feature)} rows, which fits no part of {graph}")
+    return fitting[-1 if "edge" in name else 0]
+
+
+def _with_torch_mask(nodes: Any) -> Any:
+    """PyG would read a NumPy mask as the ids 0 and 1."""
+    if isinstance(nodes, tuple) and len(nodes) == 2:
+        return nodes[0], _with_torch_mask(nodes[1])
+    return torch.tensor(nodes) if isinstance(nodes, np.ndarray) and nodes.dtype == bool else nodes
 
 
 def _is_wide(value: Any) -> bool:
@@ -163,13 +177,24 @@ def _part(data: Any, kind: Any) -> Any:
     return data if kind is None else data[kind]
 
 
+def _names(store: FeatureStore) -> dict[FeatureKey, str]:
+    """The attribute that each feature becomes. In a `Data`, nodes and edges cannot share one."""
+    names = {key: key.name for key in store if key.domain in ("node", "edge")}
+    untyped = [key for key in names if key.type is None]
+    for key in untyped:
+        if key.domain == "edge" and key.name in store:
+            while names[key] in {names[other] for other in untyped if other != key}:
+                names[key] = f"edge_{names[key]}"
+    return names
+
+
 def _as_data(store: FeatureStore, graph: Graph) -> Any:
     data = Data() if None in graph.node_counts else HeteroData()
-    for key in store:
+    for key, name in _names(store).items():
         if not isinstance(store[key], Feature):
             raise TypeError(f"{key.name} is not an fs.Feature; use PyG's NodeLoader for it")
         kind = key.type if key.domain == "node" else pyg_edge_type(key.type)
-        _part(data, kind)[key.name] = store[key]
+        _part(data, kind)[name] = store[key]
     return data
 
 

@@ -34,6 +34,11 @@ class Assemble(Stage):
 
     def __init__(self, sampler: NeighborSampler, loader: Any) -> None:
         self._sampler, self._loader = sampler, loader
+        # PyG adds a cache to a store at its first use, which breaks another thread's copy of it.
+        for part in loader.data.node_stores:
+            part.node_attrs()
+        for part in loader.data.edge_stores:
+            part.edge_attrs()
 
     def __call__(self, job: Job) -> None:
         output, edge_indices = self._sampler.output(job.batch.hops)
