@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from featstore import registry
 from featstore.cache.budget import Amount, Budget, parse_amount
 from featstore.cache.fetcher import Fetcher
 from featstore.device import HOST, DeviceLike
@@ -53,7 +54,9 @@ class DistributedFeature(Feature):
         read_group_size: int | None = None,
     ) -> None:
         def describe() -> dict[str, Any]:
-            self._home = home = Feature(source, cpu_cache, gpu_cache, None, writable)
+            # All arguments are checked here, where a failure reaches every rank.
+            self._home = home = Feature(source, cpu_cache, gpu_cache, device, writable, metadata)
+            home.device = None  # Its rows are sent from the host.
             return {"the shape": tuple(home.shape), "the dtype": home.dtype, "writable": writable}
 
         with connecting(group) as channel:
@@ -100,6 +103,8 @@ class DistributedFeature(Feature):
         """Writes rows to their owners. The other ranks see them after `sync`."""
         if ids is None:
             raise ValueError(f"{self.name} is shared among ranks, so update() needs ids")
+        if not self._writable:  # Even a tensor in memory: no other rank would see the write.
+            raise PermissionError(f"cannot update {self.name}: it was opened without writable=True")
         self._wrote = True
         super().update(value, ids)
 
@@ -129,7 +134,13 @@ class DistributedFeature(Feature):
         self._limit_local_cache()
 
     def join(self, budget: Budget) -> None:
-        self._check_room(budget.cpu)
+        beside = sum(
+            other._reserved
+            for other in registry.features.alive()
+            if isinstance(other, DistributedFeature) and other is not self
+            if other._budget is budget and not other._table.closed
+        )
+        self._check_room(None if budget.cpu is None else max(budget.cpu - beside, 0))
         super().join(budget)
 
     def close(self) -> None:
@@ -161,9 +172,10 @@ class DistributedFeature(Feature):
             most = min(room, int(self._asked_bytes * _LOCAL_PART))
             self._table.limit = most, self._table.limit[1]
 
-    def _check_room(self, budget: int | None) -> None:
-        if budget is not None and budget < self._reserved:
+    def _check_room(self, room: int | None) -> None:
+        if room is not None and room < self._reserved:
             raise ValueError(
                 f"this rank's share of {self.name} has taken {format_bytes(self._reserved)}, more "
-                f"than cpu_cache={format_bytes(budget)}; build the feature with the smaller budget"
+                f"than the {format_bytes(room)} that cpu_cache has for it; build the feature with "
+                "the smaller budget"
             )

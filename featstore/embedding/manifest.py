@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from featstore.datasets.atomic import sync_path
+from featstore.embedding.rows import STATE, WEIGHT
 
 NAME = "featstore-embedding.json"
 FORMAT_VERSION = 1
@@ -76,7 +77,14 @@ class Manifest(NamedTuple):
         if fields.pop("crc32", None) != _checksum(fields):
             raise CheckpointError(f"{path} is damaged: its checksum is wrong")
         description = Description(*(fields[name] for name in Description._fields))
-        return cls(description, [Part(**part) for part in fields["parts"]])
+        parts = [Part(**part) for part in fields["parts"]]
+        has_state = description.optimizer and description.optimizer["state"]
+        for table in (WEIGHT, STATE) if has_state else (WEIGHT,):
+            spans = [part.span for part in parts if part.table == table]
+            starts, stops = [span.start for span in spans], [span.stop for span in spans]
+            if [*starts, description.num_embeddings] != [0, *stops]:
+                raise CheckpointError(f"{path} does not list each {table} row once and in order")
+        return cls(description, parts)
 
     def publish(self, folder: Path, scratch: Path) -> None:
         """Replaces the folder's manifest in one step."""

@@ -73,7 +73,7 @@ class Embedding(torch.nn.Module):
         self.steps = 0
         """The optimizer steps that had a gradient."""
         self._pending: list[Gradients] = []
-        self._closed = False
+        self._requires_grad, self._closed = True, False
         budget = Budget(None, None)
 
         def describe() -> dict[str, Any]:
@@ -124,7 +124,7 @@ class Embedding(torch.nn.Module):
         def read() -> Tensor:
             return self._reader.feature.read(flat.reshape(given.shape), device=device)
 
-        if self.optimizer is None or not torch.is_grad_enabled():
+        if not (self.optimizer and self._requires_grad and torch.is_grad_enabled()):
             return read()
         anchor = torch.empty(0, requires_grad=True)
         rows: Tensor = Lookup.apply(anchor, read, flat, self._pending)  # type: ignore[no-untyped-call]
@@ -162,6 +162,11 @@ class Embedding(torch.nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._pending.clear()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Embedding:
+        """Pauses or resumes training. A parent module's call reaches parameters only, not this."""
+        self._requires_grad = requires_grad
+        return self
 
     def assign(self, source: SourceLike) -> None:
         """Takes its rows from a floating-point table, and starts the optimizer's state afresh."""

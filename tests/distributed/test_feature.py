@@ -233,6 +233,31 @@ def test_create_and_what_is_refused(four_ranks, tmp_path):
     four_ranks.run(misuse, tmp_path)
 
 
+def update_an_own_copy(rank):
+    table = torch.zeros(4, 2)
+    with fs.Feature(table, group=dist.group.WORLD, read_group_size=1) as feature:
+        with pytest.raises(PermissionError, match="writable=True"):
+            feature.update(torch.ones(1, 2), [rank])
+        assert not feature.read().any()
+
+
+def test_an_update_that_no_other_rank_would_see_is_refused(four_ranks):
+    four_ranks.run(update_an_own_copy)
+
+
+def overfill_a_store(rank):
+    table, world = torch.zeros(1000, 16), dist.group.WORLD
+    with fs.Feature(table, group=world) as one, fs.Feature(table, group=world) as other:
+        store = fs.FeatureStore({"one": one}, cpu_cache=table.nbytes // 3)
+        with pytest.raises(ValueError, match="smaller budget"):
+            store["other"] = other
+        fs.FeatureStore({"one": one, "other": other}, cpu_cache=table.nbytes // 2)
+
+
+def test_shares_must_fit_their_stores_budget_together(four_ranks):
+    four_ranks.run(overfill_a_store)
+
+
 def leftovers(rank):
     def counts():
         gc.collect()

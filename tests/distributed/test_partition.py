@@ -88,6 +88,7 @@ def failure(rank, everyone, on_rank_2):
         ({}, {"writable": True}, "disagree about writable"),
         ({}, {"source": "/no/such.npy"}, "FileNotFoundError"),
         ({}, {"cpu_cache": "plenty"}, "cpu_cache must be"),
+        ({}, {"device": "gpu"}, "device string: gpu"),
     ],
 )
 def test_every_rank_raises_the_same_error(four_ranks, everyone, on_rank_2, message):

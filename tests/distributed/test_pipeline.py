@@ -75,7 +75,8 @@ def train(rank, tables, paths, host_size, cpu_cache):
     store = fs.FeatureStore(paths, cpu_cache=cpu_cache)
     with hosts_of(host_size):
         store.distribute(dist.group.WORLD, {"wide": [9000, 0, 7000, 4000]})
-    pipe = fs.DistributedItemSampler(fs.ItemSet(1000), 16, shuffle=True, seed=0)
+    # Reading ahead needs room for over three batches, and the smallest local cache has 450 rows.
+    pipe = fs.DistributedItemSampler(fs.ItemSet(1000), 8, shuffle=True, seed=0)
     loader = fs.DataLoader(
         pipe.sample_neighbor(make_graph(), [2, 2]).fetch_feature(store, [*paths])
     )
@@ -100,6 +101,19 @@ def test_a_loader_reads_ahead_from_owners_within_the_budget(
         assert stats.cpu.memory_bytes <= cpu_cache
         assert stats.prefetched_rows > 0
         assert stats.hit_rates["disk"] < 0.1
+
+
+def load_too_few(rank, table):
+    with fs.FeatureStore({"x": fs.Feature(table, 30_000, group=dist.group.WORLD)}) as store:
+        loader = fs.DataLoader(
+            fs.DistributedItemSampler(fs.ItemSet(5), 4).fetch_feature(store, ["x"])
+        )
+        return [[len(batch.node_features["x"]) for batch in loader] for _ in range(2)]
+
+
+def test_a_rank_with_no_batches_still_serves(four_ranks):
+    sizes = four_ranks.run(load_too_few, random_table((4000, 16)))
+    assert sizes == [[own] * 2 for own in ([4], [1], [], [])]
 
 
 def share(rank, host_size):

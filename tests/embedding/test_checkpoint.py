@@ -160,6 +160,15 @@ def test_a_failed_save_keeps_the_last_checkpoint_and_users_files(saved):
     assert (folder / "rows-of-mine").exists()
 
 
+@pytest.mark.parametrize("table", ["weight", "state"])
+def test_a_manifest_that_leaves_rows_out_is_refused(saved, table):
+    description, parts = manifest.Manifest.read(saved[0])
+    parts.remove([part for part in parts if part.table == table][1])
+    manifest.Manifest(description, parts).publish(saved[0], saved[0].parent)
+    with pytest.raises(fs.CheckpointError, match=f"each {table} row once"):
+        make("adam").load(saved[0])
+
+
 def die_while_saving(rank, folder, victim, survived_syncs):
     calls = itertools.count()
 

@@ -77,6 +77,14 @@ def test_gradients_are_those_of_the_lookup_whatever_happens_later():
     assert rows_of(other)[:, 0].tolist() == [0, 0, -1, 0]
 
 
+def test_requires_grad_pauses_training():
+    embedding = fs.Embedding(1, 1, fs.SparseSGD(lr=1), std=0)
+    assert not embedding.requires_grad_(False)([0]).requires_grad
+    embedding.requires_grad_()([0]).sum().backward()
+    embedding.optimizer.step()
+    assert rows_of(embedding).item() == -1
+
+
 def test_a_torch_scheduler_drives_the_learning_rate():
     optimizer = fs.SparseSGD(lr=1)
     embedding = fs.Embedding(1, 1, optimizer, std=0)
