@@ -188,7 +188,12 @@ class FeatureStore:
 
         They divide `cpu_cache` by their sizes. `partition` is for all of them, or a dict by key.
         """
+        from featstore.distributed.channel import connecting
+
         own = {key: f for key, f in self._features.items() if type(f) is Feature}
+        with connecting(group) as channel:  # Features are paired across ranks by their order.
+            channel.agree("distribute", lambda: {"the features": [tuple(key) for key in own]})
+        channel.leave()
         default = None if isinstance(partition, Mapping) else partition
         partitions: dict[FeatureKey, Partition] = dict.fromkeys(own, default)
         for key, counts in partition.items() if isinstance(partition, Mapping) else ():

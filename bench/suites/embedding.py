@@ -58,7 +58,7 @@ def time_steps(contender: str, table_rows: int, counts: list[int]) -> list[float
     for count in counts:
         gradient = torch.from_numpy(rng.standard_normal((count, WIDTH), np.float32))
         durations: list[float] = []
-        while len(durations) < 3 or (len(durations) < 20 and sum(durations) < 1):
+        while len(durations) < 3 or (len(durations) < 20 and sum(durations[1:]) < 1):
             ids = torch.from_numpy(rng.integers(table_rows, size=count))
             start = time.perf_counter()
             optimizer.zero_grad()

@@ -5,6 +5,7 @@ Ranks write their rows into a new folder, and one rename of the manifest makes i
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import re
@@ -17,7 +18,7 @@ from typing import Any
 
 import torch
 
-from featstore.datasets.atomic import sync_path
+from featstore.datasets.atomic import Draft, drafting, sync_path
 from featstore.device import CPU
 from featstore.distributed.channel import Channel
 from featstore.embedding.manifest import CheckpointError, Description, Manifest, Part
@@ -44,7 +45,13 @@ def save(
 ) -> None:
     """Collective. The writers are the ranks of one reader group."""
     folder, is_first = Path(path).expanduser(), channel.rank == 0
-    draft = folder / channel.gather("save", f"rows-{secrets.token_hex(8)}")[0]
+    generation = folder / channel.gather("save", f"rows-{secrets.token_hex(8)}")[0]
+    draft = Draft(folder / "rows").folder / generation.name
+
+    def begin() -> None:
+        # Saves take turns, as each removes the rows of the others.
+        turn.enter_context(drafting(folder / "rows"))
+        draft.mkdir()
 
     def write() -> list[Part]:
         if not is_writer:
@@ -56,20 +63,18 @@ def save(
 
     def publish() -> None:
         sync_path(draft)
+        draft.rename(generation)
         sync_path(folder)
-        Manifest(description, parts).publish(folder, draft)
+        Manifest(description, parts).publish(folder, generation)
         for other in folder.iterdir():
-            if _GENERATION.fullmatch(other.name) and other != draft:
+            if _GENERATION.fullmatch(other.name) and other != generation:
                 shutil.rmtree(other, ignore_errors=True)
+        turn.close()
 
-    try:
-        channel.together("save", lambda: draft.mkdir(parents=True) if is_first else None)
+    with contextlib.ExitStack() as turn:
+        channel.together("save", lambda: begin() if is_first else None)
         parts = [part for own in channel.together("save", write) for part in own]
-    except BaseException:
-        if is_first:
-            shutil.rmtree(draft, ignore_errors=True)
-        raise
-    channel.together("save", lambda: publish() if is_first else None)
+        channel.together("save", lambda: publish() if is_first else None)
 
 
 def load(

@@ -11,6 +11,7 @@ import numpy as np
 
 from featstore import registry
 from featstore.background import OrderedMap
+from featstore.device import callers_device
 from featstore.distributed.channel import Channel
 from featstore.distributed.exchange import Exchange
 from featstore.distributed.partition import Layout
@@ -65,10 +66,15 @@ class GroupReader(Reader):
                     shard.warm(part - first)
             return batch
 
+        def pulled() -> Iterator[T]:
+            device.adopt_thread()  # To a new thread, "cuda" means the first card on every rank.
+            yield from batches
+
         if not (ahead and any(shard.on_disk for shard in self._shards)):
             yield from batches
             return
-        with contextlib.closing(OrderedMap(warm, iter(batches), threads=1, depth=ahead)) as warmed:
+        device = callers_device()
+        with contextlib.closing(OrderedMap(warm, pulled(), threads=1, depth=ahead)) as warmed:
             yield from warmed
 
     def stats(self) -> Stats:

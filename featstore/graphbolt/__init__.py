@@ -13,6 +13,7 @@ from featstore.graphbolt.features import (
 from featstore.graphbolt.graphs import expand_indptr, from_dglgraph, fused_csc_sampling_graph
 from featstore.graphbolt.stages import (
     CopyTo,
+    DistributedItemSampler,
     FeatureFetcher,
     ItemSampler,
     LayerNeighborSampler,
@@ -45,6 +46,7 @@ __all__ = [
     "CopyTo",
     "DataLoader",
     "DiskBasedFeature",
+    "DistributedItemSampler",
     "Feature",
     "FeatureFetcher",
     "FeatureKey",

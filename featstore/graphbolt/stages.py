@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from featstore.distributed import sampler
 from featstore.pipeline import pipe
 from featstore.pipeline.pipe import Pipe
 from featstore.sampling.items import HeteroItemSet, ItemSet
@@ -34,11 +35,39 @@ class ItemSampler(pipe.ItemSampler):
         shuffle: bool = False,
         seed: int | None = None,
     ) -> None:
-        if minibatcher is not None:
-            raise NotImplementedError("minibatcher is not supported; add a transform instead")
+        _refuse(minibatcher)
         super().__init__(item_set, batch_size, shuffle=shuffle, drop_last=drop_last, seed=seed)
+
+
+class DistributedItemSampler(sampler.DistributedItemSampler):
+    """`fs.DistributedItemSampler`, with its arguments in GraphBolt's order."""
+
+    def __init__(
+        self,
+        item_set: ItemSet | HeteroItemSet,
+        batch_size: int,
+        minibatcher: None = None,
+        drop_last: bool = False,
+        shuffle: bool = False,
+        drop_uneven_inputs: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        _refuse(minibatcher)
+        super().__init__(
+            item_set,
+            batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            drop_uneven_inputs=drop_uneven_inputs,
+            seed=seed,
+        )
 
 
 def seed(val: int) -> None:
     """Fixes the item samplers that are built afterwards, which draw their seeds from torch."""
     torch.manual_seed(val)
+
+
+def _refuse(minibatcher: object) -> None:
+    if minibatcher is not None:
+        raise NotImplementedError("minibatcher is not supported; add a transform instead")

@@ -49,29 +49,39 @@ class Epochs:
         self.deal = deal or Deal()
         self.upcoming = 0
         """The epoch that the next `iter()` starts."""
-        self.reached = 0
-        """The number of the batch after the last one that was delivered."""
         self._skipped = 0
+        self._place = 0, 0
+        """An epoch, and how many of its batches have been delivered."""
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self.items), self.batch_size)
-        return self.deal.count(whole + (bool(rest) and not self.drop_last))
+        return self._count(self.deal)
 
     def begin(self) -> range:
         """Starts the next epoch, and returns the numbers of its batches."""
-        self.upcoming += 1
-        self.reached, self._skipped = (self.upcoming - 1) * len(self) + self._skipped, 0
-        return range(self.reached, self.upcoming * len(self))
+        epoch, skipped = self._place = self.upcoming, self._skipped
+        self.upcoming, self._skipped = epoch + 1, 0
+        return range(epoch * len(self) + skipped, self.upcoming * len(self))
+
+    def mark_delivered(self, number: int) -> None:
+        epoch, turn = divmod(number, len(self))
+        self._place = (epoch + 1, 0) if turn + 1 == self._rounds else (epoch, turn + 1)
+
+    def end(self) -> None:
+        """A rank that sits out the last round is in its epoch until it asks for one batch more."""
+        epoch, delivered = self._place
+        if delivered == len(self):
+            self._place = epoch + 1, 0
 
     def set_epoch(self, epoch: int) -> None:
         if operator.index(epoch) < 0:
             raise ValueError(f"epoch must not be negative, but is {epoch}")
         if epoch != self.upcoming:  # A loop that names its epochs must not undo a resume.
             self.upcoming, self._skipped = operator.index(epoch), 0
-        self.reached = self.upcoming * len(self) + self._skipped
+        self._place = self.upcoming, self._skipped
 
     def state_dict(self) -> dict[str, int]:
-        epoch, batch = divmod(self.reached, max(len(self), 1))
+        """The same on all ranks that are in step, so that any one of them can save it."""
+        epoch, batch = self._place
         return {"seed": self.seed, "epoch": epoch, "batch": batch, **self._layout()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -81,15 +91,10 @@ class Epochs:
             if state[name] != own:
                 raise ValueError(f"the state has {name}={state[name]}, but this loader has {own}")
         seed, epoch, batch = (operator.index(state[name]) for name in ("seed", "epoch", "batch"))
-        if epoch < 0 or not 0 <= batch < max(len(self), 1):
+        if epoch < 0 or not 0 <= batch < max(self._rounds, 1):
             raise ValueError(f"the state names batch {batch} of epoch {epoch}, which cannot be")
         self.seed, self.upcoming, self._skipped = seed, epoch, batch
         self.set_epoch(epoch)
-
-    def _layout(self) -> dict[str, int]:
-        """What must be equal for a batch's number to mean the same items."""
-        sizes = {"items": len(self.items), "batch_size": self.batch_size, "batches": len(self)}
-        return {**sizes, "shuffle": bool(self.shuffle)}
 
     def jobs(self, numbers: range) -> Iterator[Job]:
         order, ordered_epoch = None, None
@@ -105,3 +110,17 @@ class Epochs:
             batch = MiniBatch()
             vars(batch).update(self.items.take(torch.from_numpy(positions)))
             yield Job(number, derive_key(self.seed, epoch, index), batch)
+
+    @property
+    def _rounds(self) -> int:
+        """The most batches that any rank has in an epoch."""
+        return self._count(self.deal._replace(rank=0))
+
+    def _count(self, deal: Deal) -> int:
+        whole, rest = divmod(len(self.items), self.batch_size)
+        return deal.count(whole + (bool(rest) and not self.drop_last))
+
+    def _layout(self) -> dict[str, int]:
+        """What must be equal for a place to mean the same items."""
+        sizes = {"items": len(self.items), "batch_size": self.batch_size, "ranks": self.deal.ranks}
+        return {**sizes, "batches": self._rounds, "shuffle": bool(self.shuffle)}

@@ -84,8 +84,11 @@ class DataLoader:
         return LoaderStats(self._batches, self._wait_seconds.copy(), scratch)
 
     def _run(self, route: Route, numbers: range) -> Generator[Any, None, None]:
-        if not numbers:
-            return
+        if numbers:
+            yield from self._batches_of(route, numbers)
+        self.datapipe.epochs.end()
+
+    def _batches_of(self, route: Route, numbers: range) -> Generator[Any, None, None]:
         try:
             # The lookahead stops first, which frees any worker that is waiting for it.
             with contextlib.ExitStack() as workers, self._planner.plan(route, numbers) as planned:
@@ -140,7 +143,7 @@ class DataLoader:
         for name, seconds in job.seconds.items():
             self._wait_seconds[name] = self._wait_seconds.get(name, 0.0) + seconds
         self._batches += 1
-        self.datapipe.epochs.reached = job.number + 1
+        self.datapipe.epochs.mark_delivered(job.number)
         return batch
 
     def _memory_advice(self) -> str:

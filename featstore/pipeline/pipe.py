@@ -130,8 +130,9 @@ class Pipe:
         stages = [*route.head, *route.middle, *route.sampling, *route.fetching]
         for job in self.epochs.jobs(numbers):
             batch = route.deliver(job.run(stages))
-            self.epochs.reached = job.number + 1
+            self.epochs.mark_delivered(job.number)
             yield batch
+        self.epochs.end()
 
     def _sample(self, sampler: NeighborSampler, name: str, ignored: Mapping[str, Any]) -> Pipe:
         tuning.accept(name, ignored)

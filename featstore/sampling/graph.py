@@ -47,6 +47,8 @@ class Graph:
         `{"src:rel:dst": (indptr, indices[, edge_ids])}` and `num_nodes` by type.
         """
         if isinstance(indptr, Mapping):
+            if indices is not None or edge_ids is not None:
+                raise TypeError("a typed graph's indices and edge_ids go in its dict of arrays")
             arrays = {kind: (*parts, None)[:3] for kind, parts in indptr.items()}
         else:
             arrays = {None: (indptr, indices, edge_ids)}
@@ -102,7 +104,7 @@ class Graph:
         return cls(*read_pyg(data))
 
     def add_edge_weights(self, name: str, values: Any) -> Graph:
-        """Names a weight or a mask for samplers' `prob_name`. They read it once, at first use.
+        """Names a weight or a mask for the `prob_name` of samplers that are built afterwards.
 
         `values` is a tensor, array or feature indexed by edge id, or a dict of them by edge type.
         A relation that the dict leaves out has weights of one.

@@ -103,7 +103,8 @@ def read_on_a_gpu(rank, table, path, host_size, cpu_cache, gpu_cache):
     with hosts_of(host_size), strict_gpu() as gpu:
         options = {"group": dist.group.WORLD, "partition": [10, 0, 150, 40], "writable": True}
         with fs.Feature(path, cpu_cache, gpu_cache, "cuda", **options) as feature:
-            ids = random_ids(200, 20, rank)
+            # Slots go to the rows that must be asked for, so every share gets an id.
+            ids = torch.cat([random_ids(200, 17, rank), torch.tensor([0, 10, 160])])
             for _ in range(2):
                 rows = feature.read(ids)
                 assert gpu.holds(rows)

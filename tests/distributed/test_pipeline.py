@@ -116,6 +116,16 @@ def test_a_rank_with_no_batches_still_serves(four_ranks):
     assert sizes == [[own] * 2 for own in ([4], [1], [], [])]
 
 
+def distribute_in_two_orders(rank):
+    store = fs.FeatureStore({name: torch.zeros(8, 2) for name in ("ab" if rank else "ba")})
+    with pytest.raises(ValueError, match="disagree about the features"):
+        store.distribute(dist.group.WORLD)
+
+
+def test_ranks_never_serve_one_feature_for_another(four_ranks):
+    four_ranks.run(distribute_in_two_orders)
+
+
 def share(rank, host_size):
     built, before = [], shared_memory_in_use()
     with hosts_of(host_size):

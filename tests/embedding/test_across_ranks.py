@@ -1,8 +1,12 @@
+import threading
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import featstore as fs
+from featstore.embedding import readers
 from tests.support.groups import hosts_of, last_ranks, random_partition
 from tests.support.tables import random_ids
 from tests.support.training import OPTIMIZERS, ROWS, assert_close, make, rows_of, train, train_torch
@@ -76,6 +80,21 @@ def prefetch(rank, folder):
 def test_prefetching_warms_rows_and_state_at_their_owners(four_ranks, tmp_path):
     for warm, trained in four_ranks.run(prefetch, tmp_path):
         assert trained == warm > 0
+
+
+def prefetch_beside_a_card(rank, folder):
+    adopted = set()
+    card = mock.Mock(adopt_thread=lambda: adopted.add(threading.get_ident()))
+    on_the_card = (threading.get_ident() in adopted for _ in range(3))
+    with (
+        make("sgd", cpu_cache=0, directory=folder, group=dist.group.WORLD) as embedding,
+        mock.patch.object(readers, "callers_device", return_value=card),
+    ):
+        return list(embedding.prefetch(on_the_card, lambda batch: [0]))
+
+
+def test_prefetched_batches_are_made_on_the_callers_card(four_ranks, tmp_path):
+    assert four_ranks.run(prefetch_beside_a_card, tmp_path) == [[True] * 3] * 4
 
 
 def disagree(rank):

@@ -160,6 +160,22 @@ def test_a_failed_save_keeps_the_last_checkpoint_and_users_files(saved):
     assert (folder / "rows-of-mine").exists()
 
 
+def save_alone(rank, folder):
+    with make("sgd", seed=rank) as embedding:
+        dist.barrier()
+        for _ in range(5):
+            embedding.save(folder, extra=rank)
+
+
+def test_saves_to_one_folder_take_turns(four_ranks, tmp_path):
+    """As when every rank saves an embedding that has no group."""
+    four_ranks.run(save_alone, tmp_path / "last")
+    embedding = make("sgd")
+    last = embedding.load(tmp_path / "last")
+    assert torch.equal(rows_of(embedding), rows_of(make("sgd", seed=last)))
+    assert len(list((tmp_path / "last").iterdir())) == 2
+
+
 @pytest.mark.parametrize("table", ["weight", "state"])
 def test_a_manifest_that_leaves_rows_out_is_refused(saved, table):
     description, parts = manifest.Manifest.read(saved[0])

@@ -133,3 +133,21 @@ def test_a_batch_built_by_hand_loses_its_seed_edges():
 def test_an_argument_that_would_change_results_is_refused_by_name(option, error):
     with pytest.raises(error, match=next(iter(option))):
         world.sampler().sample_layer_neighbor(world.graph(), [1], **option)
+
+
+def deal_and_resume(rank):
+    first, second = (
+        gb.DistributedItemSampler(gb.ItemSet(37), 4, None, True, True, True) for _ in range(2)
+    )
+    batches = iter(first)
+    taken, state = next(batches).seeds.tolist(), first.state_dict()
+    second.load_state_dict(state)
+    (expected,), (resumed,) = batches, second
+    assert torch.equal(resumed.seeds, expected.seeds)
+    return state, taken + resumed.seeds.tolist()
+
+
+def test_ranks_share_the_items_and_resume_from_one_state(four_ranks):
+    states, seeds = zip(*four_ranks.run(deal_and_resume), strict=True)
+    assert states == states[:1] * 4
+    assert len(np.unique(seeds)) == 32

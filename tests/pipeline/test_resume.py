@@ -3,6 +3,9 @@ import json
 
 import pytest
 
+import featstore as fs
+from featstore.pipeline.epochs import Deal, Epochs
+from featstore.pipeline.pipe import Pipe
 from tests.pipeline import world
 
 
@@ -49,3 +52,33 @@ def test_another_loaders_state_is_refused_and_changes_nothing(state, message):
     with pytest.raises(ValueError, match=message):
         pipe.load_state_dict(state)
     assert pipe.state_dict() == world.sampler(seed=5).state_dict()
+
+
+def dealt(items, rank, ranks=4, seed=0):
+    return Pipe(Epochs(fs.ItemSet(items), 2, True, False, seed, Deal(rank, ranks)))
+
+
+def seeds_of(batches):
+    return [batch.seeds.tolist() for batch in batches]
+
+
+@pytest.mark.parametrize(("items", "steps"), [(19, 1), (19, 2), (16, 1), (3, 0)])
+def test_ranks_in_step_have_one_state_though_their_lengths_differ(run, items, steps):
+    states = []
+    for rank in range(4):
+        first, second = run(dealt(items, rank)), run(dealt(items, rank, seed=1))
+        list(first)
+        assert (first.state_dict()["epoch"], first.state_dict()["batch"]) == (1, 0)
+        batches = iter(first)
+        assert len(list(itertools.islice(batches, steps))) == steps
+        states.append(first.state_dict())
+        second.load_state_dict(states[0])
+        assert seeds_of(second) == seeds_of(batches)
+        assert seeds_of(second) == seeds_of(first)
+    assert states == states[:1] * 4
+
+
+def test_the_state_of_another_number_of_ranks_is_refused():
+    assert len(dealt(10, 0, ranks=3)) == len(dealt(10, 0, ranks=4))
+    with pytest.raises(ValueError, match="ranks=3"):
+        dealt(10, 0, ranks=4).load_state_dict(dealt(10, 0, ranks=3).state_dict())

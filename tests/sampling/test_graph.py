@@ -167,3 +167,8 @@ def test_an_edge_list_past_32_bits(tmp_path):
     (batch,) = fs.ItemSampler(fs.ItemSet([1]), 1).sample_neighbor(graph, [3])
     assert batch.input_nodes.tolist() == [1, 2, 0]
     assert batch.edge_ids(0).tolist() == [*range(2**31, count)]
+
+
+def test_a_typed_graphs_edge_ids_are_never_dropped():
+    with pytest.raises(TypeError, match="edge_ids go in its dict"):
+        fs.Graph.from_csc({"a:r:a": ([0, 1], [0])}, edge_ids={"a:r:a": [7]}, num_nodes={"a": 1})
