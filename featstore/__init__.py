@@ -1,5 +1,6 @@
 """A disk, CPU and GPU feature store for training graph neural networks."""
 
+from featstore.aggregation import Aggregated
 from featstore.datasets import open_dataset
 from featstore.device.allocator import enable_expandable_segments
 from featstore.distributed.channel import RankLostError
@@ -25,6 +26,7 @@ from featstore.store import FeatureStore
 
 __version__ = "0.1.0"
 __all__ = [
+    "Aggregated",
     "CSCFormatBase",
     "CheckpointError",
     "DataLoader",

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from featstore import registry
+from featstore.aggregation import (
+    Aggregated,
+    Reduction,
+    check_reduction,
+    check_widening,
+    checked_edges,
+)
 from featstore.cache.budget import Account, Amount, Budget, parse_amount
 from featstore.cache.table import Table
+from featstore.cache.tiers import Tiers
 from featstore.device import CPU, DeviceLike, open_device
+from featstore.dtypes import Ids
 from featstore.ids import as_integers, checked_ids
 from featstore.pending import PendingRead
 from featstore.stats import Stats
@@ -25,6 +34,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from featstore.distributed.partition import Partition
+
+Rows = TypeVar("Rows", Tensor, Aggregated)
 
 
 class Feature:
@@ -91,26 +102,43 @@ class Feature:
             os.unlink(os.path.expanduser(path))
             raise
 
-    def read(self, ids: Any = None, *, device: DeviceLike | None = None) -> Tensor:
+    def read(
+        self, ids: Any = None, *, device: DeviceLike | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """The rows `ids`, or all of them, as a new tensor of shape `ids.shape + size()`.
 
-        `device` says where they should go if the feature has no device of its own.
+        Args:
+            device: where they should go if the feature has no device of its own.
+            dtype: `torch.float32` widens float16 or bfloat16 rows as they are gathered.
         """
-        wanted = self._device_for(ids) if device is None else self.device or torch.device(device)
-        given = None if ids is None else as_integers(ids, "ids")
-        table = self._table
-        while True:
-            with table.lock:
-                asked = np.arange(len(self)) if given is None else given
-                flat = checked_ids(asked, table.source.num_rows, self.name, "rows")
-                tiers = None if table.source.has_moved else table.tiers
-                if tiers is not None and (tiers.device.is_gpu or wanted.type == "cpu"):
-                    rows = table.read(tiers, flat, asked.shape)
-                    break
-            self.account(wanted).open()
-        if tiers.device.is_gpu and wanted != tiers.device.torch_device:
-            return rows.to(open_device(wanted).torch_device)
-        return rows
+        read = self._table.read if dtype is None else partial(self._read_as, dtype)
+        return self._serve(read, ids, device)
+
+    def aggregate(
+        self,
+        ids: Any,
+        indptr: Any,
+        indices: Any,
+        reduce: Reduction = "mean",
+        *,
+        device: DeviceLike | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Aggregated:
+        """A layer's destination rows and their neighbours' mean or sum, without `read(ids)`.
+
+        Destination `v` is `ids[v]`, and its neighbours are `ids[indices[indptr[v]:indptr[v + 1]]]`.
+        Both results are float32, or float64 from such a table; `dtype` only checks that.
+        """
+        check_reduction(reduce)
+
+        def aggregate(tiers: Tiers, flat: Ids, shape: tuple[int, ...]) -> Aggregated:
+            check_widening(self.name, self.dtype, dtype)
+            if len(shape) != 1:
+                raise ValueError(f"a layer's ids have one dimension, but these have shape {shape}")
+            edges = checked_edges(indptr, indices, len(flat))
+            return self._table.aggregate(tiers, flat, edges, mean=reduce == "mean")
+
+        return self._serve(aggregate, ids, device)
 
     def read_async(self, ids: Any) -> Iterator[PendingRead]:
         """GraphBolt's staged read: yields once, an object whose `wait()` gives the rows."""
@@ -260,6 +288,37 @@ class Feature:
         gpu = "auto" if own_gpu is None else own_gpu
         parts = self._table.source.parts
         return Feature(parts, cpu, gpu, self.device, self._writable, self._metadata, **options)
+
+    def _serve(
+        self,
+        read: Callable[[Tiers, Ids, tuple[int, ...]], Rows],
+        ids: Any,
+        device: DeviceLike | None,
+    ) -> Rows:
+        """Calls `read` under the table's lock, with its tiers, the checked ids and their shape."""
+        wanted = self._device_for(ids) if device is None else self.device or torch.device(device)
+        given = None if ids is None else as_integers(ids, "ids")
+        table = self._table
+        while True:
+            with table.lock:
+                asked = np.arange(len(self)) if given is None else given
+                flat = checked_ids(asked, table.source.num_rows, self.name, "rows")
+                tiers = None if table.source.has_moved else table.tiers
+                if tiers is not None and (tiers.device.is_gpu or wanted.type == "cpu"):
+                    rows = read(tiers, flat, asked.shape)
+                    break
+            self.account(wanted).open()
+        if tiers.device.is_gpu and wanted != tiers.device.torch_device:
+            return rows.to(open_device(wanted).torch_device)
+        return rows
+
+    def _read_as(
+        self, dtype: torch.dtype, tiers: Tiers, ids: Ids, shape: tuple[int, ...]
+    ) -> Tensor:
+        if dtype == self.dtype:
+            return self._table.read(tiers, ids, shape)
+        check_widening(self.name, self.dtype, dtype)
+        return self._table.read_widened(tiers, ids, shape)
 
     def _device_for(self, ids: Any) -> torch.device:
         return self.device or (ids.device if isinstance(ids, Tensor) else CPU)

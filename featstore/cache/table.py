@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.aggregation import Aggregated, Edges
 from featstore.cache.capacity import STAGING_FLOOR, Capacity, Share, capacity_of
 from featstore.cache.counters import CPU, DISK, GPU, Counters
 from featstore.cache.placement import Profile, place
@@ -24,6 +28,8 @@ from featstore.stats import Stats, TierStats
 from featstore.storage.arrays import as_bytes
 from featstore.storage.cost import DiskCost
 from featstore.storage.source import Source
+from featstore_kernels.aggregate import WIDENED, aggregate
+from featstore_kernels.gather import SegmentTable, gather
 
 _IDLE_OUTPUTS = 6
 _SMALLEST_POOLED = 1 << 20  # For less, malloc is quicker than the pool's bookkeeping.
@@ -37,7 +43,7 @@ class ClosedError(ValueError):
 
 
 class Table:
-    """Hold `lock` to call `read` or to use `tiers`, and `lock.alone()` to change anything."""
+    """Hold `lock` to read or to use `tiers`, and `lock.alone()` to change anything."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -59,21 +65,40 @@ class Table:
 
     def read(self, tiers: Tiers, ids: Ids, shape: tuple[int, ...]) -> Tensor:
         source, device = self.source, tiers.device
-        shape = (*shape, *source.row_shape)
-        size = len(ids) * source.row_bytes
-        if device.is_gpu or size < _SMALLEST_POOLED:
-            out = device.empty(shape, source.dtype)
-        else:
-            out = torch.from_numpy(self._outputs.empty(shape, carrier_dtype(source.dtype)))
-            out = out if out.dtype == source.dtype else out.view(source.dtype)
+        out = self._empty(device, (*shape, *source.row_shape), source.dtype)
         if len(ids) > _ROWS_PER_PLAN and source.row_bytes:
             parts = as_bytes(out, source.row_bytes).split(_ROWS_PER_PLAN)
             for i, part in enumerate(parts):
                 tiers.read(ids[i * _ROWS_PER_PLAN : (i + 1) * _ROWS_PER_PLAN], part)
-        elif size:
+        elif len(ids) and source.row_bytes:
             tiers.read(ids, out)
         device.hand_over(out)
         return out
+
+    def read_widened(self, tiers: Tiers, ids: Ids, shape: tuple[int, ...]) -> Tensor:
+        source, device = self.source, tiers.device
+        out = self._empty(device, (len(ids), *source.row_shape), WIDENED[source.dtype])
+        if out.numel():
+            with self._located(tiers, ids) as (table, rows):
+                device.launch(aggregate, table, source.dtype, rows, out)
+        device.hand_over(out)
+        return out.view((*shape, *source.row_shape))
+
+    def aggregate(self, tiers: Tiers, ids: Ids, edges: Edges, mean: bool) -> Aggregated:
+        device, dtype, count = tiers.device, self.source.dtype, len(edges.indptr) - 1
+        shape = (count, *self.source.row_shape)
+        own, neighbors = (self._empty(device, shape, WIDENED[dtype]) for _ in range(2))
+        if own.numel():
+            with self._located(tiers, ids) as (table, rows):
+                if own.dtype == dtype:
+                    device.launch(gather, table, rows[:count], own)
+                else:
+                    device.launch(aggregate, table, dtype, rows, own)
+                indptr, indices = map(device.upload, edges)
+                device.launch(aggregate, table, dtype, rows, neighbors, indptr, indices, mean)
+        device.hand_over(own)
+        device.hand_over(neighbors)
+        return Aggregated(own, neighbors)
 
     def write(self, ids: Ids, values: Tensor) -> None:
         """Writes through to the source. Of repeated ids the last wins."""
@@ -175,6 +200,26 @@ class Table:
             self._forget()
         elif self.tiers is not None and self.tiers.slots is not None:
             self.tiers = None
+
+    @contextlib.contextmanager
+    def _located(self, tiers: Tiers, ids: Ids) -> Iterator[tuple[SegmentTable, Tensor]]:
+        """`Tiers.lend` for any number of ids. It waits for the work that the block queues."""
+        device, row_bytes = tiers.device, self.source.row_bytes
+        with contextlib.ExitStack() as stack:
+            if len(ids) > _ROWS_PER_PLAN:
+                table = device.segment_table([self.read(tiers, ids, ids.shape)], row_bytes)
+                locations = np.arange(len(ids))
+            else:
+                lent = tiers.lend(ids, lambda n: self._empty(device, (n, row_bytes), torch.uint8))
+                table, locations = stack.enter_context(lent)
+            stack.callback(device.wait)
+            yield table, device.upload(torch.from_numpy(locations))
+
+    def _empty(self, device: Device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if device.is_gpu or math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:
+            return device.empty(shape, dtype)
+        out = torch.from_numpy(self._outputs.empty(shape, carrier_dtype(dtype)))
+        return out if out.dtype == dtype else out.view(dtype)
 
     def _forget(self) -> None:
         self.tiers = self.residence = self.profile = None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from featstore.cache.capacity import Capacity
 from featstore.cache.counters import CPU, DISK, GPU, Counters
 from featstore.cache.fetcher import Fetcher, HostRows
 from featstore.cache.residence import Residence
-from featstore.cache.slots import SlotTable
+from featstore.cache.slots import Plan, SlotTable
 from featstore.dtypes import Ids
 from featstore.ids import first_of_each, sort_together
 from featstore.storage.arrays import as_bytes
@@ -65,6 +66,16 @@ class Tiers:
         self._table = self._segment_table([*segments, *caches])
         self._load_whole(np.flatnonzero(held))
 
+        far_shards = ~on_gpu if device.is_gpu else self._absent
+        far = [*far_shards, False, device.is_gpu and capacity.cpu_slots > 0]
+        slot_bounds = self._locations(np.array([capacity.gpu_slots, capacity.slots]))
+        self._far = ShardMask(np.append(source.bounds, slot_bounds), np.array(far))
+        """The locations that are not in the device's own memory."""
+        self._near = [
+            len(segment) if is_far and isinstance(segment, Tensor) else segment
+            for segment, is_far in zip(self._table.segments, far, strict=True)
+        ]
+
         self.fetcher: Fetcher | None = None
         if self._absent.any():
             self.fetcher = Fetcher(source, device, capacity.staging_bytes, counters)
@@ -95,11 +106,34 @@ class Tiers:
         finally:
             self.slots.release(plan.leased)
         rows = ids[plan.missed]
-        if len(rows) and (self.fetcher or self.capacity.slots):
-            self._serve_misses(self.slots, rows, plan.missed, out)
-        self._count(GPU, plan.gpu_hits)
-        self._count(CPU, len(ids) - len(rows) - plan.gpu_hits)
-        self._count_uncached(rows)
+        self._serve_misses(self.slots, rows, plan.missed, out, len(ids))
+        self._count_planned(plan, rows)
+
+    @contextlib.contextmanager
+    def lend(
+        self, ids: Ids, allocate: Callable[[int], Tensor]
+    ) -> Iterator[tuple[SegmentTable, Ids]]:
+        """A table in the device's own memory, and the location of each id in it.
+
+        Rows that are there already stay in place. The others are brought once, into a buffer from
+        `allocate(count)`. Work on the table must be done before the block ends.
+        """
+        if self._reads_users_gpu_memory:
+            self.device.follow_caller()
+        if self.slots is None:
+            table, locations, _ = self._bring_near(ids, allocate)
+            self._count_uncached(ids)
+            yield table, locations
+            return
+        plan = self.slots.plan(ids)
+        try:
+            table, locations, brought = self._bring_near(plan.locations, allocate)
+            rows, positions = ids[plan.missed], locations[plan.missed] - self._table.num_rows
+            self._serve_misses(self.slots, rows, positions, brought, len(ids))
+            self._count_planned(plan, rows)
+            yield table, locations
+        finally:
+            self.slots.release(plan.leased)
 
     def hold(self, rows: Ids) -> Slots:
         """Caches sorted, distinct rows ahead of their use. Returns leased slots, -1 for no room."""
@@ -127,7 +161,24 @@ class Tiers:
             if self._holds_copies:
                 self._run(scatter, rows, values)
 
-    def _serve_misses(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor) -> None:
+    def _bring_near(
+        self, locations: Ids, allocate: Callable[[int], Tensor]
+    ) -> tuple[SegmentTable, Ids, Tensor]:
+        """Gives the far rows a new, last segment. Those that need fetching are left unfilled."""
+        far = np.flatnonzero(self._far.covers(locations))
+        brought = allocate(len(far))
+        if len(far):
+            self._run(gather, locations[far], brought)
+            locations = locations.copy()
+            locations[far] = self._table.num_rows + np.arange(len(far))
+        return self._segment_table([*self._near, brought]), locations, brought
+
+    def _serve_misses(
+        self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor, asked: int
+    ) -> None:
+        """Completes `out[positions] = table[rows]`, for the misses of a read of `asked` ids."""
+        if not (len(rows) and (self.fetcher or self.capacity.slots)):
+            return
         if not self.residence.cacheable.chosen.all():
             cacheable = self.residence.cacheable.covers(rows)
             rows, positions = rows[cacheable], positions[cacheable]
@@ -139,11 +190,12 @@ class Tiers:
             else:
                 self.fetcher.to_host(rows, out_rows, positions)
         if self.capacity.slots and len(rows):
-            self._admit(slots, rows, positions, out)
+            self._admit(slots, rows, positions, out, asked)
 
-    def _admit(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor) -> None:
+    def _admit(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor, asked: int) -> None:
         """Copies sorted rows that have just been served from the output into slots."""
-        is_scan = _SCAN_BYTES <= (rows[-1] - rows[0]) * self.source.row_bytes < out.nbytes
+        span = rows[-1] - rows[0]
+        is_scan = span < asked and span * self.source.row_bytes >= _SCAN_BYTES
         room = slots.ring.never_used if is_scan else slots.ring.size
         if not (room or slots.awaits_hot_rows):
             return
@@ -217,6 +269,11 @@ class Tiers:
 
     def _count(self, tier: int, rows: int) -> None:
         self._counters.count_hits(tier, rows, self.source.row_bytes)
+
+    def _count_planned(self, plan: Plan, missed_rows: Ids) -> None:
+        self._count(GPU, plan.gpu_hits)
+        self._count(CPU, len(plan.locations) - len(missed_rows) - plan.gpu_hits)
+        self._count_uncached(missed_rows)
 
     def _count_uncached(self, rows: Ids) -> None:
         if self._only_tier is not None:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.aggregation import Aggregated, Reduction, check_reduction
 from featstore.device import CPU
 from featstore.dtypes import Ids
 from featstore.feature import Feature
 from featstore.ids import as_integers, flat_ids
 from featstore.pipeline.stages import Job, Stage
 from featstore.sampling.minibatch import MiniBatch
+from featstore.sampling.subgraph import CSCFormatBase
 from featstore.sampling.types import by_type
 from featstore.store import FeatureKey, FeatureStore
 
@@ -36,17 +38,27 @@ class FetchFeature(Stage):
     keys: list[FeatureKey]
     device: torch.device = CPU
     """Where the pipeline goes, for features with no device of their own."""
+    dtype: torch.dtype | None = None
+    aggregate: Reduction | None = None
 
     name = "fetch_feature"
 
     def __post_init__(self) -> None:
         if not isinstance(self.store, FeatureStore):
             raise TypeError(f"expected an fs.FeatureStore, not {type(self.store).__name__}")
+        if self.aggregate is not None:
+            check_reduction(self.aggregate)
+            if any(key.type is not None for key in self.keys):
+                raise ValueError("aggregate= does not support typed graphs; fetch without it")
 
     def __call__(self, job: Job) -> None:
         batch = self.minibatch(job)
         job.versions[self] = self._versions()  # Before reading, so that no update slips between.
         for key in self.keys:
+            if self.aggregate is not None and key.domain == "node":
+                batch.aggregated_features = batch.aggregated_features or {}
+                batch.aggregated_features[key.name] = self._aggregate(key, batch, self.aggregate)
+                continue
             rows = [self._read(key, ids) for ids in _ids(batch, key)]
             if key.domain == "node":
                 batch.node_features = batch.node_features or {}
@@ -65,9 +77,29 @@ class FetchFeature(Stage):
 
     def _read(self, key: FeatureKey, ids: Tensor) -> Tensor:
         feature = self.store[key]
-        if isinstance(feature, Feature) and type(feature).read is Feature.read:
-            return feature.read(ids, device=self.device)
-        return self.store.read(*key, ids)
+        if _reads_its_tiers(feature):
+            return feature.read(ids, device=self.device, dtype=self.dtype)
+        rows = self.store.read(*key, ids)
+        return rows if self.dtype is None else rows.to(self.dtype)
+
+    def _aggregate(self, key: FeatureKey, batch: MiniBatch, reduce: Reduction) -> Aggregated:
+        feature, (ids,) = self.store[key], _ids(batch, key)
+        if not _reads_its_tiers(feature):
+            raise TypeError(
+                f"aggregate= needs an fs.Feature, but {key.name!r} is read by "
+                f"{type(feature).__name__}.read; fetch it in a fetch_feature of its own"
+            )
+        csc = batch.sampled_subgraphs[0].sampled_csc if batch.sampled_subgraphs else None
+        if not isinstance(csc, CSCFormatBase):
+            raise ValueError("aggregate= needs a sampled layer; put sample_neighbor before it")
+        return feature.aggregate(
+            ids, csc.indptr, csc.indices, reduce, device=self.device, dtype=self.dtype
+        )
+
+
+def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:
+    """False for a user's own feature, and for a subclass with a `read` of its own."""
+    return isinstance(feature, Feature) and type(feature).read is Feature.read
 
 
 def wanted_ids(batch: MiniBatch, key: FeatureKey) -> Ids:

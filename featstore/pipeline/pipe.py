@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
+from featstore.aggregation import Reduction
 from featstore.device import DeviceLike
 from featstore.pipeline import tuning
 from featstore.pipeline.epochs import Epochs
@@ -87,6 +90,8 @@ class Pipe:
     ) -> Pipe:
         """Removes the seed pairs from the sampled layers, so that a model cannot see them."""
         tuning.accept("exclude_seed_edges", ignored)
+        if any(isinstance(stage, FetchFeature) and stage.aggregate for stage in self.stages):
+            raise ValueError("exclude_seed_edges must come before a fetch_feature that aggregates")
         return self._then(ExcludeSeedEdges(include_reverse_edges, reverse_etypes_mapping))
 
     def fetch_feature(
@@ -94,12 +99,21 @@ class Pipe:
         feature_store: FeatureStore,
         node_feature_keys: FeatureNames | None = None,
         edge_feature_keys: FeatureNames | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        aggregate: Reduction | None = None,
         **ignored: Any,
     ) -> Pipe:
-        """Reads the named features of the input nodes, and of each layer's edges."""
+        """Reads the named features of the input nodes, and of each layer's edges.
+
+        Args:
+            dtype: `torch.float32` widens float16 or bfloat16 rows as they are gathered.
+            aggregate: with "mean" or "sum", node features go to `batch.aggregated_features`, as
+                the first layer's destination rows and that of their neighbours' rows.
+        """
         tuning.accept("fetch_feature", ignored)
         keys = feature_keys("node", node_feature_keys) + feature_keys("edge", edge_feature_keys)
-        return self._then(FetchFeature(feature_store, keys))
+        return self._then(FetchFeature(feature_store, keys, dtype=dtype, aggregate=aggregate))
 
     def copy_to(self, device: DeviceLike, **ignored: Any) -> Pipe:
         """Moves the batch. Features are gathered straight to this device."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from featstore.aggregation import Aggregated
 from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph, TypedIds
 from featstore.sampling.types import by_type, etype_str_to_tuple
 
@@ -30,6 +31,7 @@ class MiniBatch:
     node_features: dict[Any, Tensor] | None = None
     edge_features: list[dict[Any, Tensor]] | None = None
     compacted_seeds: TypedIds | None = None
+    aggregated_features: dict[str, Aggregated] | None = None
 
     def node_ids(self) -> TypedIds | None:
         return self.input_nodes

@@ -29,20 +29,20 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(function, inline="always", error_model="numpy"))
 
 
-def _intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
+def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], numba_intrinsic(define))
 
 
-def _at(builder: Any, address: Any, pointee: Any) -> Any:
+def pointer_to(builder: Any, address: Any, pointee: Any) -> Any:
     return builder.inttoptr(address, pointee.as_pointer())
 
 
-@_intrinsic
+@intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     """Starts loading a cache line. Any address is allowed."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = _at(builder, args[0], _BYTE)
+        pointer = pointer_to(builder, args[0], _BYTE)
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
         for_reading, keep_close, data = _INT(0), _INT(3), _INT(1)
@@ -56,15 +56,15 @@ def address_of(array: Any, index: Any) -> Any:
     return numba.int64(array.ctypes.data) + numba.int64(index) * array.itemsize
 
 
-@_intrinsic
+@intrinsic
 def int64_pointer(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _at(builder, args[0], _LONG)
+        return pointer_to(builder, args[0], _LONG)
 
     return types.CPointer(types.int64)(types.int64), generate
 
 
-@_intrinsic
+@intrinsic
 def stack_int64(typing: Any, count: Any) -> Any:
     """A pointer to a constant number of integers, valid until the calling kernel returns."""
     if not isinstance(count, types.IntegerLiteral):
@@ -76,28 +76,36 @@ def stack_int64(typing: Any, count: Any) -> Any:
     return types.CPointer(types.int64)(count), generate
 
 
-@_intrinsic
+@intrinsic
 def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     """memcpy. With a constant count it compiles to a few moves."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        target, source = (_at(builder, address, _BYTE) for address in args[:2])
+        target, source = (pointer_to(builder, address, _BYTE) for address in args[:2])
         cgutils.raw_memcpy(builder, target, source, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def zero_bytes(typing: Any, target: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, pointer_to(builder, args[0], _BYTE), args[1], 0)
+
+    return types.void(types.int64, types.int64), generate
 
 
 def _streaming_copy(size: int) -> Callable[..., Any]:
     def stream(typing: Any, target: Any, source: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             vector = ir.VectorType(_LONG, size // 8)
-            value = builder.load(_at(builder, args[1], vector), align=1)
-            store = builder.store(value, _at(builder, args[0], vector), align=size)
+            value = builder.load(pointer_to(builder, args[1], vector), align=1)
+            store = builder.store(value, pointer_to(builder, args[0], vector), align=size)
             store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
 
         return types.void(types.int64, types.int64), generate
 
-    return _intrinsic(stream)
+    return intrinsic(stream)
 
 
 # Copies that bypass the caches. The target must be aligned to the size; end with `fence`.
@@ -105,7 +113,7 @@ stream_16_bytes = _streaming_copy(16)
 stream_64_bytes = _streaming_copy(64)
 
 
-@_intrinsic
+@intrinsic
 def fence(typing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.fence("seq_cst")
@@ -113,12 +121,12 @@ def fence(typing: Any) -> Any:
     return types.void(), generate
 
 
-@_intrinsic
+@intrinsic
 def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
     """Atomically adds to an int64, and returns its old value."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", _at(builder, args[0], _LONG), args[1], "seq_cst")
+        return builder.atomic_rmw("add", pointer_to(builder, args[0], _LONG), args[1], "seq_cst")
 
     return types.int64(types.int64, types.int64), generate
 
@@ -129,23 +137,23 @@ def claim(counter: Any, amount: int) -> Any:
     return fetch_add(address_of(counter, 0), amount)
 
 
-@_intrinsic
+@intrinsic
 def load_acquire(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load_atomic(_at(builder, args[0], _INT), "acquire", 4)
+        return builder.load_atomic(pointer_to(builder, args[0], _INT), "acquire", 4)
 
     return types.uint32(types.int64), generate
 
 
-@_intrinsic
+@intrinsic
 def store_release(typing: Any, address: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store_atomic(args[1], _at(builder, args[0], _INT), "release", 4)
+        builder.store_atomic(args[1], pointer_to(builder, args[0], _INT), "release", 4)
 
     return types.void(types.int64, types.uint32), generate
 
 
-@_intrinsic
+@intrinsic
 def scale(typing: Any, fraction: Any, bound: Any) -> Any:
     """`fraction * bound >> 64`: maps 64 random bits onto range(bound), with no division."""
 
@@ -156,7 +164,7 @@ def scale(typing: Any, fraction: Any, bound: Any) -> Any:
     return types.int64(types.uint64, types.int64), generate
 
 
-@_intrinsic
+@intrinsic
 def count_bits(typing: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.ctpop(args[0])

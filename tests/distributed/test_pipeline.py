@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 import featstore as fs
 from tests.support.groups import hosts_of, shared_memory_in_use
+from tests.support.layers import assert_aggregated, random_layer, random_numbers
 from tests.support.tables import assert_same, random_ids, random_table, stored
 
 NODES = 20_000
@@ -101,6 +102,19 @@ def test_a_loader_reads_ahead_from_owners_within_the_budget(
         assert stats.cpu.memory_bytes <= cpu_cache
         assert stats.prefetched_rows > 0
         assert stats.hit_rates["disk"] < 0.1
+
+
+def aggregate(rank, table):
+    with hosts_of(2):
+        feature = fs.Feature(table, 30_000, group=dist.group.WORLD, partition=[900, 0, 100, 200])
+    ids, layer = random_ids(len(table), 200, rank), random_layer(50, 200)
+    with feature:
+        for _ in range(2):
+            assert_aggregated(feature.aggregate(ids, *layer), table[ids], *layer)
+
+
+def test_other_ranks_rows_are_aggregated(four_ranks):
+    four_ranks.run(aggregate, random_numbers((1200, 16), torch.float16))
 
 
 def load_too_few(rank, table):

@@ -38,7 +38,7 @@ def launch(
         and (row_bytes >= LINE and (positions is None or row_bytes % LINE == 0))
     )
     _move_rows(
-        count * max(row_bytes, LINE) // _BYTES_PER_THREAD,
+        threads_for(count, row_bytes),
         0,
         table.entries.data_ptr(),
         table.num_segments,
@@ -52,6 +52,11 @@ def launch(
     )
 
 
+def threads_for(count: int, row_bytes: int) -> int:
+    """The most threads that reading so many rows keeps busy."""
+    return count * max(row_bytes, LINE) // _BYTES_PER_THREAD
+
+
 @TeamKernel
 def _move_rows(arguments_at: int) -> None:
     arguments = int64_pointer(arguments_at)  # The first counts the rows that have been claimed.
@@ -59,7 +64,7 @@ def _move_rows(arguments_at: int) -> None:
     rows, positions, count = int64_pointer(arguments[3]), int64_pointer(arguments[4]), arguments[5]
     has_positions, batch_at, row_bytes = arguments[4] != 0, arguments[6], arguments[7]
     into_table, streaming = arguments[8] != 0, arguments[9] != 0
-    ahead = min(_PREFETCH_BYTES // row_bytes + 1, _MOST_ROWS_AHEAD)
+    ahead = rows_ahead(row_bytes)
     block = min(_BLOCK_BYTES // row_bytes + 1, _BLOCK_ROWS, count // _FEWEST_BLOCKS + 1)
     in_table = stack_int64(_LOCATED_ROWS)
 
@@ -70,7 +75,7 @@ def _move_rows(arguments_at: int) -> None:
         size = min(block, count - first)
         for i in range(size + ahead):
             row = rows[min(first + i, count - 1)]
-            in_table[i] = _locate(entries, num_segments, row, row_bytes)
+            in_table[i] = locate(entries, num_segments, row, row_bytes)
         for i in range(min(size, ahead)):  # Another thread may have had the block before.
             prefetch(in_table[i] or batch_at)
         for i in range(size):
@@ -90,7 +95,13 @@ def _move_rows(arguments_at: int) -> None:
 
 
 @inlined
-def _locate(entries: Any, num_segments: int, row: int, row_bytes: int) -> Any:
+def rows_ahead(row_bytes: int) -> int:
+    """How far ahead to prefetch."""
+    return min(_PREFETCH_BYTES // row_bytes + 1, _MOST_ROWS_AHEAD)
+
+
+@inlined
+def locate(entries: Any, num_segments: int, row: int, row_bytes: int) -> Any:
     """The row's address, or 0 in an absent segment. The search has no branch to mispredict."""
     segment, span = 0, num_segments
     while span > 1:

@@ -39,6 +39,7 @@ class SegmentTable:
         self.segments = tuple(segments)  # An address alone keeps no buffer alive.
         self.row_bytes = row_bytes
         self.num_segments = len(filled)
+        self.search_steps = (self.num_segments - 1).bit_length()
         self.alignment = math.gcd(WIDEST_ACCESS, row_bytes, *(addresses[i] for i in filled))
         self.entries = torch.tensor(
             [[starts[i] for i in filled], [addresses[i] for i in filled]],

@@ -36,7 +36,7 @@ def launch(
         WORD_BYTES=word_bytes,
         ALIGNMENT=alignment,
         ROW_WORDS=row_words,
-        SEARCH_STEPS=(table.num_segments - 1).bit_length(),
+        SEARCH_STEPS=table.search_steps,
         HAS_POSITIONS=positions is not None,
         INTO_TABLE=into_table,
         TILE_ROWS=tile_rows,
@@ -70,18 +70,23 @@ def move_rows(  # type: ignore[no-untyped-def]
     wanted = index < count
     row = tl.load(rows + index, mask=wanted, other=0)
     position = tl.load(positions + index, mask=wanted, other=0) if HAS_POSITIONS else index
-
-    segment = tl.full([TILE_ROWS], 0, tl.int32)
-    for step in tl.static_range(SEARCH_STEPS):
-        later = tl.minimum(segment + (1 << (SEARCH_STEPS - 1 - step)), num_segments - 1)
-        segment = tl.where(tl.load(entries + later) <= row, later, segment)
-    base = tl.load(entries + num_segments + segment)
-    address = base + (row - tl.load(entries + segment)) * (ROW_WORDS * WORD_BYTES)
+    address, present = locate(entries, num_segments, row, ROW_WORDS * WORD_BYTES, SEARCH_STEPS)
 
     in_table = tl.multiple_of(address.to(batch.dtype), ALIGNMENT)[:, None] + word[None, :]
     in_batch = batch + position[:, None] * ROW_WORDS + word[None, :]
-    mask = (wanted & (base != 0))[:, None] & (word < ROW_WORDS)[None, :]
+    mask = (wanted & present)[:, None] & (word < ROW_WORDS)[None, :]
     if INTO_TABLE:
         tl.store(in_table, tl.load(in_batch, mask=mask), mask=mask)
     else:
         tl.store(in_batch, tl.load(in_table, mask=mask), mask=mask)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def locate(entries, num_segments, row, ROW_BYTES: tl.constexpr, SEARCH_STEPS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Each row's address, and whether its segment is present."""
+    segment = tl.full(row.shape, 0, tl.int32)
+    for step in tl.static_range(SEARCH_STEPS):
+        later = tl.minimum(segment + (1 << (SEARCH_STEPS - 1 - step)), num_segments - 1)
+        segment = tl.where(tl.load(entries + later) <= row, later, segment)
+    base = tl.load(entries + num_segments + segment)
+    return base + (row - tl.load(entries + segment)) * ROW_BYTES, base != 0

@@ -1,0 +1,48 @@
+"""Reads a table's rows as numbers, and widens or sums them on their way out of it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from featstore_kernels.aggregate import numba_kernel
+from featstore_kernels.gather import SegmentTable
+
+WIDENED = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
+"""The dtypes that a table may hold, and for each that of the sums and the output."""
+
+
+def aggregate(
+    table: SegmentTable,
+    dtype: torch.dtype,
+    rows: Tensor,
+    out: Tensor,
+    indptr: Tensor | None = None,
+    indices: Tensor | None = None,
+    mean: bool = False,
+) -> None:
+    """`out[v]` is the sum or mean of `table[rows[indices[indptr[v] : indptr[v + 1]]]]`.
+
+    Without `indptr` and `indices` it only widens: `out[v] = table[rows[v]]`. Sums run in the order
+    given, so results are repeatable. The mean of no rows is zero. All tensors are contiguous.
+
+    Args:
+        dtype: what the table holds. On a GPU its segments are aligned to it.
+        rows: int64 `[n]`, each in a segment that is present.
+        out: `[m, ...]` of `WIDENED[dtype]`, with as many values a row as the table.
+        indptr: int64 `[m + 1]`, never decreasing, each in `range(e + 1)`.
+        indices: int64 `[e]`, each in `range(n)`.
+    """
+    if not out.numel():
+        return
+    if table.backend == "numba":
+        numba_kernel.launch(table, dtype, rows, out, indptr, indices, mean)
+    else:
+        from featstore_kernels.aggregate import triton_kernel  # Triton is optional.
+
+        triton_kernel.launch(table, dtype, rows, out, indptr, indices, mean)

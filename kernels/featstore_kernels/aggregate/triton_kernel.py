@@ -1,0 +1,115 @@
+"""Widening and aggregation on a GPU."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from featstore_kernels.gather import SegmentTable
+from featstore_kernels.gather.triton_kernel import locate
+
+_WARPS = 4
+_TILE_VALUES = 8 * 32 * _WARPS
+_WIDEST_TILE = 256
+_TALLEST_TILE = 32 * _WARPS
+_STORED = {
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.int16,  # The high half of a float32.
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+
+
+def launch(
+    table: SegmentTable,
+    dtype: torch.dtype,
+    rows: Tensor,
+    out: Tensor,
+    indptr: Tensor | None,
+    indices: Tensor | None,
+    mean: bool,
+) -> None:
+    width = table.row_bytes // dtype.itemsize
+    tile_columns = min(triton.next_power_of_2(width), _WIDEST_TILE)
+    tile_rows = min(_TILE_VALUES // tile_columns, _TALLEST_TILE)
+    programs = triton.cdiv(len(out), tile_rows) * triton.cdiv(width, tile_columns)
+    add_rows[(programs,)](
+        table.entries,
+        table.num_segments,
+        rows,
+        rows if indptr is None else indptr,
+        rows if indices is None else indices,
+        len(out),
+        out,
+        STORED=_STORED[dtype],
+        ALIGNMENT=table.alignment,
+        ROW_BYTES=table.row_bytes,
+        WIDTH=width,
+        SEARCH_STEPS=table.search_steps,
+        HAS_EDGES=indptr is not None,
+        MEAN=mean,
+        TILE_ROWS=tile_rows,
+        TILE_COLUMNS=tile_columns,
+        num_warps=_WARPS,
+    )
+
+
+@triton.jit(do_not_specialize=["num_segments", "rows", "indptr", "indices", "count"])  # type: ignore[untyped-decorator]
+def add_rows(  # type: ignore[no-untyped-def]
+    entries,
+    num_segments,
+    rows,
+    indptr,
+    indices,
+    count,
+    out,
+    STORED: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SEARCH_STEPS: tl.constexpr,
+    HAS_EDGES: tl.constexpr,
+    MEAN: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+):
+    """Each program owns a tile of the output and sums it in registers, so it needs no atomics."""
+    tiles_across: tl.constexpr = (WIDTH + TILE_COLUMNS - 1) // TILE_COLUMNS
+    program = tl.program_id(0).to(tl.int64)
+    index = program // tiles_across * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    column = (program % tiles_across * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
+    wanted = index < count
+
+    if HAS_EDGES:
+        edge = tl.load(indptr + index, mask=wanted, other=0)
+        stop = tl.load(indptr + index + 1, mask=wanted, other=0)
+        degree = stop - edge
+        total = tl.zeros([TILE_ROWS, TILE_COLUMNS], out.dtype.element_ty)
+        left = tl.max(degree, axis=0)
+        while left > 0:
+            more = edge < stop
+            row = tl.load(rows + tl.load(indices + edge, mask=more, other=0), mask=more, other=0)
+            address, _ = locate(entries, num_segments, row, ROW_BYTES, SEARCH_STEPS)
+            total += _widened(address, more, column, STORED, ALIGNMENT, WIDTH)
+            edge, left = edge + 1, left - 1
+        if MEAN:
+            total = total / tl.maximum(degree, 1).to(total.dtype)[:, None]
+    else:
+        row = tl.load(rows + index, mask=wanted, other=0)
+        address, _ = locate(entries, num_segments, row, ROW_BYTES, SEARCH_STEPS)
+        total = _widened(address, wanted, column, STORED, ALIGNMENT, WIDTH)
+    tl.store(out + index[:, None] * WIDTH + column, total, mask=wanted[:, None] & (column < WIDTH))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _widened(  # type: ignore[no-untyped-def]
+    address, wanted, column, STORED: tl.constexpr, ALIGNMENT: tl.constexpr, WIDTH: tl.constexpr
+):
+    """The columns of the rows at `address`, and zeros where a row is not wanted."""
+    pointers = tl.multiple_of(address.to(tl.pointer_type(STORED)), ALIGNMENT)[:, None] + column
+    values = tl.load(pointers, mask=wanted[:, None] & (column < WIDTH), other=0)
+    if values.dtype == tl.int16:
+        values = (values.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    if values.dtype == tl.float16:
+        values = values.to(tl.float32)
+    return values
