@@ -14,7 +14,9 @@ from torch import Tensor
 
 from featstore.device.host import Device
 from featstore_kernels.gather import SegmentTable
+from featstore_kernels.programs import limit_programs
 
+PROGRAMS_BESIDE_TRAINING = 80  # Of 128 threads each: GraphBolt's cap on reads over the bus.
 _PORTABLE_AND_MAPPED = 1 | 2
 
 
@@ -39,6 +41,14 @@ class CudaDevice(Device):
         with self._side_stream():
             return tensor.to(self.torch_device, non_blocking=True)
 
+    def download(self, tensor: Tensor) -> Tensor:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        with self._side_stream():
+            return pinned.copy_(tensor, non_blocking=True)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.device == self.torch_device
+
     def segment_table(self, segments: Sequence[Tensor | int], row_bytes: int) -> SegmentTable:
         with self._side_stream():  # Its upload blocks, and must not wait for training.
             return super().segment_table(segments, row_bytes)
@@ -55,11 +65,12 @@ class CudaDevice(Device):
         self._stream.wait_stream(torch.cuda.current_stream(self.torch_device))
 
     def hand_over(self, tensor: Tensor) -> None:
-        if tensor.device == self.torch_device and tensor.numel():
+        if self.holds(tensor) and tensor.numel():
             tensor.record_stream(torch.cuda.current_stream(self.torch_device))
 
     def adopt_thread(self) -> None:
         torch.cuda.set_device(self.torch_device)
+        limit_programs(PROGRAMS_BESIDE_TRAINING)
 
     def page_lock(self, memory: Tensor) -> object | None:
         with self._side_stream():

@@ -29,6 +29,14 @@ class Device:
         """Queues a copy to this device. `tensor` must not change before `wait`."""
         return tensor.cpu()
 
+    def download(self, tensor: Tensor) -> Tensor:
+        """Queues a copy of one of this device's tensors to the host. Read it after `wait`."""
+        return tensor
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether a tensor is in this GPU's own memory."""
+        return False
+
     def segment_table(self, segments: Sequence[Tensor | int], row_bytes: int) -> SegmentTable:
         return SegmentTable(segments, row_bytes, self.torch_device, self.backend)
 
@@ -45,7 +53,7 @@ class Device:
         """Keeps a finished tensor's memory from reuse while this thread's stream may read it."""
 
     def adopt_thread(self) -> None:
-        """Makes this the current device of a new thread."""
+        """Makes this the device of a background thread, whose kernels leave room for training."""
 
     def page_lock(self, memory: Tensor) -> object | None:
         """Lets kernels address host memory while the result lives. None if they cannot."""

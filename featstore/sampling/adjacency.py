@@ -18,7 +18,7 @@ from featstore_kernels.csc import count_columns, place_edges
 Integers = NDArray[np.integer[Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Adjacency:
     """The edges into node `v` come from `indices[indptr[v] : indptr[v + 1]]`."""
 
@@ -81,8 +81,27 @@ class Adjacency:
         indptr, indices, ids = (_keep(array, int(array.max(initial=0))) for array in arrays)
         return Adjacency(indptr, indices, ids)
 
+    @property
+    def arrays(self) -> list[Integers]:
+        return [self.indptr, self.indices, *([] if self.edge_ids is None else [self.edge_ids])]
+
+    @property
+    def is_mapped(self) -> bool:
+        return any(_mapping(array) is not None for array in self.arrays)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Adjacency, tuple(map(_portable, (self.indptr, self.indices, self.edge_ids)))
+
+
+def in_memory(array: Integers) -> Integers:
+    """One of an `Adjacency`'s arrays, or a copy of it if it is a file's."""
+    if _mapping(array) is None:
+        return array
+    _mapping(array).base.madvise(mmap.MADV_SEQUENTIAL)
+    copy = pages.zeros(len(array), np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
+    copy[:] = array
+    _for_random_reads(array)
+    return copy
 
 
 def vector(values: Any, name: str) -> Integers:

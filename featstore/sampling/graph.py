@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from featstore.sampling.adjacency import Adjacency, vector
 from featstore.sampling.foreign import Attribute, read_dgl, read_fused, read_pyg
+from featstore.sampling.gpu_graph import GpuGraph
 from featstore.sampling.scratch import Scratch
 from featstore.sampling.types import Kind, as_given, by_type, endpoints
 from featstore.sampling.weights import Weighted, weigh
@@ -25,10 +28,12 @@ class Graph:
         relations: Mapping[Kind, Adjacency],
         node_counts: Mapping[Kind, int],
         attributes: Mapping[str, Attribute] | None = None,
+        memory: str | None = None,
     ) -> None:
         self.relations = dict(relations)
         self.node_counts = dict(node_counts)
         self.scratch = Scratch(self.node_counts)
+        self.gpu = GpuGraph(memory)
         self._attributes = dict(attributes or {})
         self._weighted: dict[str, dict[Kind, Weighted]] = {}
 
@@ -132,8 +137,16 @@ class Graph:
             }
         return plain | self._weighted[name]
 
-    def to(self, device: Any) -> Graph:
-        """For GraphBolt's scripts. Sampling runs on the CPU, so the graph stays where it is."""
+    def to(self, device: torch.device | str | int) -> Graph:
+        """Says where a GPU that samples will keep the edges: "cuda" or "pinned". "cpu" undoes it.
+
+        It takes effect at the next epoch, and the CPU's samplers keep their own edges.
+        """
+        kind = "pinned" if device == "pinned" else torch.device(device).type
+        if kind not in ("cpu", "pinned", "cuda"):
+            raise ValueError(f'a graph goes to "cpu", "pinned" or "cuda", not to {device}')
+        if (memory := None if kind == "cpu" else kind) != self.gpu.memory:
+            self.gpu = GpuGraph(memory)
         return self
 
     def pin_memory_(self) -> Graph:
@@ -164,7 +177,7 @@ class Graph:
         return _numbered(self.relations)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, (self.relations, self.node_counts, self._attributes)
+        return Graph, (self.relations, self.node_counts, self._attributes, self.gpu.memory)
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"

@@ -71,11 +71,20 @@ class Picker:
             raise ValueError(f"the graph has {len(relations)} relations, but a fanout is {fanout}")
         return [Draw([kind], number) for kind, number in zip(relations, numbers, strict=True)]
 
+    @property
+    def is_uniform(self) -> bool:
+        return not (self._by_source or self._weights)
+
+    def replaces(self, fanout: int) -> bool:
+        return self._replace and fanout >= 0
+
+    def keyed(self, draws: list[Draw], key: int) -> list[tuple[Draw, int]]:
+        return [(d, key if self._by_source else derive_key(key, i)) for i, d in enumerate(draws)]
+
     def pick(self, draws: list[Draw], targets: dict[Kind, Ids], key: int) -> dict[Kind, Picks]:
         picks: dict[Kind, Picks] = {}
-        for number, draw in enumerate(draws):
-            nodes = targets[endpoints(draw.relations[0])[1]]
-            picks |= self._pick(draw, nodes, key if self._by_source else derive_key(key, number))
+        for draw, own_key in self.keyed(draws, key):
+            picks |= self._pick(draw, targets[endpoints(draw.relations[0])[1]], own_key)
         return {kind: picks[kind] for kind in self.relations}
 
     def sources(self, kind: Kind, picks: Picks) -> Ids:
@@ -97,7 +106,7 @@ class Picker:
             kernels.find_spans(self.relations[kind].indptr, nodes, span)
         # Several relations are drawn from as if their edges were laid end to end.
         joined = spans[0] if len(spans) == 1 else spans.sum(axis=0) * np.array([0, 1])
-        replace = self._replace and draw.fanout >= 0
+        replace = self.replaces(draw.fanout)
         offsets = empty(len(nodes) + 1)
         edges = empty(kernels.count_picks(joined, draw.fanout, replace, offsets))
         if draw.fanout > 0 and (self._by_source or self._weights.keys() & draw.relations):

@@ -74,7 +74,7 @@ class SampledSubgraph:
         if callable(self._edge_ids):
             columns = by_type(self.sampled_csc)
             typed = by_type(self._edge_ids()).items()
-            self._edge_ids = as_given({k: ids.to(columns[k].indices.device) for k, ids in typed})
+            self._edge_ids = as_given({k: _sent(ids, columns[k].indices) for k, ids in typed})
         return self._edge_ids
 
     @original_edge_ids.setter
@@ -178,6 +178,12 @@ def _drop(csc: CSCFormatBase, sources: Any, targets: Any, pairs: Ids) -> tuple[I
     ordered = pairs[np.lexsort(pairs.T)]
     drop_pairs(indptr, indices, sources, targets, ordered, suspects, keep, new_indptr)
     return new_indptr, keep
+
+
+def _sent(ids: Tensor, beside: Tensor) -> Tensor:
+    if ids.is_cpu and beside.is_cuda:  # From pageable memory, the copy would wait for training.
+        return ids.pin_memory().to(beside.device, non_blocking=True)
+    return ids.to(beside.device)
 
 
 def _masked(values: Tensor, keep: Tensor) -> Tensor:

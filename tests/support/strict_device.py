@@ -3,7 +3,7 @@
 Kernels run under Triton's interpreter, with their programs in shuffled order. Work is queued, and
 runs only when a wait forces it. Fresh and released memory is poisoned. A kernel may touch only
 "device" memory or page-locked memory that is still locked when it runs, and the CPU's gather may
-not touch "device" memory at all.
+not touch "device" memory at all. It notes who waits, and what crosses the bus.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import os
 import random
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from unittest import mock
 
 import numpy as np
@@ -21,8 +21,10 @@ import featstore.device
 from featstore.device.host import Device
 from featstore.memory.pages import Borrowed
 from featstore_kernels.gather import SegmentTable, numba_kernel
+from featstore_kernels.programs import limit_programs, program_limit
 
 POISON = 0xA5
+PROGRAMS_BESIDE_TRAINING = 2
 _interpreter = threading.RLock()  # Triton's interpreter is not thread-safe.
 
 
@@ -47,6 +49,16 @@ def shuffled_programs(seed=0):
         yield
 
 
+@contextlib.contextmanager
+def programs_limited(most):
+    before = program_limit()
+    limit_programs(most)
+    try:
+        yield
+    finally:
+        limit_programs(before)
+
+
 class _Region:
     """Memory that kernels may address for as long as this object lives."""
 
@@ -62,7 +74,11 @@ class StrictDevice(Device):
 
     def __init__(self, free_memory=1 << 30):
         self.can_lock = True
-        self.launches = 0
+        self.launches = self.uploaded_bytes = self.downloaded_bytes = 0
+        self.waits = Counter()
+        """By thread."""
+        self.follows = 0
+        """How often work was put behind a caller's stream, which may be training's."""
         self.handed_over = weakref.WeakValueDictionary()
         self._free_memory = free_memory
         self._queue = deque()
@@ -96,13 +112,22 @@ class StrictDevice(Device):
 
     def upload(self, tensor):
         if self.holds(tensor):
+            self.follows += bool(tensor.numel())
             return tensor
+        self.uploaded_bytes += tensor.nbytes
         copy = self.empty(tuple(tensor.shape), tensor.dtype)
         self._queue.append(lambda: copy.copy_(tensor))
         return copy
 
+    def download(self, tensor):
+        assert self.holds(tensor)
+        self.downloaded_bytes += tensor.nbytes
+        copy = torch.full((tensor.nbytes,), POISON, dtype=torch.uint8).view(tensor.dtype)
+        self._queue.append(lambda: copy.copy_(tensor.reshape(-1)))
+        return copy.view(tensor.shape)
+
     def launch(self, kernel, *args):
-        tensors = _tensors_in(args)
+        tensors, limit = _tensors_in(args), program_limit()
         assert all(arg.backend == "triton" for arg in args if isinstance(arg, SegmentTable))
 
         def run():
@@ -111,16 +136,23 @@ class StrictDevice(Device):
                     self._locked, tensor.data_ptr(), tensor.nbytes
                 )
                 assert reachable, "a kernel was given memory that is neither on the GPU nor locked"
-            with shuffled_programs(self.launches):
+            with shuffled_programs(self.launches), programs_limited(limit):
                 kernel(*args)
             self.launches += 1
 
         self._queue.append(run)
 
     def wait(self):
+        self.waits[threading.current_thread()] += 1
         with _interpreter:
             while self._queue:
                 self._queue.popleft()()
+
+    def follow_caller(self):
+        self.follows += 1
+
+    def adopt_thread(self):
+        limit_programs(PROGRAMS_BESIDE_TRAINING)
 
     def hand_over(self, tensor):
         self.handed_over[id(tensor)] = tensor

@@ -1,0 +1,134 @@
+"""Uniform neighbour sampling on a GPU, with the batches of the CPU's.
+
+The fanouts bound every size, so all layers are queued into padded buffers, and the host waits once
+to learn where to cut them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from featstore.device import Device
+from featstore.sampling.gpu_graph import GpuEdges
+from featstore.sampling.neighbor import NeighborSampler
+from featstore.sampling.picks import Draw
+from featstore.sampling.seeds import checked_nodes
+from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph, TypedIds
+from featstore.sampling.types import Kind, as_given, endpoints
+from featstore_kernels.sample import triton_numbering, triton_picks
+
+_MOST_PADDED_EDGES = 1 << 22  # For more, the true number is worth a wait.
+
+
+class _Padded:
+    """A list on the GPU whose length is on its way to the host."""
+
+    def __init__(self, buffer: Tensor, length: Tensor) -> None:
+        self.buffer, self.length = buffer, length
+
+    @cached_property
+    def cut(self) -> Tensor:
+        return self.buffer[: int(self.length)]
+
+
+class _Picks(NamedTuple):
+    offsets: Tensor
+    sources: _Padded
+    edge_ids: _Padded
+
+
+_Nodes = dict[Kind, _Padded]
+
+
+class GpuNeighborSampler:
+    def __init__(
+        self, sampler: NeighborSampler, relations: Mapping[Kind, GpuEdges], device: Device
+    ) -> None:
+        self.graph, self.device = sampler.graph, device
+        self._sampler, self._relations = sampler, relations
+
+    @classmethod
+    def like(cls, sampler: NeighborSampler, device: Device) -> GpuNeighborSampler | None:
+        """None where there is no kernel for the sampler, or the graph is out of reach."""
+        graph, picker = sampler.graph, sampler.picker
+        is_joint = any(len(draw.relations) > 1 for draws in sampler.layers for draw in draws)
+        if is_joint or not picker.is_uniform or graph.total_num_nodes > triton_numbering.MOST_NODES:
+            return None
+        relations = {}
+        for kind, edges in picker.relations.items():
+            if (reached := graph.gpu.reach(edges, device)) is None:
+                return None
+            relations[kind] = reached
+        return cls(sampler, relations, device)
+
+    def sample(self, seeds: Any, key: int) -> list[SampledSubgraph]:
+        """`NeighborSampler.sample`, finished and in the GPU's memory."""
+        checked = checked_nodes(self.graph, seeds)
+        layers = []
+        try:
+            nodes = {
+                kind: _Padded(self.device.upload(torch.from_numpy(ids)), torch.tensor(len(ids)))
+                for kind, ids in checked.items()
+            }
+            for draws, own_key in self._sampler.outwards(key):
+                targets, picks = nodes, self._pick_all(draws, nodes, own_key)
+                nodes = self._extend(targets, picks)
+                layers.append((targets, picks, nodes))
+        finally:
+            self.device.wait()
+        return [_as_layer(*layer) for layer in reversed(layers)]
+
+    def _pick_all(self, draws: list[Draw], targets: _Nodes, key: int) -> dict[Kind, _Picks]:
+        picks = {}
+        for draw, own_key in self._sampler.picker.keyed(draws, key):
+            (kind,) = draw.relations
+            nodes = targets[endpoints(kind)[1]].buffer
+            picks[kind] = self._pick(self._relations[kind], nodes, draw.fanout, own_key)
+        return {kind: picks[kind] for kind in self._relations}
+
+    def _pick(self, edges: GpuEdges, nodes: Tensor, fanout: int, key: int) -> _Picks:
+        device, replace = self.device, self._sampler.picker.replaces(fanout)
+        spans, offsets = self._empty(len(nodes), 2), self._empty(len(nodes) + 1)
+        device.launch(triton_picks.count_picks, edges.indptr, nodes, fanout, replace, spans, offsets)
+        total, room = device.download(offsets[-1:]), len(nodes) * fanout
+        if not 0 <= room <= _MOST_PADDED_EDGES:
+            device.wait()
+            room = int(total)
+        sources, ids = self._empty(room), self._empty(room)
+        graph = edges.indices, edges.edge_ids
+        device.launch(triton_picks.pick_edges, *graph, spans, offsets, replace, key, sources, ids)
+        return _Picks(offsets, _Padded(sources, total), _Padded(ids, total))
+
+    def _extend(self, targets: _Nodes, picks: Mapping[Kind, _Picks]) -> _Nodes:
+        """The layer's source nodes. The picks' sources become places among them."""
+        device, deduplicate, nodes = self.device, self._sampler.deduplicate, dict(targets)
+        for kind, own in picks.items():
+            source, _ = endpoints(kind)
+            known, ids = nodes[source].buffer, own.sources.buffer
+            if len(known) + len(ids) > (most := triton_numbering.MOST_PLACES):
+                raise ValueError(f"on a GPU, a layer can have at most {most:,} nodes and edges")
+            new = min(len(ids), self.graph.node_counts[source]) if deduplicate else len(ids)
+            longer, count = self._empty(len(known) + new), self._empty(1)
+            device.launch(triton_numbering.number_nodes, known, ids, deduplicate, longer, count)
+            nodes[source] = _Padded(longer, device.download(count))
+        return nodes
+
+    def _empty(self, *shape: int) -> Tensor:
+        return self.device.empty(shape, torch.int64)
+
+
+def _as_layer(targets: _Nodes, picks: Mapping[Kind, _Picks], nodes: _Nodes) -> SampledSubgraph:
+    def cut(typed: _Nodes) -> TypedIds:
+        return as_given({kind: padded.cut for kind, padded in typed.items()})
+
+    columns = {
+        kind: CSCFormatBase(own.offsets[: len(targets[endpoints(kind)[1]].cut) + 1], own.sources.cut)
+        for kind, own in picks.items()
+    }
+    edge_ids = {kind: own.edge_ids for kind, own in picks.items()}
+    return SampledSubgraph(as_given(columns), cut(targets), cut(nodes), cut(edge_ids))
