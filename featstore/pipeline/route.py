@@ -12,7 +12,17 @@ from torch import Tensor
 from featstore.cache.budget import Account
 from featstore.device import HOST, open_device
 from featstore.pipeline.fetch import FetchFeature
-from featstore.pipeline.stages import CopyTo, Job, SampleNegative, Sampling, Stage, Transform
+from featstore.pipeline.stages import (
+    CopyTo,
+    ExcludeSeedEdges,
+    IdsToHost,
+    Job,
+    SampleNegative,
+    SampleNeighbor,
+    Sampling,
+    Stage,
+    Transform,
+)
 from featstore.sampling.minibatch import map_tensors
 from featstore.store import FeatureKey
 
@@ -29,7 +39,7 @@ class Route:
     """
 
     def __init__(self, stages: Sequence[Stage]) -> None:
-        ordered = _with_devices(_copies_last(stages))
+        ordered = _with_devices(_copies_last(_sampling_where_copied(stages)))
         fetch = _first(FetchFeature, ordered)
         seeding = itertools.takewhile(_leaves_seeds_open, ordered[:fetch])
         head = _after_last_transform(list(seeding))
@@ -38,13 +48,16 @@ class Route:
         self.head, self.middle = ordered[:head], ordered[head:middle]
         self.sampling, self.fetching = ordered[middle:fetch], ordered[fetch:tail]
         self.tail = ordered[tail:]
-        self.samplers = [s for s in ordered[head:fetch] if isinstance(s, Sampling)]
+        self.samplers: list[Stage] = [s for s in ordered[head:fetch] if isinstance(s, Sampling)]
         self.fetches = [stage for stage in self.fetching if isinstance(stage, FetchFeature)]
 
         devices = [open_device(stage.device) for stage in ordered if isinstance(stage, CopyTo)]
         devices += [account.device for account in self.accounts().values()]
         self.gpus = [device for device in dict.fromkeys(devices) if device.is_gpu]
         self.device = self.gpus[0] if self.gpus else HOST
+        if any(isinstance(s, SampleNeighbor) and s.is_on_gpu for s in self.samplers):
+            edges = any(key.domain == "edge" for fetch in self.fetches for key in fetch.keys)
+            self.samplers.append(IdsToHost(self.device, edges))
 
     def accounts(self) -> dict[FeatureKey, Account]:
         """The caches that `fetching` reads."""
@@ -58,19 +71,23 @@ class Route:
         """Runs `stages` on whichever background thread asks for the next job."""
         for job in jobs:
             self.device.adopt_thread()
-            yield job.run(stages)
+            yield self.run_here(job, stages)
 
     def deliver(self, job: Job) -> Any:
         """The last steps, on the thread that trains."""
         if any(fetch.is_stale(job) for fetch in self.fetches):
             self._hand_over(job)
             job.run(self.fetching)
+        return self.run_here(job, self.tail).batch
+
+    def run_here(self, job: Job, stages: Sequence[Stage]) -> Job:
+        """Runs stages on a thread where the user's code may see the batch between them."""
         self._hand_over(job)
-        for stage in self.tail:
+        for stage in stages:
             job.run([stage])
             if not isinstance(stage, Transform):
                 self._hand_over(job)
-        return job.batch
+        return job
 
     def _hand_over(self, job: Job) -> None:
         def hand_over(tensor: Tensor) -> Tensor:
@@ -88,12 +105,27 @@ def runs(stages: Sequence[Stage]) -> list[tuple[bool, list[Stage]]]:
     return [(is_users, list(run)) for is_users, run in groups]
 
 
+def _sampling_where_copied(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """A sampler after `copy_to` runs on that device if it can, and its results go there anyway."""
+    copy = None
+    is_edited_on_host = any(isinstance(stage, ExcludeSeedEdges) for stage in stages)
+    for stage in stages:
+        if isinstance(stage, CopyTo):
+            copy = stage
+        elif copy and isinstance(stage, SampleNeighbor) and not is_edited_on_host:
+            device = open_device(copy.device)
+            stage = stage.on(device) if device.is_gpu else stage
+        yield stage
+        if copy and isinstance(stage, Sampling):
+            yield copy
+
+
 def _copies_last(stages: Sequence[Stage]) -> list[Stage]:
-    """Sampling and planning happen on the host, so ids stay there until a user could tell."""
+    """Seeds are checked on the host, so a batch stays there until a user could tell."""
     return [
         stage
         for _, run in runs(stages)
-        for stage in sorted(run, key=lambda stage: isinstance(stage, CopyTo))
+        for stage in sorted(dict.fromkeys(run), key=lambda stage: isinstance(stage, CopyTo))
     ]
 
 

@@ -7,17 +7,21 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
-from featstore.device import DeviceLike, open_device
+from featstore.device import Device, DeviceLike, open_device
 from featstore.sampling.graph import Graph
 from featstore.sampling.links import add_negatives, exclude_seed_edges
 from featstore.sampling.minibatch import MiniBatch, map_tensors
 from featstore.sampling.neighbor import NeighborSampler
 from featstore.sampling.seeds import compact
 from featstore_kernels.random import derive_key
+
+if TYPE_CHECKING:
+    from featstore.sampling.gpu_neighbor import GpuNeighborSampler
 
 
 @dataclass
@@ -32,6 +36,11 @@ class Job:
     seconds: dict[str, float] = field(default_factory=dict)
     versions: dict[object, object] = field(default_factory=dict)
     """For each fetch, what the features' versions were."""
+    finished: dict[int, Tensor] = field(default_factory=dict)
+    """By `id`, what stages have made on a GPU and no user has touched. It needs no waiting for."""
+
+    def finish(self, made: Any) -> None:
+        map_tensors(made, lambda tensor: self.finished.setdefault(id(tensor), tensor))
 
     def spend(self, name: str, since: float) -> None:
         self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - since
@@ -85,14 +94,45 @@ class SampleNegative(Sampling):
 
 
 class SampleNeighbor(Sampling):
-    def __init__(self, sampler: NeighborSampler, name: str) -> None:
+    def __init__(self, sampler: NeighborSampler | GpuNeighborSampler, name: str) -> None:
         self.graph, self.sampler, self.name = sampler.graph, sampler, name
+        self.is_on_gpu = not isinstance(sampler, NeighborSampler)
+
+    def on(self, device: Device) -> SampleNeighbor:
+        """This stage with a GPU's kernels, or as it is where there are none."""
+        from featstore.sampling.gpu_neighbor import GpuNeighborSampler  # Triton is optional.
+
+        assert isinstance(self.sampler, NeighborSampler)
+        sampler = GpuNeighborSampler.like(self.sampler, device)
+        return SampleNeighbor(sampler, self.name) if sampler else self
 
     def __call__(self, job: Job) -> None:
         batch = self.minibatch(job)
         nodes, batch.compacted_seeds = compact(self.graph, batch.seeds)
         batch.sampled_subgraphs = self.sampler.sample(nodes, job.key)
         batch.input_nodes = batch.sampled_subgraphs[0].original_row_node_ids
+        if self.is_on_gpu:
+            job.finish(batch.sampled_subgraphs)
+
+
+@dataclass(eq=False)
+class IdsToHost(Stage):
+    """Shows the lookahead what a GPU has sampled."""
+
+    device: Device
+    with_edges: bool
+
+    name = "ids_to_host"
+
+    def __call__(self, job: Job) -> None:
+        def download(ids: Tensor) -> Tensor:
+            return self.device.download(ids) if id(ids) in job.finished else ids
+
+        batch = self.minibatch(job)
+        batch.input_nodes = map_tensors(batch.input_nodes, download)
+        for layer in (self.with_edges and batch.sampled_subgraphs) or ():
+            layer.original_edge_ids = map_tensors(layer.original_edge_ids, download)
+        self.device.wait()
 
 
 @dataclass(eq=False)
@@ -117,12 +157,20 @@ class CopyTo(Stage):
 
     def __call__(self, job: Job) -> None:
         device = open_device(self.device)
+
+        def upload(tensor: Tensor) -> Tensor:
+            # Uploading a tensor that is there would put the side stream behind training.
+            is_there = id(tensor) in job.finished and device.holds(tensor)
+            return tensor if is_there else device.upload(tensor)
+
         try:
-            job.batch = map_tensors(job.batch, device.upload)
+            job.batch = map_tensors(job.batch, upload)
             if not isinstance(job.batch, MiniBatch | dict | list | tuple | torch.Tensor):
                 job.batch = job.batch.to(device.torch_device)  # Such as a transform's PyG Data.
         finally:
             device.wait()
+        if device.is_gpu:
+            job.finish(job.batch)
 
 
 class Transform(Stage):
@@ -132,6 +180,7 @@ class Transform(Stage):
         self.function = function
 
     def __call__(self, job: Job) -> None:
+        job.finished.clear()
         job.batch = self.function(job.batch)
         if job.batch is None:
             raise TypeError(f"the transform {self.function!r} returned None instead of the batch")

@@ -94,7 +94,9 @@ class GpuNeighborSampler:
     def _pick(self, edges: GpuEdges, nodes: Tensor, fanout: int, key: int) -> _Picks:
         device, replace = self.device, self._sampler.picker.replaces(fanout)
         spans, offsets = self._empty(len(nodes), 2), self._empty(len(nodes) + 1)
-        device.launch(triton_picks.count_picks, edges.indptr, nodes, fanout, replace, spans, offsets)
+        device.launch(
+            triton_picks.count_picks, edges.indptr, nodes, fanout, replace, spans, offsets
+        )
         total, room = device.download(offsets[-1:]), len(nodes) * fanout
         if not 0 <= room <= _MOST_PADDED_EDGES:
             device.wait()
@@ -127,7 +129,9 @@ def _as_layer(targets: _Nodes, picks: Mapping[Kind, _Picks], nodes: _Nodes) -> S
         return as_given({kind: padded.cut for kind, padded in typed.items()})
 
     columns = {
-        kind: CSCFormatBase(own.offsets[: len(targets[endpoints(kind)[1]].cut) + 1], own.sources.cut)
+        kind: CSCFormatBase(
+            own.offsets[: len(targets[endpoints(kind)[1]].cut) + 1], own.sources.cut
+        )
         for kind, own in picks.items()
     }
     edge_ids = {kind: own.edge_ids for kind, own in picks.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -45,14 +45,19 @@ class NeighborSampler:
     ) -> None:
         if not len(fanouts):
             raise ValueError("fanouts needs an entry for each layer, but is empty")
-        self.graph, self._picker = picker.graph, picker
-        self._deduplicate, self._layer_dependency = deduplicate, layer_dependency
-        self._layers = [picker.draws(fanout) for fanout in fanouts]
+        self.graph, self.picker = picker.graph, picker
+        self.deduplicate, self._layer_dependency = deduplicate, layer_dependency
+        self.layers = [picker.draws(fanout) for fanout in fanouts]
+
+    def outwards(self, key: int) -> Iterator[tuple[list[Draw], int]]:
+        """Each layer's draws and key, from the seeds outwards."""
+        for layer in reversed(range(len(self.layers))):
+            yield self.layers[layer], derive_key(key, 0 if self._layer_dependency else layer)
 
     def sample(self, seeds: Any, key: int) -> list[SampledSubgraph]:
         """The layers, outermost first. They are a function of the seeds and `key` alone."""
         checked = checked_nodes(self.graph, seeds)
-        if not self._deduplicate:
+        if not self.deduplicate:
             return self._sample({kind: Appending(ids) for kind, ids in checked.items()}, key)
         with self.graph.scratch.numberings() as numberings:
             for kind, ids in checked.items():
@@ -62,23 +67,19 @@ class NeighborSampler:
     def _sample(
         self, numberings: Mapping[Kind, Numbering | Appending], key: int
     ) -> list[SampledSubgraph]:
-        layers = []
-        for layer in reversed(range(len(self._layers))):
-            own_key = derive_key(key, 0 if self._layer_dependency else layer)
-            layers.append(self._sample_layer(numberings, self._layers[layer], own_key))
-        return layers[::-1]
+        return [self._sample_layer(numberings, *layer) for layer in self.outwards(key)][::-1]
 
     def _sample_layer(
         self, numberings: Mapping[Kind, Numbering | Appending], draws: list[Draw], key: int
     ) -> SampledSubgraph:
         targets = {kind: numbering.nodes for kind, numbering in numberings.items()}
-        picks = self._picker.pick(draws, targets, key)
+        picks = self.picker.pick(draws, targets, key)
         sources = {}
         for kind, own in picks.items():
-            sources[kind] = self._picker.sources(kind, own)
+            sources[kind] = self.picker.sources(kind, own)
             numberings[endpoints(kind)[0]].extend(sources[kind])
         nodes = {kind: numbering.nodes for kind, numbering in numberings.items()}
-        return as_layer(self._picker, picks, sources, targets, nodes)
+        return as_layer(self.picker, picks, sources, targets, nodes)
 
 
 def as_layer(

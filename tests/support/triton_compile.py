@@ -35,6 +35,11 @@ class Compiled:
         return [int(lanes or 1) * int(bits) // 8 for lanes, bits in re.findall(pattern, self.ptx)]
 
     @property
+    def atomics(self):
+        """The operations of those on global memory, such as "add"."""
+        return set(re.findall(r"\b(?:atom|red)\.\S*?global\S*?\.(\w+)\.[bsuf]\d+\s", self.ptx))
+
+    @property
     def spilled_bytes(self):
         return sum(
             int(re.search(rf"{kind}:(\d+)", self.resources)[1]) for kind in ("STACK", "LOCAL")

@@ -1,0 +1,212 @@
+"""With `copy_to` first, the GPU samples, and its batches are the CPU's."""
+
+import gc
+import pickle
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import featstore as fs
+from featstore.device import open_device
+from featstore.sampling.minibatch import map_tensors
+from featstore.sampling.picks import Picker
+from tests.pipeline import world
+from tests.pipeline.world import COMMUNITY, FANOUTS
+
+COUNTS = {"a": 30, "b": 20, "c": 0}
+RELATIONS = ["a:x:a", "b:y:a", "a:z:b", "c:w:b"]
+SEEDS = [3, 7, 3, 0, 29]
+
+
+def small_graph():
+    src, dst = np.random.default_rng(0).integers(40, size=(2, 200))
+    return fs.Graph.from_edges(src, np.maximum(dst, 1), 40)
+
+
+def typed_graph():
+    rng, edges = np.random.default_rng(0), {}
+    for kind in RELATIONS:
+        sources, targets = (COUNTS[end] for end in kind.split(":")[::2])
+        edges[kind] = [rng.integers(max(n, 1), size=4 * sources) for n in (sources, targets)]
+    return fs.Graph.from_edges(edges, num_nodes=COUNTS)
+
+
+def tensors_of(batch):
+    found = []
+    map_tensors(batch, lambda tensor: found.append(tensor) or tensor)
+    return found
+
+
+def contents(batch):
+    """All of a batch, in a form that `==` compares."""
+    parts = [batch.seeds, batch.compacted_seeds, batch.input_nodes, batch.edge_features]
+    for layer in batch.sampled_subgraphs:
+        csc = layer.sampled_csc
+        parts += [{k: vars(v) for k, v in csc.items()} if isinstance(csc, dict) else vars(csc)]
+        parts += [layer.original_row_node_ids, layer.original_column_node_ids]
+        parts += [layer.original_edge_ids]
+    return map_tensors(parts, lambda tensor: (tensor.dtype, tensor.tolist()))
+
+
+@pytest.fixture
+def cpu_picks(monkeypatch):
+    """Grows by one for every layer that the CPU samples."""
+    calls, pick = [], Picker.pick
+    monkeypatch.setattr(Picker, "pick", lambda *args: calls.append(1) or pick(*args))
+    return calls
+
+
+@pytest.fixture
+def sampled_on_gpu(gpu, cpu_picks):
+    """Checks that `sample(pipe)` is the same after `copy_to`, and says whether the GPU ran it."""
+
+    def check(sample, items=None):
+        def start():
+            return fs.ItemSampler(items or fs.ItemSet(torch.tensor(SEEDS)), 8, seed=5)
+
+        expected = [contents(batch) for batch in sample(start())]
+        cpu_picks.clear()
+        batches = list(sample(start().copy_to(gpu)))
+        assert all(map(open_device(torch.device(gpu)).holds, tensors_of(batches[0])))
+        assert [contents(batch) for batch in batches] == expected
+        return not cpu_picks
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("memory", "fanouts", "options"),
+    [
+        ("cuda", [3, 2, 4], {}),
+        ("pinned", [2, 7], {"replace": True}),
+        ("cpu", [2, -1], {"replace": True}),
+        ("cuda", [2**31 - 1, 0], {}),
+        ("cpu", [2, 3], {"deduplicate": False}),
+    ],
+    ids=str,
+)
+def test_batches_are_the_cpus(sampled_on_gpu, memory, fanouts, options):
+    graph = small_graph().to(memory)
+    assert sampled_on_gpu(lambda pipe: pipe.sample_neighbor(graph, fanouts, **options))
+
+
+def test_typed_batches_are_the_cpus(sampled_on_gpu):
+    graph, fanouts = typed_graph(), torch.tensor([[2, -1, 1, 2], [3, 2, 0, 1]])
+    items = fs.HeteroItemSet({"a": fs.ItemSet(torch.tensor(SEEDS))})
+    assert sampled_on_gpu(lambda pipe: pipe.sample_neighbor(graph, fanouts), items)
+
+
+def test_masks_pairs_and_edge_features(sampled_on_gpu):
+    graph = small_graph().add_edge_weights("mask", torch.arange(200) % 3 > 0)
+    store = fs.FeatureStore({("edge", None, "id"): torch.arange(200)})
+
+    def sample(pipe):
+        pipe = pipe.sample_uniform_negative(graph, 1).sample_neighbor(graph, [2], prob_name="mask")
+        return pipe.fetch_feature(store, edge_feature_keys=["id"])
+
+    assert sampled_on_gpu(sample, fs.ItemSet(torch.arange(8).view(4, 2)))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda pipe, graph: pipe.sample_neighbor(graph, [2], prob_name="weight"),
+        lambda pipe, graph: pipe.sample_layer_neighbor(graph, [2]),
+        lambda pipe, graph: pipe.transform(lambda b: b).sample_layer_neighbor(graph, [2]),
+        lambda pipe, graph: pipe.sample_neighbor(graph, [2]).exclude_seed_edges(),
+    ],
+    ids=["weights", "labor", "after a transform", "excluded edges"],
+)
+def test_what_has_no_kernel_runs_on_the_cpu_and_feeds_the_gpu(sampled_on_gpu, sample):
+    graph = small_graph().add_edge_weights("weight", torch.arange(200.0))
+    pairs = fs.ItemSet(torch.arange(8).view(4, 2))
+    assert not sampled_on_gpu(lambda pipe: sample(pipe, graph), pairs)
+
+
+def test_a_mapped_graph_stays_on_disk_until_it_is_moved(sampled_on_gpu, tmp_path):
+    edges, mapped = small_graph().relations[None], []
+    for name, dtype in [("indptr", np.uint32), ("indices", np.uint8)]:
+        np.save(tmp_path / name, getattr(edges, name).astype(dtype))
+        mapped.append(np.load(tmp_path / f"{name}.npy", mmap_mode="r"))
+    graph = fs.Graph.from_csc(*mapped)
+    assert not sampled_on_gpu(lambda pipe: pipe.sample_neighbor(graph, [2]))
+    graph = pickle.loads(pickle.dumps(graph.pin_memory_()))
+    assert sampled_on_gpu(lambda pipe: pipe.sample_neighbor(graph, [2]))
+
+
+def test_a_graph_is_placed_once_and_let_go(strict, cpu_picks):
+    graph, start = small_graph(), fs.ItemSampler(fs.ItemSet(4), 4).copy_to("cuda")
+    size = sum(array.nbytes for array in graph.relations[None].arrays)
+    list(start.sample_neighbor(graph, [1]))
+    assert strict.locked_bytes == size > strict.uploaded_bytes
+    for _ in range(2):
+        list(start.sample_neighbor(graph.to("cuda"), [1]))
+    gc.collect()
+    assert (strict.locked_bytes, strict.uploaded_bytes // size) == (0, 1)
+
+    strict.can_lock = False
+    assert not cpu_picks
+    list(start.sample_neighbor(graph.to("cpu"), [1]))
+    assert cpu_picks
+    with pytest.raises(ValueError, match="not to meta"):
+        graph.to("meta")
+
+
+def test_a_bad_seed_never_reaches_a_kernel(gpu):
+    pipe = fs.ItemSampler(fs.ItemSet(torch.tensor([1, 40])), 2).copy_to(gpu)
+    with pytest.raises(IndexError, match="id 40 at position 1"):
+        list(pipe.sample_neighbor(small_graph(), [2]))
+
+
+def test_the_host_waits_once_for_all_layers(strict):
+    pipe = fs.ItemSampler(fs.ItemSet(4), 4).copy_to("cuda").sample_neighbor(small_graph(), [2] * 3)
+    (_,) = pipe
+    assert strict.waits.total() == 2  # The other is for the copy of the items.
+    assert strict.downloaded_bytes == 3 * 2 * 8
+
+
+def test_the_lookahead_reads_ahead_of_the_gpus_samples(gpu, store, cpu_picks):
+    def start():
+        return world.sampler(COMMUNITY[:30])
+
+    expected = list(map(world.contents, start().sample_neighbor(world.graph(), FANOUTS)))
+    cpu_picks.clear()
+    pipe = start().copy_to(gpu).sample_neighbor(world.graph(), FANOUTS)
+    batches = list(fs.DataLoader(pipe.fetch_feature(store, ["feat"])))
+    assert world.check(batches) == 3
+    for batch in batches:
+        batch.node_features = None
+    assert list(map(world.contents, batches)) == expected
+    assert not cpu_picks
+    assert store.stats().disk.hits == 0 < store.stats().prefetched_rows
+
+
+def loader_of(store, samples_on_gpu, count):
+    pipe = world.sampler(COMMUNITY[: 10 * count])
+    pipe = (pipe.copy_to("cuda") if samples_on_gpu else pipe).sample_neighbor(world.graph(), [2])
+    return fs.DataLoader(pipe.fetch_feature(store, ["feat"]).copy_to("cuda"))
+
+
+@pytest.mark.parametrize("samples_on_gpu", [False, True])
+def test_neither_training_nor_the_loader_waits_for_the_other(strict, store, samples_on_gpu):
+    assert world.check(loader_of(store, samples_on_gpu, 3)) == 3
+    assert strict.waits[threading.current_thread()] == 0 < strict.waits.total()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("samples_on_gpu", [False, True])
+def test_on_a_card_an_epoch_is_delivered_while_training_is_busy(store, samples_on_gpu):
+    loader = loader_of(store, samples_on_gpu, 20)
+    for _ in range(2):  # Compiling, and first allocations, may wait for the whole card.
+        warm = [(batch, batch.edge_ids(0)) for batch in loader]
+    del warm
+    torch.cuda._sleep(10_000_000_000)
+    batches = list(loader)
+    for batch in batches:
+        layer = batch.sampled_subgraphs[0]
+        assert layer.to_pyg(batch.node_features["feat"]).edge_index.is_cuda
+        assert layer.original_edge_ids.is_cuda
+    assert not torch.cuda.current_stream().query()
+    assert world.check(batches) == 20
