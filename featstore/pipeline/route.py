@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -99,7 +99,7 @@ class Route:
             job.batch = map_tensors(job.batch, hand_over)
 
 
-def runs(stages: Sequence[Stage]) -> list[tuple[bool, list[Stage]]]:
+def runs(stages: Iterable[Stage]) -> list[tuple[bool, list[Stage]]]:
     """Consecutive transforms (marked True), and the consecutive other stages between them."""
     groups = itertools.groupby(stages, lambda stage: isinstance(stage, Transform))
     return [(is_users, list(run)) for is_users, run in groups]
@@ -120,7 +120,7 @@ def _sampling_where_copied(stages: Sequence[Stage]) -> Iterator[Stage]:
             yield copy
 
 
-def _copies_last(stages: Sequence[Stage]) -> list[Stage]:
+def _copies_last(stages: Iterable[Stage]) -> list[Stage]:
     """Seeds are checked on the host, so a batch stays there until a user could tell."""
     return [
         stage

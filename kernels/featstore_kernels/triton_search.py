@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def last_at_most(ascending, length, values, wanted):  # type: ignore[no-untyped-def]
     """For each wanted value, the last place in `ascending[:length]` that is no larger, or 0."""
     place = tl.full(values.shape, 0, tl.int64)

@@ -48,7 +48,7 @@ def _tile_of(listed, length, TILE: tl.constexpr):  # type: ignore[no-untyped-def
     return place, tl.load(listed + place, mask=place < length, other=-1)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _home(node, last_cell):  # type: ignore[no-untyped-def]
     return (node.to(tl.uint64) * 0x9E3779B97F4A7C15 >> 32).to(tl.int64) & last_cell
 

@@ -111,7 +111,7 @@ def _pick_edges(  # type: ignore[no-untyped-def]
         start += tl.num_programs(0).to(tl.int64) * TILE
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _floyd(stream, j, spare):  # type: ignore[no-untyped-def]
     """Pick `j` of Floyd's method, without the picks before it.
 
@@ -129,7 +129,7 @@ def _floyd(stream, j, spare):  # type: ignore[no-untyped-def]
     return tl.where(is_taken, spare + j, draw)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _random_bits(key, counter):  # type: ignore[no-untyped-def]
     """`featstore_kernels.random.random_bits`."""
     bits = key.to(tl.uint64) + counter.to(tl.uint64) * 0x9E3779B97F4A7C15
@@ -138,6 +138,6 @@ def _random_bits(key, counter):  # type: ignore[no-untyped-def]
     return bits ^ (bits >> 31)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _random_below(key, counter, bound):  # type: ignore[no-untyped-def]
     return tl.umulhi(_random_bits(key, counter), bound.to(tl.uint64)).to(tl.int64)
