@@ -89,13 +89,14 @@ class DataLoader:
         self.datapipe.epochs.end()
 
     def _batches_of(self, route: Route, numbers: range) -> Generator[Any, None, None]:
+        out_of_memory = torch.cuda.OutOfMemoryError  # At exit, globals may go before this does.
         try:
             # The lookahead stops first, which frees any worker that is waiting for it.
             with contextlib.ExitStack() as workers, self._planner.plan(route, numbers) as planned:
                 prepared = self._start(route, *planned, workers)
                 for _ in numbers:
                     yield self._next(route, prepared)
-        except torch.cuda.OutOfMemoryError as error:
+        except out_of_memory as error:
             raise type(error)(f"{error}\n{self._memory_advice()}") from error
 
     def _start(

@@ -99,17 +99,29 @@ def reserve(
         state.hand = slot + 1 if slot + 1 < len(scores) else 0
         if entries[slot].leases:
             continue
-        prefetch(address_of(index[0], _bucket(index, _ahead(entries, slot, len(scores)).row)))
         if scores[slot] < PROTECTED:
-            if scores[slot] != FREE:
-                _unlink(index, slot)
-            scores[slot], entries[slot].leases, slots[found] = FREE, 1, slot
+            entries[slot].leases, slots[found] = 1, slot
             found += 1
             state.leased += 1
         elif ageing:
             state.protected -= scores[slot] == PROTECTED
             scores[slot] -= 1
+    _evict(index, scores, slots[:found])
     return found
+
+
+@inlined
+def _evict(index: Index, scores: NDArray[np.uint8], slots: Slots) -> None:
+    """Prefetches in three steps, as each address comes from the one before."""
+    buckets, entries, _ = index
+    for i in range(len(slots)):
+        prefetch(address_of(entries, _ahead(slots, i + _AHEAD, len(slots))))
+        prefetch(address_of(buckets, _bucket(index, entries[_ahead(slots, i, len(slots))].row)))
+        soon = entries[_ahead(slots, i - _AHEAD // 2, len(slots))]
+        prefetch(address_of(entries, buckets[_bucket(index, soon.row)] - 1))
+        if scores[slots[i]] != FREE:
+            _unlink(index, slots[i])
+            scores[slots[i]] = FREE
 
 
 @inlined
