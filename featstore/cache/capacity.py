@@ -16,7 +16,7 @@ from featstore.storage.source import Source
 STAGING_FLOOR = 1 << 20
 _BITMAP_FLOOR = 64 << 10
 _MOST_STAGING = 16 << 20
-_STAGING_SHARE = 1 / 32
+_STAGING_SHARE = 1 / 64
 
 
 class Share(NamedTuple):

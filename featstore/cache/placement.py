@@ -17,8 +17,8 @@ from featstore.storage.shard_mask import ShardMask
 from featstore_kernels.slots import count_batch
 
 MOST_PROFILED_BATCHES = 64
-MOST_BATCHES_AHEAD = 128
-MOST_STRIPES = 32
+MOST_BATCHES_AHEAD = 256
+MOST_STRIPES = 64
 GROUPS_IN_USE = 2
 """Beside the window: one that batches are reading, and one turn that is begun early."""
 _CANDIDATES = 65

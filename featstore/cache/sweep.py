@@ -7,6 +7,7 @@ average, which lets the ring serve twice the batches that a fixed window of its 
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -47,7 +48,8 @@ class Sweep:
         ]
         for track, stripes in zip(tracks, affordable, strict=True):
             track.reads_ahead &= stripes > 0
-        self.stripes = min(ahead, MOST_STRIPES, *filter(None, affordable))
+        in_equal_groups = ahead // math.ceil(ahead / MOST_STRIPES)
+        self.stripes = min([in_equal_groups, *filter(None, affordable)])
         self.announced = start
         """The number of the first batch that is in no group."""
         self.groups: deque[Group] = deque()
