@@ -17,8 +17,8 @@ from bench import workloads
 from bench.contenders.ours import sampling_pipe
 from bench.contenders.timing import passes
 from bench.harness import Run
+from featstore.cli.top import fetch_workers
 from featstore.monitor import MemoryMonitor
-from featstore.monitor.__main__ import fetch_workers
 
 AGGREGATE_INTERVAL = 100
 

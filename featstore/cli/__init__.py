@@ -7,9 +7,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from featstore.cli import convert, doctor, info, plan
+from featstore.cli import convert, doctor, info, plan, top
 
-_COMMANDS = {"convert": convert, "info": info, "plan": plan, "doctor": doctor}
+_COMMANDS = {"convert": convert, "info": info, "plan": plan, "doctor": doctor, "top": top}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,12 +17,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    commands.add_parser("top", help="Print the table of a running job's live page.")
-    argv = sys.argv[1:] if argv is None else argv
-    if list(argv[:1]) == ["top"]:
-        from featstore.monitor.__main__ import main as top
-
-        return top(argv[1:], prog="featstore top")
     args = parser.parse_args(argv)
     # A job that is told to stop should remove its unfinished output, as it does after Ctrl-C.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -64,7 +64,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from featstore.datasets.convert import Options, convert
+    from featstore.datasets.convert import convert
+    from featstore.datasets.writer import Options
 
     options = Options(
         undirected=args.undirected,

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from featstore.cli.columns import aligned
 from featstore.memory import limits
 from featstore.storage.files import LARGEST_SECTOR, FileShard, RawFile, open_file
+from featstore.terminal import aligned
 
 HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _ENOUGH_FILES = 1024

@@ -6,13 +6,13 @@ import argparse
 import math
 from pathlib import Path
 
-from featstore.cli.columns import aligned
 from featstore.datasets.arrays import ArrayFile
 from featstore.datasets.derived import DerivedCache
 from featstore.datasets.formats import read_layout
 from featstore.datasets.layout import FeatureLayout, TaskLayout, TypeName
 from featstore.datasets.tables import Table, progress
 from featstore.memory.limits import format_bytes
+from featstore.terminal import aligned
 
 _MOST_CHARACTERS = 120
 
@@ -81,7 +81,6 @@ def _named(what: str, *names: TypeName) -> str:
 
 
 def _shown(value: object) -> str:
-    """Text from a dataset's files, cut to a line, and with nothing for the terminal to obey."""
+    """Text from a dataset's files, cut to a line."""
     text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
-    return text if text.isprintable() else repr(text)
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."

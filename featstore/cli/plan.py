@@ -18,7 +18,6 @@ from featstore.cache.placement import (
     place,
 )
 from featstore.cache.table import Table
-from featstore.cli.columns import aligned
 from featstore.datasets import Dataset, open_dataset
 from featstore.datasets.tables import progress
 from featstore.device import CPU
@@ -27,6 +26,7 @@ from featstore.pipeline.pipe import ItemSampler
 from featstore.sampling.types import by_type
 from featstore.storage.shard_mask import ShardMask
 from featstore.store import FeatureKey, FeatureStore
+from featstore.terminal import aligned
 
 _SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1)
 
@@ -135,7 +135,7 @@ def _table(forecasts: list[Forecast], total: int, batches: int) -> str:
         )
         for forecast in forecasts
     ]
-    return aligned([heads, *rows], right=True)
+    return aligned([heads, *rows], right=range(len(heads)))
 
 
 def _plot(forecasts: list[Forecast], batches: int, path: Path) -> None:

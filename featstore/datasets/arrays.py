@@ -116,6 +116,19 @@ class ArrayFile(Table):
         return str(self.path) if self.member is None else f"{self.path}:{self.member}"
 
 
+def edge_array(array: ArrayFile, *, rows_are_edges: bool) -> Table:
+    """Edges from an array of either orientation. `rows_are_edges` settles the 2 by 2 case."""
+    if len(array.shape) != 2 or 2 not in array.shape:
+        raise DatasetError(f"{array}: edges need the shape (2, E) or (E, 2), not {array.shape}")
+    as_stored = rows_are_edges if array.shape == (2, 2) else array.shape[1] == 2
+    return array if as_stored else array.transposed()
+
+
+def has_npy_header(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+
+
 def members(path: Path) -> list[str]:
     with _archive(path) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist()]

@@ -9,8 +9,9 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from featstore.datasets.atomic import drafting
 from featstore.datasets.tables import DatasetError
+from featstore.storage.atomic import drafting
+from featstore.storage.cache_folder import cache_folder
 
 FORMAT_VERSION = 1
 """Part of every entry's name. Raise it whenever the same files would give a different entry."""
@@ -26,12 +27,9 @@ def entry_name(dataset: Path, what: str, files: Iterable[Path]) -> str:
 
 class DerivedCache:
     def __init__(self, dataset: Path, root: str | os.PathLike[str] | None = None) -> None:
-        if not (root := root or os.environ.get("FEATSTORE_CACHE_DIR")):
-            home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-            root = Path(home, "featstore", "datasets")
         self._dataset = dataset
         real = dataset.resolve()
-        self.folder = Path(root).expanduser().absolute() / f"{real.name}-{_digest(str(real))}"
+        self.folder = cache_folder(root, "datasets") / f"{real.name}-{_digest(str(real))}"
 
     def get(self, what: str, files: Iterable[Path], build: Callable[[Path, Path], object]) -> Path:
         """The entry's folder, which `build(folder, scratch)` fills unless it is up to date."""

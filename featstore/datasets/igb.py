@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from featstore.datasets.arrays import ArrayFile
+from featstore.datasets.arrays import ArrayFile, edge_array, has_npy_header
 from featstore.datasets.labels import class_ids, rows_between
 from featstore.datasets.layout import (
     SET_NAMES,
@@ -15,7 +15,6 @@ from featstore.datasets.layout import (
     Layout,
     TaskLayout,
     TypeName,
-    edge_array,
     ends,
 )
 from featstore.datasets.tables import Computed, DatasetError, Table, spans
@@ -58,9 +57,7 @@ def read(folder: Path) -> Layout:
 
 def _array(path: Path, row_shape: tuple[int, ...]) -> ArrayFile:
     """The two largest sizes hold bare float32 values, whatever the files' names say."""
-    with path.open("rb") as file:
-        has_header = file.read(6) == np.lib.format.MAGIC_PREFIX
-    return ArrayFile(path, raw=None if has_header else (np.float32, row_shape))
+    return ArrayFile(path, raw=None if has_npy_header(path) else (np.float32, row_shape))
 
 
 def _task(path: Path, paper: TypeName, num_papers: int) -> TaskLayout:

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from featstore.datasets.arrays import ArrayFile
 from featstore.datasets.tables import Array, DatasetError, Table, node_ids
 from featstore.dtypes import torch_dtype
-
-if TYPE_CHECKING:
-    from featstore.datasets.sheets import Sheet
 
 TypeName = str | None
 """A node type, or an edge type as "source:relation:destination". None in a graph without types."""
@@ -103,36 +97,6 @@ class Layout:
             raise DatasetError(
                 f"{feature.table}: has {rows:,} rows, but there are {wanted:,} {feature.domain}s"
             )
-
-
-class CsvFile(Table):
-    """A text file of numbers. The parser is imported only if the rows are read.
-
-    The other arguments are those of `Sheet.numbers`.
-    """
-
-    def __init__(
-        self, path: Path, dtype: DTypeLike | None = None, *, missing_is_nan: bool = False
-    ) -> None:
-        self.files, self._dtype, self._missing_is_nan = (path,), dtype, missing_is_nan
-        self._sheet: Sheet | None = None
-
-    def chunks(self) -> Iterator[Array]:
-        from featstore.datasets.text import TextSheet
-
-        self._sheet = sheet = TextSheet(self.files[0], header=False)
-        return sheet.numbers(sheet.columns, self._dtype, self._missing_is_nan).chunks()
-
-    def place(self, row: int) -> str:
-        return self._sheet.place(row) if self._sheet else super().place(row)
-
-
-def edge_array(array: ArrayFile, *, rows_are_edges: bool) -> Table:
-    """Edges from an array of either orientation. `rows_are_edges` settles the 2 by 2 case."""
-    if len(array.shape) != 2 or 2 not in array.shape:
-        raise DatasetError(f"{array}: edges need the shape (2, E) or (E, 2), not {array.shape}")
-    as_stored = rows_are_edges if array.shape == (2, 2) else array.shape[1] == 2
-    return array if as_stored else array.transposed()
 
 
 def check_lengths(items: Items, lengths: list[int]) -> None:

@@ -115,7 +115,7 @@ class LooseFiles:
                 self._features[node_type] = source
         if labels and not together:
             sheet = as_sheet(self._open(labels, "labels"))
-            self._labels[node_type] = roles.label_columns(sheet, None, files.label_column)
+            self._labels[node_type] = roles.label_columns(sheet, files.label_column)
         if node_type in self._labels:
             self._report(_describe(self._labels[node_type], "labels"))
 

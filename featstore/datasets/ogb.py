@@ -12,17 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from featstore.datasets.arrays import ArrayFile, members
+from featstore.datasets.arrays import ArrayFile, edge_array, members
+from featstore.datasets.csv_file import CsvFile
 from featstore.datasets.labels import class_ids, rows_at
 from featstore.datasets.layout import (
     SET_NAMES,
-    CsvFile,
     FeatureLayout,
     Items,
     Layout,
     TaskLayout,
     TypeName,
-    edge_array,
 )
 from featstore.datasets.tables import DatasetError, Table, node_ids
 

@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from featstore.datasets.arrays import ArrayFile
+from featstore.datasets.arrays import ArrayFile, edge_array
+from featstore.datasets.csv_file import CsvFile
 from featstore.datasets.layout import (
     SET_NAMES,
-    CsvFile,
     FeatureLayout,
     Items,
     Layout,
     TaskLayout,
     TypeName,
-    edge_array,
     ends,
 )
 from featstore.datasets.tables import Array, DatasetError, Table

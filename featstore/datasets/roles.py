@@ -8,10 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from featstore.datasets.arrays import ArrayFile
-from featstore.datasets.layout import edge_array
-from featstore.datasets.sheets import Column, Sheet
-from featstore.datasets.sources import ArraySheet
+from featstore.datasets.arrays import ArrayFile, edge_array
+from featstore.datasets.sheets import ArraySheet, Column, Sheet
 from featstore.datasets.tables import DatasetError, InMemory, Table
 from featstore.datasets.text import TextSheet
 
@@ -168,9 +166,9 @@ def feature_columns(
     return Selection(sheet, ids, values), Selection(sheet, ids, labels) if labels else None
 
 
-def label_columns(sheet: Sheet, has_ids: bool | None, label: str | None) -> Selection:
+def label_columns(sheet: Sheet, label: str | None) -> Selection:
     is_pair = len(sheet.columns) == 2 and not isinstance(sheet, ArraySheet)
-    ids = id_column(sheet, True if is_pair and has_ids is None else has_ids)
+    ids = id_column(sheet, True if is_pair else None)
     if is_pair and _named_labels(ids):
         ids = sheet.columns[1:]
     values = [column for column in sheet.columns if column not in ids and column.name != ""]

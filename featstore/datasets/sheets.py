@@ -140,6 +140,35 @@ class Sheet(ABC):
         )
 
 
+class ArraySheet(Sheet):
+    """The columns of an array."""
+
+    def __init__(self, table: Table) -> None:
+        self.path, self._table = table.files[0], table
+        first = next(table.chunks())[:SAMPLE_ROWS]
+        if first.ndim > 2 or first.dtype.kind not in "biufUS":
+            raise DatasetError(f"{table}: expected columns, not {first.ndim}-D {first.dtype}")
+        self.columns = [
+            Column(i, None, values.astype(str).tolist(), first.dtype.kind in "US")
+            for i, values in enumerate(np.atleast_2d(first.T))
+        ]
+
+    def _batches(self, types: dict[int, pa.DataType]) -> Iterator[list[pa.Array]]:
+        for chunk in self._table.chunks():
+            columns = np.atleast_2d(chunk.astype(str).T if chunk.dtype.kind == "S" else chunk.T)
+            yield [pa.array(columns[i]) for i in types]
+
+    def place(self, row: int) -> str:
+        return self._table.place(row)
+
+
+def as_ticks(array: pa.Array) -> pa.Array:
+    """Dates and times as the integers that they are stored as. Other values stay as they are."""
+    if not pa.types.is_temporal(array.type):
+        return array
+    return array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
+
+
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
@@ -147,8 +176,8 @@ def is_list(kind: pa.DataType) -> bool:
 def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
-    if pa.types.is_temporal(array.type) and kind != pa.string():
-        array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
+    if kind != pa.string():
+        array = as_ticks(array)
     if is_list(array.type) and kind == pa.float64():
         return array.cast(pa.large_list(kind))
     if kind == pa.string() or array.type not in (pa.string(), pa.large_string()):

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-
 from featstore.datasets import sparse
-from featstore.datasets.arrays import ArrayFile, members
+from featstore.datasets.arrays import ArrayFile, has_npy_header, members
 from featstore.datasets.limit import MemoryLimit
-from featstore.datasets.sheets import SAMPLE_ROWS, Column, Sheet, is_list, is_saved_index
-from featstore.datasets.tables import CHUNK_BYTES, DatasetError, Table
+from featstore.datasets.parquet import ParquetSheet
+from featstore.datasets.sheets import Sheet
+from featstore.datasets.tables import DatasetError, Table
 from featstore.datasets.text import TextSheet
 
 _USUAL_MEMBERS = {
@@ -58,7 +55,7 @@ class Source:
             return self._member(role, limit)
         if self.detail:
             return self._raw(role)
-        if path.suffix == ".npy" or magic == np.lib.format.MAGIC_PREFIX:
+        if path.suffix == ".npy" or has_npy_header(path):
             return ArrayFile(path)
         if path.suffix == ".parquet" or magic.startswith(b"PAR1"):
             return ParquetSheet(path)
@@ -85,81 +82,7 @@ class Source:
         )
         if not match or (role == "features" and not match[2]):
             raise DatasetError(f"{self.path}: {self.detail!r} is not a row, such as float32x128")
-        with self.path.open("rb") as file:
-            if file.read(6) == np.lib.format.MAGIC_PREFIX:
-                raise DatasetError(f"{self.path}: has a .npy header; leave out :{self.detail}")
+        if has_npy_header(self.path):
+            raise DatasetError(f"{self.path}: has a .npy header; leave out :{self.detail}")
         width = int(match[2] or (2 if role == "edges" else 1))
         return ArrayFile(self.path, raw=(match[1], (width,)))
-
-
-class ArraySheet(Sheet):
-    """The columns of an array."""
-
-    def __init__(self, table: Table) -> None:
-        self.path, self._table = table.files[0], table
-        first = next(table.chunks())[:SAMPLE_ROWS]
-        if first.ndim > 2 or first.dtype.kind not in "biufUS":
-            raise DatasetError(f"{table}: expected columns, not {first.ndim}-D {first.dtype}")
-        self.columns = [
-            Column(i, None, values.astype(str).tolist(), first.dtype.kind in "US")
-            for i, values in enumerate(np.atleast_2d(first.T))
-        ]
-
-    def _batches(self, types: dict[int, pa.DataType]) -> Iterator[list[pa.Array]]:
-        for chunk in self._table.chunks():
-            columns = np.atleast_2d(chunk.astype(str).T if chunk.dtype.kind == "S" else chunk.T)
-            yield [pa.array(columns[i]) for i in types]
-
-    def place(self, row: int) -> str:
-        return self._table.place(row)
-
-
-class ParquetSheet(Sheet):
-    """A file, or a folder of parts in the order of the numbers in their names."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._parts = _parts_in(path) if path.is_dir() else [path]
-        if not self._parts:
-            raise DatasetError(f"{path}: is a folder with no .parquet files")
-        first = next(self._read(None, 100), None)
-        if first is None:
-            raise DatasetError(f"{path}: has no rows")
-        self._names = first.schema.names
-        self._rows = max(CHUNK_BYTES * len(first) // max(first.nbytes, 1), 1)
-        self.columns = []
-        for i, (name, values) in enumerate(zip(self._names, first.columns, strict=True)):
-            lists = is_list(values.type)
-            if pa.types.is_temporal(values.type):
-                values = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
-            items = [] if lists else [value for value in values.to_pylist() if value is not None]
-            text = any(isinstance(value, str) for value in items)
-            name = "" if is_saved_index(name) else name
-            self.columns.append(Column(i, name, list(map(str, items)), text, lists))
-        self.columns.sort(key=lambda column: column.name != "")  # pandas puts its index last.
-
-    def _read(self, names: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        from pyarrow.parquet import ParquetFile
-
-        for part in self._parts:
-            try:
-                with ParquetFile(part, buffer_size=1 << 16, pre_buffer=False) as file:
-                    if missing := set(names or ()) - set(file.schema_arrow.names):
-                        raise DatasetError(f"{part}: lacks the column {min(missing)!r}")
-                    yield from file.iter_batches(rows, columns=names)
-            except (pa.ArrowException, OSError) as error:
-                cause = str(error).splitlines()[0]
-                raise DatasetError(f"{part}: not a whole Parquet file ({cause})") from None
-
-    def _batches(self, types: dict[int, pa.DataType]) -> Iterator[list[pa.Array]]:
-        names = [self._names[i] for i in types]
-        for batch in self._read(names, self._rows):
-            yield [batch.column(name) for name in names]
-
-
-def _parts_in(folder: Path) -> list[Path]:
-    """Dask writes part.2 and part.10, which as text would sort the other way round."""
-    return sorted(
-        folder.glob("[!._]*.parquet"),
-        key=lambda part: (re.sub(r"\d+", lambda digits: digits[0].zfill(40), part.name), part),
-    )

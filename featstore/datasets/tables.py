@@ -87,7 +87,7 @@ def spans(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, rows)) for start in range(0, max(rows, 1), step))
 
 
-def node_ids(table: Table, *num_nodes: int, hint: str = "") -> Table:
+def node_ids(table: Table, *num_nodes: int) -> Table:
     """The table, checked to hold node ids. One count covers all columns, or each has its own."""
     dtype = index_dtype(max(num_nodes))
 
@@ -100,7 +100,7 @@ def node_ids(table: Table, *num_nodes: int, hint: str = "") -> Table:
         if ids.size and (ids.min() < 0 or ids.max() >= min(num_nodes)):
             columns = ids.T if len(num_nodes) > 1 else [ids]
             for column, count in zip(columns, num_nodes, strict=True):
-                cause = f"there is no node {{}}, as ids run from 0 to {count - 1}{hint}"
+                cause = f"there is no node {{}}, as ids run from 0 to {count - 1}"
                 table.require((column >= 0) & (column < count), start, column, cause)
         return ids.astype(dtype, copy=False)
 

@@ -18,15 +18,13 @@ from typing import Any
 
 import torch
 
-from featstore.datasets.atomic import Draft, drafting, sync_path
 from featstore.device import CPU
 from featstore.distributed.channel import Channel
 from featstore.embedding.manifest import CheckpointError, Description, Manifest, Part
 from featstore.embedding.rows import OwnRows
 from featstore.feature import Feature
 from featstore.storage import npy
-
-__all__ = ["Description", "load", "save", "verify"]
+from featstore.storage.atomic import Draft, drafting, sync_path
 
 PART_BYTES = 256 << 20
 """A rank must check the whole of each part that it needs, so this bounds what it reads in vain."""

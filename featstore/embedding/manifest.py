@@ -7,8 +7,8 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from featstore.datasets.atomic import sync_path
 from featstore.embedding.rows import STATE, WEIGHT
+from featstore.storage.atomic import sync_path
 
 NAME = "featstore-embedding.json"
 FORMAT_VERSION = 1

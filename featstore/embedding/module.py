@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -21,12 +20,14 @@ from featstore.distributed.channel import connecting
 from featstore.distributed.partition import Partition, agree_on_layout
 from featstore.embedding import checkpoint
 from featstore.embedding.gradients import Delivery, Gradients, Lookup
+from featstore.embedding.manifest import Description
 from featstore.embedding.optimizers import SparseOptimizer
 from featstore.embedding.readers import GroupReader, Reader
 from featstore.embedding.rows import WEIGHT, OwnRows, Room
 from featstore.feature import Feature
 from featstore.ids import as_integers, checked_ids
 from featstore.stats import Stats
+from featstore.storage.cache_folder import cache_folder
 from featstore.storage.source import SourceLike
 from featstore_kernels.random import derive_key
 
@@ -243,12 +244,12 @@ class Embedding(torch.nn.Module):
     def __reduce__(self) -> NoReturn:
         raise TypeError("an fs.Embedding cannot be copied or pickled; use its save() and load()")
 
-    def _describe(self) -> checkpoint.Description:
+    def _describe(self) -> Description:
         optimizer = None
         if own := self.optimizer:
             optimizer = {"rule": own.rule, "state": own.state_names, "settings": own.settings}
         shape = int(self.num_embeddings), int(self.embedding_dim)
-        return checkpoint.Description(*shape, self.steps, optimizer)
+        return Description(*shape, self.steps, optimizer)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -278,9 +279,7 @@ def _room(
     if budget.gpu and device is None:
         raise ValueError('gpu_cache needs a device, such as device="cuda"')
     gpu = budget.gpu_total(card) if card.is_gpu and not shared else 0
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = directory or os.environ.get("FEATSTORE_CACHE_DIR") or Path(cache, "featstore")
-    return Room(budget.cpu_total(), gpu, device or CPU, Path(folder).expanduser())
+    return Room(budget.cpu_total(), gpu, device or CPU, cache_folder(directory))
 
 
 def _draw_normal(rows: OwnRows, std: float, seed: int) -> None:

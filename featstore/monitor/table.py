@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from featstore.monitor.meter import GB, KINDS
 from featstore.monitor.ranks import summarize
 from featstore.monitor.records import TIERS, Traffic, WorkerStats
+from featstore.terminal import aligned, printable
 
 _UNKNOWN = "-"
 
@@ -19,9 +20,9 @@ def format_report(workers: Sequence[WorkerStats], *, recent: bool = False) -> st
         _columns([_worker_row(*pair) for pair in zip(workers, traffic, strict=True)]),
         _columns(_gpu_rows(workers)),
         _columns(_memory_rows(workers)),
-        [*_host_lines(workers), *_stuck_lines(workers)],
+        "\n".join(map(printable, [*_host_lines(workers), *_stuck_lines(workers)])),
     ]
-    return "\n\n".join("\n".join(map(_printable, lines)) for lines in sections if lines)
+    return "\n\n".join(filter(None, sections))
 
 
 def _worker_row(worker: WorkerStats, traffic: Traffic) -> dict[str, str]:
@@ -112,17 +113,13 @@ def _stuck_lines(workers: Sequence[WorkerStats]) -> list[str]:
     ]
 
 
-def _columns(rows: list[dict[str, str]]) -> list[str]:
+def _columns(rows: list[dict[str, str]]) -> str:
     """Aligned lines under their headings. A heading that starts with "<" aligns left."""
     if not rows:
-        return []
-    columns = []
-    for heading in rows[0]:
-        cells = [heading.removeprefix("<"), *(row[heading] for row in rows)]
-        pad = str.ljust if heading.startswith("<") else str.rjust
-        width = max(map(len, cells))
-        columns.append([pad(cell, width) for cell in cells])
-    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+        return ""
+    headings = [heading.removeprefix("<") for heading in rows[0]]
+    right = [number for number, heading in enumerate(rows[0]) if not heading.startswith("<")]
+    return aligned([headings, *(list(row.values()) for row in rows)], right)
 
 
 def _gb(size: float | None) -> str:
@@ -131,8 +128,3 @@ def _gb(size: float | None) -> str:
 
 def _ratio(part: float | None, whole: float, scale: float = 1) -> str:
     return _UNKNOWN if part is None or not whole else f"{scale * part / whole:.0f}"
-
-
-def _printable(line: str) -> str:
-    """Names come from users, and a terminal would obey the control characters in one."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

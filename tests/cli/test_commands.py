@@ -85,7 +85,7 @@ def test_a_mistake_is_one_line(tmp_path, featstore, command, message):
 def test_info_prints_no_control_characters(tmp_path, featstore):
     metadata = files.write_ondisk(tmp_path / "toy", toy()) / "metadata.yaml"
     write(metadata, metadata.read_text() + 'dataset_name: "a\\e[2Jb"\n')
-    assert "dataset 'a\\x1b[2Jb'" in featstore("info toy")
+    assert "dataset a\\x1b[2Jb" in featstore("info toy")
 
 
 def test_plan_predicts_what_a_loader_then_does(tmp_path, featstore):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from featstore.datasets import DatasetError
-from featstore.datasets.atomic import Draft, drafting
 from featstore.datasets.convert import Options, convert
+from featstore.storage.atomic import Draft, drafting
 from tests.datasets.files import convert_files, labels_of, read_converted, toy, write, write_ondisk
 
 

@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from featstore.cli import main
+from featstore.cli.top import fetch_workers
 from featstore.monitor import MemoryMonitor
-from featstore.monitor.__main__ import fetch_workers, main
 from tests.monitor.doubles import eventually
 from tests.support.ranks import run_ranks, start_ranks
 
@@ -70,11 +71,11 @@ def test_the_terminal_prints_the_table_until_the_page_closes(capsys):
         with pytest.raises(RuntimeError, match="already serving"):
             monitor.serve()
         eventually(lambda: fetch_workers(url))
-        assert main([url]) == 0
+        assert main(["top", url]) == 0
         heading, row, *_ = capsys.readouterr().out.splitlines()
         assert heading.split() == monitor.report().splitlines()[0].split()
         assert str(os.getpid()) in row.split()
-    assert main([url]) == 1
+    assert main(["top", url]) == 1
     assert f"no live page at {url}" in capsys.readouterr().err
 
 

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import NodeLoader
 
 from featstore.device import CPU, DeviceLike
-from featstore.feature import Feature
-from featstore.interop.pyg.names import our_type, pyg_edge_type
+from featstore.interop.pyg.data import (
+    as_data,
+    attribute_names,
+    attributes,
+    completed,
+    take_features,
+)
 from featstore.interop.pyg.sampler import NeighborSampler
 from featstore.interop.pyg.stages import Assemble, SampleHops, with_features
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FetchFeature
 from featstore.pipeline.loader import DataLoader
 from featstore.pipeline.pipe import Pipe
-from featstore.sampling.graph import Graph
 from featstore.sampling.items import ItemSet
-from featstore.store import FeatureKey, FeatureStore
+from featstore.store import FeatureStore
 
 _WITHOUT_EFFECT = {"persistent_workers", "pin_memory", "prefetch_factor", "timeout"}
 
@@ -83,12 +85,13 @@ class NeighborLoader(DataLoader):
         graph = self.node_sampler.graph
         self.data, self._domains = data, {}
         if isinstance(data, tuple):
-            self.data = _as_data(data[0].store, graph)
-            self._domains = {name: key.domain for key, name in _names(data[0].store).items()}
+            self.data = as_data(data[0].store, graph)
+            names = attribute_names(data[0].store)
+            self._domains = {name: key.domain for key, name in names.items()}
         self.batch_size, self.transform = batch_size, transform
         self._device = None if device is None else torch.device(device)
 
-        outline = _completed(_as_data(FeatureStore(), graph), graph)
+        outline = completed(as_data(FeatureStore(), graph), graph)
         input_nodes = _with_torch_mask(input_nodes)
         inputs = NodeLoader(outline, self.node_sampler, input_nodes, input_id=input_id).input_data
         self._input_type, self.dataset = inputs.input_type, range(len(inputs.node))
@@ -102,14 +105,14 @@ class NeighborLoader(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         # Scripts add, delete and replace the attributes of `loader.data` between epochs.
-        now = _attributes(self.data)
+        now = attributes(self.data)
         if now.keys() != self._built.keys() or any(now[k] is not self._built[k] for k in now):
             self._build()
         return super().__iter__()
 
     def _build(self) -> None:
-        sampler, rest = self.node_sampler, _completed(self.data, self.node_sampler.graph)
-        store = _take_features(rest, sampler.graph, self._domains)
+        sampler, rest = self.node_sampler, completed(self.data, self.node_sampler.graph)
+        store = take_features(rest, sampler.graph, self._domains)
         if sampler.is_bidirectional and any(key.domain == "edge" for key in store):
             raise NotImplementedError('subgraph_type="bidirectional" cannot fetch edge features')
         seeds = torch.empty(0, dtype=torch.int64)
@@ -121,44 +124,7 @@ class NeighborLoader(DataLoader):
         ]
         pipe = Pipe(self._epochs, stages).transform(partial(with_features, device=self._device))
         super().__init__(pipe.transform(self.transform) if self.transform else pipe, *self._options)
-        self._built = _attributes(self.data)
-
-
-class _Borrowing(FeatureStore):
-    def borrow(self, key: FeatureKey, feature: Any) -> None:
-        """Holds a feature, and leaves it its name and its budget."""
-        self._replace(key, feature)
-
-
-def _take_features(data: Any, graph: Graph, domains: Mapping[str, str]) -> FeatureStore:
-    """Moves what we gather out of `data`: features, and the wide tensors of nodes."""
-    store = _Borrowing()
-    for part in data.stores:
-        kind = our_type(part._key)
-        if kind not in graph.node_counts and kind not in graph.relations:
-            continue
-        for name, value in list(part.items()):
-            if isinstance(value, Feature):
-                if kind is None:
-                    domain = domains.get(name) or _domain_of(name, value, graph)
-                else:
-                    domain = "node" if kind in graph.node_counts else "edge"
-                store.borrow(FeatureKey(domain, kind, name), value)
-            elif _is_wide(value) and part.is_node_attr(name) and not data.__cat_dim__(name, value):
-                store["node", kind, name] = value
-            else:
-                continue
-            del part[name]
-    return store
-
-
-def _domain_of(name: str, feature: Feature, graph: Graph) -> str:
-    """PyG's rule for a tensor in a `Data`: its length decides, and only in a tie its name."""
-    counts = {"node": graph.num_nodes, "edge": graph.num_edges}
-    fitting = [domain for domain, count in counts.items() if count == len(feature)]
-    if not fitting:
-        raise ValueError(f"{name} has {len(feature)} rows, which fits no part of {graph}")
-    return fitting[-1 if "edge" in name else 0]
+        self._built = attributes(self.data)
 
 
 def _with_torch_mask(nodes: Any) -> Any:
@@ -166,50 +132,3 @@ def _with_torch_mask(nodes: Any) -> Any:
     if isinstance(nodes, tuple) and len(nodes) == 2:
         return nodes[0], _with_torch_mask(nodes[1])
     return torch.tensor(nodes) if isinstance(nodes, np.ndarray) and nodes.dtype == bool else nodes
-
-
-def _is_wide(value: Any) -> bool:
-    is_plain = type(value) is Tensor and value.layout == torch.strided and not value.requires_grad
-    return is_plain and value.is_cpu and value.is_contiguous() and value.shape[1:].numel() > 1
-
-
-def _part(data: Any, kind: Any) -> Any:
-    return data if kind is None else data[kind]
-
-
-def _names(store: FeatureStore) -> dict[FeatureKey, str]:
-    """The attribute that each feature becomes. In a `Data`, nodes and edges cannot share one."""
-    names = {key: key.name for key in store if key.domain in ("node", "edge")}
-    untyped = [key for key in names if key.type is None]
-    for key in untyped:
-        if key.domain == "edge" and key.name in store:
-            while names[key] in {names[other] for other in untyped if other != key}:
-                names[key] = f"edge_{names[key]}"
-    return names
-
-
-def _as_data(store: FeatureStore, graph: Graph) -> Any:
-    data = Data() if None in graph.node_counts else HeteroData()
-    for key, name in _names(store).items():
-        if not isinstance(store[key], Feature):
-            raise TypeError(f"{key.name} is not an fs.Feature; use PyG's NodeLoader for it")
-        kind = key.type if key.domain == "node" else pyg_edge_type(key.type)
-        _part(data, kind)[name] = store[key]
-    return data
-
-
-def _completed(data: Any, graph: Graph) -> Any:
-    """A shallow copy that has what PyG's filter looks for, whatever else is taken out of it."""
-    data = copy.copy(data)
-    for part in data.stores:  # What PyG took for a node attribute before it knew their number.
-        vars(part).pop("_cached_attr", None)
-    for kind, count in graph.node_counts.items():
-        _part(data, kind).num_nodes = count
-    for part in (_part(data, pyg_edge_type(kind)) for kind in graph.relations):
-        if "edge_index" not in part:
-            part.edge_index = torch.empty(2, 0, dtype=torch.int64)
-    return data
-
-
-def _attributes(data: Any) -> dict[tuple[Any, str], Any]:
-    return {(part._key, name): value for part in data.stores for name, value in part.items()}

@@ -13,3 +13,8 @@ def our_type(kind: Any) -> Kind:
 
 def pyg_edge_type(kind: Kind) -> Any:
     return None if kind is None else etype_str_to_tuple(kind)
+
+
+def part_of(data: Any, kind: Any) -> Any:
+    """What holds the attributes of one of PyG's types. A `Data` has no types, and holds its own."""
+    return data if kind is None else data[kind]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from featstore.interop.pyg.names import pyg_edge_type
+from featstore.interop.pyg.names import part_of, pyg_edge_type
 from featstore.interop.pyg.sampler import NeighborSampler
 from featstore.pipeline.stages import Job, Sampling, Stage
 from featstore.sampling.hops import HopSampler
@@ -53,18 +53,16 @@ class Assemble(Stage):
         )
         data = job.batch.data = self._loader.filter_fn(output)
         for kind, edge_index in edge_indices.items():
-            part = data if kind is None else data[kind]
+            part = part_of(data, kind)
             part.edge_index = edge_index.to(part.edge_index.device)
 
 
 def with_features(batch: Any, device: torch.device | None) -> Any:
     data, layers = batch.data, batch.edge_features or [{}]
     for key, rows in (batch.node_features or {}).items():
-        part, name = (data[key[0]], key[1]) if isinstance(key, tuple) else (data, key)
-        part[name] = rows
+        kind, name = key if isinstance(key, tuple) else (None, key)
+        part_of(data, kind)[name] = rows
     for key in layers[0]:
-        part, name = (
-            (data[pyg_edge_type(key[0])], key[1]) if isinstance(key, tuple) else (data, key)
-        )
-        part[name] = torch.cat([layer[key] for layer in layers])
+        kind, name = key if isinstance(key, tuple) else (None, key)
+        part_of(data, pyg_edge_type(kind))[name] = torch.cat([layer[key] for layer in layers])
     return data if device is None else data.to(device)

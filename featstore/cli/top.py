@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import sys
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Sequence
 
 from featstore.monitor.dashboard import REPORT_SECONDS
 from featstore.monitor.records import WorkerStats
@@ -25,25 +23,19 @@ def fetch_workers(url: str) -> list[WorkerStats]:
         return [WorkerStats.from_json(record) for record in json.load(response)["workers"]]
 
 
-def main(argv: Sequence[str] | None = None, prog: str = "python -m featstore.monitor") -> int:
-    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
+def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", help="what MemoryMonitor.serve() returned")
     parser.add_argument("--watch", action="store_true", help="redraw until interrupted")
-    args = parser.parse_args(argv)
-    with contextlib.suppress(KeyboardInterrupt):
-        while True:
-            try:
-                workers = fetch_workers(args.url)
-            except (OSError, ValueError) as error:
-                print(f"no live page at {args.url}: {error}", file=sys.stderr)
-                return 1
-            table = format_report(workers, recent=True) or "No rank has reported yet."
-            print(_CLEAR_SCREEN * (args.watch and sys.stdout.isatty()) + table, flush=True)
-            if not args.watch:
-                break
-            time.sleep(REPORT_SECONDS)
-    return 0
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def run(args: argparse.Namespace) -> None:
+    while True:
+        try:
+            workers = fetch_workers(args.url)
+        except (OSError, ValueError) as error:
+            raise ConnectionError(f"no live page at {args.url}: {error}") from None
+        table = format_report(workers, recent=True) or "No rank has reported yet."
+        print(_CLEAR_SCREEN * (args.watch and sys.stdout.isatty()) + table, flush=True)
+        if not args.watch:
+            return
+        time.sleep(REPORT_SECONDS)

@@ -1,0 +1,13 @@
+"""Where featstore keeps the files that it can make again."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def cache_folder(chosen: str | os.PathLike[str] | None, default_subfolder: str = "") -> Path:
+    """The folder that the user chose, in an argument or the environment, or else the default."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    chosen = chosen or os.environ.get("FEATSTORE_CACHE_DIR")
+    return Path(chosen or Path(home, "featstore", default_subfolder)).expanduser().absolute()
