@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,13 +67,6 @@ class FrequencyCounter:
         return Profile(len(self._counts), ranking, hot, misses[first], is_training)
 
 
-def profile_of(batches: Iterable[Ids], num_rows: int, is_training: bool = True) -> Profile:
-    counter = FrequencyCounter(ShardMask(np.array([0, num_rows]), np.array([True])))
-    for ids in batches:
-        counter.add(ids)
-    return counter.profile(is_training)
-
-
 def _usable(ring: Any) -> Any:
     """Batches vary, and a full ring sends rows back to the slow path."""
     return np.maximum(0.99 * ring - 4 * np.sqrt(np.maximum(ring, 0)), 0)
@@ -98,8 +90,9 @@ class Placement(NamedTuple):
     hot_rows: int
     misses: float
     """Rows per batch that are not hot."""
-    rows_read: float
-    """Per batch. The batches within one sweep of the file share the rows that they both need."""
+    rows_per_sweep: float
+    """The batches within one sweep of the file share the rows that they both need."""
+    batches_per_sweep: float
     disk_seconds: float
     """Per batch."""
 
@@ -121,8 +114,8 @@ def place(profile: Profile, capacity: Capacity, row_bytes: int, cost: DiskCost) 
     distinct = np.maximum(-cold * np.expm1(-ahead * misses / cold), misses)
     seconds = cost.pass_seconds(distinct, row_bytes, num_rows * row_bytes) / ahead
     best = int(np.argmin(seconds))
-    rows_read = float(distinct[best] / ahead[best])
-    return Placement(int(hot[best]), float(misses[best]), rows_read, float(seconds[best]))
+    figures = (float(values[best]) for values in (misses, distinct, ahead, seconds))
+    return Placement(int(hot[best]), *figures)
 
 
 def _most_hot(capacity: Capacity, seen: int) -> int:

@@ -24,7 +24,9 @@ from featstore.device import CPU
 from featstore.memory.limits import format_bytes, parse_bytes
 from featstore.pipeline.pipe import ItemSampler
 from featstore.sampling.types import by_type
+from featstore.storage.files import FileShard
 from featstore.storage.shard_mask import ShardMask
+from featstore.storage.source import Source
 from featstore.store import FeatureKey, FeatureStore
 from featstore.terminal import aligned
 
@@ -116,15 +118,25 @@ def _forecast(store: FeatureStore, profiles: dict[FeatureKey, Profile], budget: 
     for table, profile in tables.items():
         requested += profile.misses(0)
         if not table.capacity.whole_on_cpu:
-            placement = place(profile, table.capacity, table.source.row_bytes, table.disk_cost)
-            missed += placement.rows_read
-            size += placement.rows_read * table.source.row_bytes
+            source, cost = table.source, table.disk_cost
+            placement = place(profile, table.capacity, source.row_bytes, cost)
+            rows, table_bytes = placement.rows_per_sweep, source.num_rows * source.row_bytes
+            moved = cost.pass_bytes(rows, source.row_bytes, table_bytes, _padding(source))
+            missed += rows / placement.batches_per_sweep
+            size += moved / placement.batches_per_sweep
             seconds += placement.disk_seconds
     return Forecast(budget, max(1 - missed / max(requested, 1), 0), size, seconds)
 
 
+def _padding(source: Source) -> int:
+    """The bytes that rounding a request out to whole sectors adds, on average."""
+    files = [shard for shard in source.shards if isinstance(shard, FileShard)]
+    paddings = (f.sector - math.gcd(f.sector, f.row_bytes, f.data_offset) for f in files)
+    return max(paddings, default=0)
+
+
 def _table(forecasts: list[Forecast], total: int, batches: int) -> str:
-    heads = ("cpu_cache", "of features", "hit rate", "rows read per epoch", "disk time per epoch")
+    heads = ("cpu_cache", "of features", "hit rate", "disk reads per epoch", "disk time per epoch")
     rows = [
         (
             format_bytes(forecast.budget),
@@ -146,7 +158,7 @@ def _plot(forecasts: list[Forecast], batches: int, path: Path) -> None:
     figure = Figure(figsize=(12, 3.5), layout="constrained")
     curves = {
         "Hit rate": (hit_rates, PercentFormatter(1)),
-        "Rows from disk per epoch": (sizes * batches, EngFormatter("B")),
+        "Disk reads per epoch": (sizes * batches, EngFormatter("B")),
         "Disk time per epoch": (seconds * batches, EngFormatter("s")),
     }
     for i, (title, (values, unit)) in enumerate(curves.items(), 1):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from featstore.sampling.graph import Graph
 from featstore.sampling.minibatch import MiniBatch
 from featstore.sampling.seeds import count_of, seeds_by_type
 from featstore.sampling.subgraph import TypedIds, as_pairs, as_tensors
-from featstore.sampling.types import as_given, by_type, endpoints
+from featstore.sampling.types import Kind, as_given, by_type, endpoints
 
 
 def add_negatives(batch: MiniBatch, graph: Graph, ratio: int, key: int) -> None:
@@ -35,13 +35,15 @@ def add_reverse_edges(
     edges: TypedIds, reverse_etypes_mapping: Mapping[str, str] | None = None
 ) -> TypedIds:
     """`[n, 2]` pairs and their reverses. Typed pairs need to be told each reverse's edge type."""
-    if isinstance(edges, Mapping) and reverse_etypes_mapping is None:
+    if isinstance(edges, Mapping) and not reverse_etypes_mapping:
         raise ValueError("the reverses of typed edges need a reverse_etypes_mapping")
     given: dict[Any, Tensor] = by_type(edges)
     reverse_of: Any = reverse_etypes_mapping if isinstance(edges, Mapping) else {None: None}
     both = dict(given)
     for kind, pairs in given.items():
         if kind in reverse_of:
+            if endpoints(reverse_of[kind]) != endpoints(kind)[::-1]:
+                raise ValueError(f"{reverse_of[kind]!r} cannot be the reverse of {kind!r}")
             as_pairs(pairs, "edges")
             earlier = both.get(reverse_of[kind], pairs[:0])
             both[reverse_of[kind]] = torch.cat([earlier, pairs.flip(1)])
@@ -57,9 +59,10 @@ def exclude_seed_edges(
     pairs, layers = minibatch.seeds, minibatch.sampled_subgraphs
     if pairs is None or layers is None:
         raise ValueError("exclude_seed_edges must come after sample_neighbor")
+    if reverse_etypes_mapping and layers:
+        _check_reverses(reverse_etypes_mapping, by_type(pairs), by_type(layers[0].sampled_csc))
     if include_reverse_edges:
         pairs = add_reverse_edges(pairs, reverse_etypes_mapping)
-    _check_reverse_types(minibatch, reverse_etypes_mapping or {})
     minibatch.sampled_subgraphs = []
     for number, layer in enumerate(layers):
         rest, kept = layer.without(pairs)
@@ -72,12 +75,16 @@ def exclude_seed_edges(
     return minibatch
 
 
-def _check_reverse_types(batch: MiniBatch, mapping: Mapping[str, str]) -> None:
-    """A misspelt type would leave the answers in the batch without a sign."""
-    for layer in (batch.sampled_subgraphs or [])[:1]:
-        known = by_type(layer.sampled_csc)
-        for kind in (*mapping, *mapping.values()):
-            if kind not in known and kind not in by_type(batch.seeds):
-                raise ValueError(
-                    f"reverse_etypes_mapping names {kind!r}; the graph has {list(known)}"
-                )
+def _check_reverses(
+    mapping: Mapping[str, str], seeds: Collection[Kind], relations: Collection[Kind]
+) -> None:
+    """A mistake in the mapping would leave the answers in the batch without a sign."""
+    for kind in (*mapping, *mapping.values()):
+        if kind not in relations and kind not in seeds:
+            known = list(relations)
+            raise ValueError(f"reverse_etypes_mapping names {kind!r}; the graph has {known}")
+    for kind, reverse in mapping.items():
+        if reverse in seeds and reverse not in mapping:
+            raise ValueError(
+                f"reverse_etypes_mapping lacks the seeds' type: add {reverse!r}: {kind!r}"
+            )

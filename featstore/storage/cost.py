@@ -20,8 +20,18 @@ class DiskCost(NamedTuple):
 
     def pass_seconds(self, rows: Any, row_bytes: int, table_bytes: int) -> Any:
         """The time to read so many rows, spread at random, in one sorted and merged pass."""
-        rows = np.maximum(rows, 1e-9)
-        mean_gap = np.maximum(table_bytes / rows - row_bytes, 1e-9)
+        mean_gap = _mean_gap(rows, row_bytes, table_bytes)
         # Gaps are exponential, and each costs the lesser of its bytes and one request.
         bytes_per_gap = -mean_gap * np.expm1(-self.merge_distance / mean_gap)
         return rows * (row_bytes + bytes_per_gap) * self.per_byte
+
+    def pass_bytes(self, rows: float, row_bytes: int, table_bytes: int, padding: int) -> float:
+        """What that pass moves: the rows, the gaps read through, and `padding` per request."""
+        mean_gap = _mean_gap(rows, row_bytes, table_bytes)
+        skipped = np.exp(-(self.merge_distance + padding) / mean_gap)
+        # A gap that is skipped is on average `mean_gap` longer than the shortest such gap.
+        return float(rows * (row_bytes + mean_gap - skipped * (self.merge_distance + mean_gap)))
+
+
+def _mean_gap(rows: Any, row_bytes: int, table_bytes: int) -> Any:
+    return np.maximum(table_bytes / np.maximum(rows, 1e-9) - row_bytes, 1e-9)

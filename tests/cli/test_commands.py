@@ -9,6 +9,7 @@ import pytest
 import featstore as fs
 from featstore.cli import doctor, main
 from featstore.datasets import open_dataset
+from featstore.memory.limits import parse_bytes
 from featstore_kernels.disk import uring
 from tests.datasets import files
 from tests.datasets.files import edges_of, toy, write
@@ -102,10 +103,13 @@ def test_plan_predicts_what_a_loader_then_does(tmp_path, featstore):
     data = open_dataset("toy", cpu_cache="2MB")
     pipe = fs.ItemSampler(data.tasks[0].train_set, batch_size=64, shuffle=True, seed=1)
     pipe = pipe.sample_neighbor(data.graph, [5, 5])
-    assert sum(1 for _ in fs.DataLoader(pipe.fetch_feature(data.feature, ["feat"]))) == 235
+    loader = fs.DataLoader(pipe.fetch_feature(data.feature, ["feat"]))
+    assert sum(1 for _ in loader) == 235
     stats = data.feature.stats()
     from_disk = (stats.disk.hits + stats.prefetched_rows) / stats.rows_requested
     assert 1 - from_disk == pytest.approx(some, abs=0.1)
+    traffic = re.findall(r"% ([\d.]+ \w*B)", printed)[1]
+    assert parse_bytes(traffic, "") == pytest.approx(stats.disk_bytes_read, rel=0.2)
 
 
 def test_plan_on_a_typed_graph(tmp_path, featstore):

@@ -114,12 +114,6 @@ def test_the_lookahead_foresees_negatives(store, how, transformed):
         (lambda g, p: world.sampled().exclude_seed_edges(), ValueError, "must be pairs"),
         (lambda g, p: p.exclude_seed_edges(), ValueError, "after sample_neighbor"),
         (lambda g, p: world.sampled().sample_uniform_negative(g, 1), ValueError, "come before"),
-        (lambda g, p: p.sample_neighbor(g, [1]).exclude_seed_edges(True), ValueError, "mapping"),
-        (
-            lambda g, p: p.sample_neighbor(g, [1]).exclude_seed_edges(True, {BUYS: "item:x:user"}),
-            ValueError,
-            "names 'item:x:user'",
-        ),
         (
             lambda g, p: world.sampler([[0, -4]]).sample_neighbor(world.graph(), [1]),
             IndexError,
@@ -130,3 +124,20 @@ def test_the_lookahead_foresees_negatives(store, how, transformed):
 def test_misuse_is_named(make, error, message):
     with pytest.raises(error, match=message):
         list(make(*shop()))
+
+
+@pytest.mark.parametrize(
+    ("mapping", "message"),
+    [
+        (None, "need a reverse_etypes_mapping"),
+        ({}, "need a reverse_etypes_mapping"),
+        ({BUYS: "item:bougt:user"}, "names 'item:bougt:user'"),
+        ({"user:buy:item": BOUGHT}, "names 'user:buy:item'"),
+        ({BOUGHT: BUYS}, f"add '{BUYS}': '{BOUGHT}'"),
+        ({BUYS: BUYS}, "cannot be the reverse"),
+    ],
+)
+def test_a_mapping_that_would_exclude_no_reverses_is_refused(mapping, message):
+    graph, start = shop()
+    with pytest.raises(ValueError, match=message):
+        list(start.sample_neighbor(graph, [1]).exclude_seed_edges(True, mapping))
