@@ -44,7 +44,9 @@ def test_dtypes_and_row_shapes(tmp_path, device, dtype, row_shape):
     table = random_table((20, *row_shape), dtype)
     feature = fs.Feature([stored(table[:15], tmp_path), table[15:]], 0, 0, device)
     assert (feature.dtype, feature.size(), feature.count()) == (dtype, row_shape, 20)
-    assert_same(feature.read([19, 14, 0]), torch.stack([table[19], table[14], table[0]]))
+    rows = feature.read([19, 14, 0])
+    for row, index in zip(rows, [19, 14, 0], strict=True):  # Older torch cannot gather float8.
+        assert_same(row, table[index])
 
 
 @every_budget

@@ -182,6 +182,7 @@ def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
         return array.cast(pa.large_list(kind))
     if kind == pa.string() or array.type not in (pa.string(), pa.large_string()):
         return array.cast(kind)
+    array = pa.concat_arrays([array])  # Arrow 15's if_else garbles a slice of strings.
     text = pc.if_else(pc.is_in(array, pa.array(MISSING, array.type)), None, array)
     if kind == pa.int64():
         with suppress(pa.ArrowInvalid):

@@ -212,8 +212,8 @@ def pickled_error(error: Exception) -> bytes:
 def _connect(group: Any) -> tuple[Any, timedelta]:
     """Unlike `new_group`, this involves neither ranks outside `group` nor its back end."""
     timeout = group._get_backend(group._device_types[0]).options._timeout
-    store = dist.distributed_c10d._get_process_group_store(group)
-    number = store.add(f"featstore/channels-of-{group.rank()}", 1)
     c10d: Any = dist.distributed_c10d
+    _, store = c10d._world.pg_map[group]
+    number = store.add(f"featstore/channels-of-{group.rank()}", 1)
     own = c10d.PrefixStore(f"featstore/{number}", store)
     return dist.ProcessGroupGloo(own, group.rank(), group.size(), timeout), timeout

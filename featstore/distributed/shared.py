@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -12,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore.dtypes import Bytes
+
+_CLOSE_ON_EXEC = 1
 
 
 class Handle(NamedTuple):
@@ -27,7 +30,7 @@ class SharedMemory:
 
     def __init__(self, size: int) -> None:
         token = f"featstore-{secrets.token_hex(16)}"
-        descriptor = os.memfd_create(token)
+        descriptor = _create(token)
         weakref.finalize(self, os.close, descriptor).atexit = False
         os.ftruncate(descriptor, max(size, 1))
         self.handle = Handle(f"/proc/{os.getpid()}/fd/{descriptor}", token, size)
@@ -46,6 +49,15 @@ def attach(handle: Handle) -> Bytes | None:
         return _map(descriptor, handle.size)
     finally:
         os.close(descriptor)
+
+
+def _create(name: str) -> int:
+    """`os.memfd_create`, which conda's builds of Python lack."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "shared memory")
+    return descriptor
 
 
 def _map(descriptor: int, size: int) -> Bytes:
