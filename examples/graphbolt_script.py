@@ -47,14 +47,17 @@ def run(gb: Any, folder: str, nodes: int, device: str) -> None:
             x = F.embedding_bag(csc.indices, x, csc.indptr, include_last_offset=True)
         return x
 
+    monitor = fs.MemoryMonitor()
     train_loader = loader("train")
     for _ in range(10):
         for batch in train_loader:
             optimizer.zero_grad()
             F.cross_entropy(predict(batch), batch.labels).backward()
             optimizer.step()
+            monitor.step()
     correct = [predict(batch).argmax(1) == batch.labels for batch in loader("test")]
     print(f"test accuracy: {torch.cat(correct).float().mean():.3f}")
+    print(monitor.report())
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -60,12 +60,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     train, test = torch.randperm(args.nodes).split(args.nodes * 9 // 10)
     model = Model().to(args.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
+    monitor = fs.MemoryMonitor()
     for batch in loader(train, shuffle=True):
         optimizer.zero_grad()
         F.cross_entropy(model(batch), batch.labels["author"]).backward()
         optimizer.step()
+        monitor.step()
     correct = [model(batch).argmax(1) == batch.labels["author"] for batch in loader(test, False)]
     print(f"test accuracy: {torch.cat(correct).float().mean():.3f}")
+    print(monitor.report())
 
 
 if __name__ == "__main__":

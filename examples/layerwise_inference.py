@@ -67,10 +67,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         folder = args.output or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        logits = infer(train(dataset, args.device, args.epochs), dataset, folder, args.device)
+        model = train(dataset, args.device, args.epochs)
+        monitor = fs.MemoryMonitor()
+        monitor.reset_peaks()  # So that the last table is the inference's alone.
+        logits = infer(model, dataset, folder, args.device)
         seeds, labels = dataset.tasks[0].test_set[:]
         correct = logits.read(seeds).argmax(1) == labels.view(-1)
         print(f"layer-wise test accuracy: {correct.float().mean():.3f}")
+        print(monitor.report())
 
 
 if __name__ == "__main__":

@@ -48,14 +48,17 @@ def run(folder: str, nodes: int, device: str) -> None:
 
     model = LinkModel(32).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    monitor = fs.MemoryMonitor()
     for batch in loader(known[:30_000], shuffle=True):
         optimizer.zero_grad()
         F.binary_cross_entropy_with_logits(model(batch), batch.labels).backward()
         optimizer.step()
+        monitor.step()
 
     with torch.no_grad():
         scores = torch.cat([model(batch).view(2, -1) for batch in loader(test, False)], dim=1)
     print(f"test pairs that outscore their negative: {(scores[0] > scores[1]).float().mean():.3f}")
+    print(monitor.report())
 
 
 def main(argv: Sequence[str] | None = None) -> None:

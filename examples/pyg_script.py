@@ -37,14 +37,17 @@ def run(folder: str, nodes: int, device: str) -> None:
         batch = batch.to(device)
         return model(batch.x, batch.edge_index)[: batch.batch_size], batch.y[: batch.batch_size]
 
+    monitor = fs.MemoryMonitor()
     for _ in range(10):
         for batch in train_loader:
             optimizer.zero_grad()
             F.cross_entropy(*predict(batch)).backward()
             optimizer.step()
+            monitor.step()
     model.eval()
     correct = [logits.argmax(1) == labels for logits, labels in map(predict, test_loader)]
     print(f"test accuracy: {torch.cat(correct).float().mean():.3f}")
+    print(monitor.report())
 
 
 def main(argv: Sequence[str] | None = None) -> None:

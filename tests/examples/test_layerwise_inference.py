@@ -1,5 +1,4 @@
 import importlib
-import re
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +38,7 @@ def test_it_trains_infers_and_keeps_the_files(example, data, tmp_path, capsys):
     output = tmp_path / "out"
     example.main(["--dataset", str(data), "--cpu-cache", "1MiB", "--output", str(output)])
 
-    accuracy = re.search(r"^layer-wise test accuracy: (.*)$", capsys.readouterr().out, re.M)[1]
+    accuracy, report = capsys.readouterr().out.split("layer-wise test accuracy: ")[1].split("\n", 1)
     assert float(accuracy) > 0.7
+    assert "host (resident)" in report
     assert np.load(output / "layer-2.npy").shape == (12_000, 4)

@@ -19,4 +19,6 @@ def test_the_example_learns(name, options, needs, least, monkeypatch, capsys):
     pytest.importorskip(needs)
     monkeypatch.syspath_prepend(ROOT / "examples")
     importlib.import_module(name).main(["--nodes", "16000", *options])
-    assert float(capsys.readouterr().out.split()[-1]) > least
+    score, report = capsys.readouterr().out.split("\n", 1)
+    assert float(score.split()[-1]) > least
+    assert "host (resident)" in report
