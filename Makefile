@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without a GPU, torch's build does not matter, so development keeps to one known release.
 TORCH ?= torch==2.13.0
 
-.PHONY: example test test-slow test-dgl lint bench
+.PHONY: example test test-slow test-dgl test-oldest test-newest lint bench
 
 example: .venv/.ready
 	$(BIN)/python examples/node_classification.py
@@ -18,6 +18,9 @@ test-slow: .venv/.ready
 test-dgl: .venv/.ready
 	"$$($(BIN)/python -m bench.environments dgl)" -m pytest -m dgl tests/interop tests/datasets/test_graphbolt.py
 
+test-oldest test-newest: test-%: .venv-%/.ready
+	.venv-$*/bin/python -m pytest -m "not slow and not dgl" --ignore tests/bench
+
 lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,4 +32,9 @@ bench: .venv/.ready
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+.venv-%/.ready: .ci/%.yml
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --file $<
 	touch $@
