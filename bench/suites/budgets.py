@@ -18,6 +18,7 @@ UNIFORM_BATCH = 100_000
 TITLE = "Million rows per second, by cpu_cache as a share of the table"
 LIMITS_TITLE = "Million rows per second with no cache"
 NOISE = 0.85
+MOST_WARM_UPS = 4
 
 
 def main(run: Run) -> None:
@@ -44,7 +45,7 @@ def main(run: Run) -> None:
 
 
 def time_curve(name: str, scale: float, seconds: float) -> list[float]:
-    """At each budget, the rate over `seconds`, after the first batch and a warm-up."""
+    """At each budget, the rate over `seconds`, once the cache has filled."""
     import featstore as fs
 
     data = workloads.load("papers-like" if name == UNIFORM else name, scale)
@@ -62,10 +63,18 @@ def time_curve(name: str, scale: float, seconds: float) -> list[float]:
         with fs.FeatureStore({"feat": path}, cpu_cache=int(share * path.stat().st_size)) as store:
             batches: Any = passes(fs.DataLoader(pipe.fetch_feature(store, ["feat"])))
             next(batches)
-            _rate(batches, seconds * 2 / 3)
+            _fill(batches, MOST_WARM_UPS * seconds)
             rates.append(_rate(batches, seconds) / 1e6)
             batches.close()
     return rates
+
+
+def _fill(batches: Any, most_seconds: float) -> None:
+    """Runs until resident memory stops growing: the first touch of a page is slow."""
+    deadline, before = time.perf_counter() + most_seconds, 0
+    while time.perf_counter() < deadline and disk.resident_bytes() > before + (8 << 20):
+        before = disk.resident_bytes()
+        _rate(batches, most_seconds / 10)
 
 
 def _rate(batches: Any, seconds: float) -> float:

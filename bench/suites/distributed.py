@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import statistics
@@ -22,6 +23,7 @@ from torch import Tensor
 import featstore as fs
 from bench import workloads
 from bench.harness import Run
+from featstore.memory.pool import BufferPool
 
 RANKS = 4
 GROUP_SIZES = (1, 2, 4)
@@ -30,6 +32,7 @@ WORKLOAD, WORKLOAD_SCALE = "papers-like", 1 / 4
 BUDGETS = {"held whole": 1.01, "25% cached": 0.25}
 """A reader group's budgets together, as a share of the table."""
 GATHERED_ROWS = 100_000
+WARM_EPOCHS = 3
 
 
 def main(run: Run) -> None:
@@ -82,7 +85,7 @@ def _rank_main(rank: int, folder: Path, scale: float, rows: int) -> None:
 
 
 def _epoch(data: workloads.Workload, graph: fs.Graph, size: int, share: float) -> dict[str, float]:
-    """The second epoch, with the first's disk traffic, which fills the caches, beside it."""
+    """An epoch with full caches, and the disk traffic of the first beside it."""
     path = data.path("features")
     budget = int(share * path.stat().st_size / size)
     feature: Any = fs.Feature(path, budget, group=dist.group.WORLD, read_group_size=size)
@@ -103,19 +106,24 @@ def _epoch(data: workloads.Workload, graph: fs.Graph, size: int, share: float) -
 
     _timed(epoch)
     first = counts()
+    for _ in range(WARM_EPOCHS - 1):
+        _timed(epoch)
+    before = counts()
     seconds = _timed(epoch)
-    requested, from_disk, disk_bytes, remote_bytes = counts() - first
-    with_batches = _host_memory()
-    feature._table._outputs.clear()  # Batches in flight are the same whatever G is.
+    requested, from_disk, disk_bytes, remote_bytes = counts() - before
+    with_buffers = _host_memory()
+    # Idle buffers, for batches and for requests, do not grow with the table.
+    for pool in [pool for pool in gc.get_objects() if type(pool) is BufferPool]:
+        pool.clear()
     with_feature = _host_memory()
     feature.close()
     return {
         "G": size,
         "feature PSS, MB": (with_feature - _host_memory()) / 1e6,
-        "batches' PSS, MB": (with_batches - with_feature) / 1e6,
+        "buffers' PSS, MB": (with_buffers - with_feature) / 1e6,
         "hit rate, %": 100 * (1 - from_disk / requested),
         "disk MB, epoch 1": first[2] / 1e6,
-        "disk MB, epoch 2": disk_bytes / 1e6,
+        "disk MB, later": disk_bytes / 1e6,
         "sent MB": remote_bytes / 1e6,
         "epoch, s": seconds,
     }

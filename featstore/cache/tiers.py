@@ -24,6 +24,7 @@ from featstore_kernels.slots import Slots
 _LOADING_ROWS = 1 << 18
 _LOADING_STAGING = 8 << 20
 _SCAN_BYTES = 1 << 20
+_TURNOVER_READS = 4
 
 
 class Tiers:
@@ -102,7 +103,8 @@ class Tiers:
             return
         plan = self.slots.plan(ids)
         try:
-            self._run(gather, plan.locations, out)
+            if len(plan.missed) < len(ids) or not self._absent.all():
+                self._run(gather, plan.locations, out)
         finally:
             self.slots.release(plan.leased)
         rows = ids[plan.missed]
@@ -196,7 +198,8 @@ class Tiers:
         """Copies sorted rows that have just been served from the output into slots."""
         span = rows[-1] - rows[0]
         is_scan = span < asked and span * self.source.row_bytes >= _SCAN_BYTES
-        room = slots.ring.never_used if is_scan else slots.ring.size
+        # One read replaces only part of the ring, so that the rest has time to prove its use.
+        room = max(slots.ring.never_used, 0 if is_scan else -(-slots.ring.size // _TURNOVER_READS))
         if not (room or slots.awaits_hot_rows):
             return
         first = np.flatnonzero(first_of_each(rows))[: None if slots.awaits_hot_rows else room]
