@@ -61,8 +61,8 @@ def test_it_installs_whole_and_trains(tmp_path, repository, form):
     origin = f"git+{repository.as_uri()}"
     if form == "wheel":
         run(*pip, "wheel", *OFFLINE, "--no-deps", repository, cwd=tmp_path)
-        origin = next(tmp_path.glob("*-py3-none-any.whl")).as_uri()
-    run(*pip, "install", *OFFLINE, f"gnn-featstore[examples] @ {origin}", cwd=tmp_path)
+        origin = f"{next(tmp_path.glob('*-py3-none-any.whl'))}[examples]"
+    run(*pip, "install", *OFFLINE, origin, cwd=tmp_path)
 
     for source in (repository / "featstore", repository / "kernels" / "featstore_kernels"):
         assert names_in(packages / source.name) == names_in(source) >= {Path("py.typed")}
