@@ -37,16 +37,20 @@ def pointer_to(builder: Any, address: Any, pointee: Any) -> Any:
     return builder.inttoptr(address, pointee.as_pointer())
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    pointer = pointer_to(builder, address, _BYTE)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+    for_reading, keep_close, data = _INT(0), _INT(3), _INT(1)
+    builder.call(function, [pointer, for_reading, keep_close, data])
+
+
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     """Starts loading a cache line. Any address is allowed."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = pointer_to(builder, args[0], _BYTE)
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-        for_reading, keep_close, data = _INT(0), _INT(3), _INT(1)
-        builder.call(function, [pointer, for_reading, keep_close, data])
+        emit_prefetch(builder, args[0])
 
     return types.void(types.int64), generate
 

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
-from featstore_kernels.intrinsics import intrinsic, pointer_to
+from featstore_kernels.copying import LINE
+from featstore_kernels.intrinsics import emit_prefetch, intrinsic, pointer_to
 
-LANES = 16
-_SHORT, _INT, _FLOAT, _DOUBLE = ir.IntType(16), ir.IntType(32), ir.FloatType(), ir.DoubleType()
+_LANES = (64, 16, 4, 1)  # A row is covered by as many of each as still fit.
+_SHORT, _INT, _LONG = (ir.IntType(bits) for bits in (16, 32, 64))
+_FLOAT, _DOUBLE = ir.FloatType(), ir.DoubleType()
+_BYTES = {_SHORT: 2, _FLOAT: 4, _DOUBLE: 8}
+
+
+class _Call(NamedTuple):
+    """The arguments of `sum_rows`."""
+
+    target: Any
+    sources: Any
+    first: Any
+    stop: Any
+    ahead: Any
+    width: Any
+    code: Any
+    fresh: Any
+    scale: Any
 
 
 def _like(vector: Any, element: Any) -> Any:
@@ -51,34 +68,66 @@ _FORMATS = {
 FORMAT_CODES = {dtype: code for code, dtype in enumerate(_FORMATS)}
 
 
-def _adder(lanes: int) -> Callable[..., Any]:
-    def add(typing: Any, target: Any, source: Any, code: Any, first: Any, scale: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            target, source, code, first, scale = args
-            for own_code, (stored, widen) in enumerate(_FORMATS.values()):
-                with builder.if_then(builder.icmp_signed("==", code, code.type(own_code))):
-                    stored_at = pointer_to(builder, source, ir.VectorType(stored, lanes))
-                    values = widen(builder, builder.load(stored_at, align=1))
-                    total_at = pointer_to(builder, target, values.type)
-                    with builder.if_else(first) as (starting, adding):
-                        with starting:
-                            builder.store(values, total_at, align=1)
-                        with adding:
-                            total = builder.fadd(builder.load(total_at, align=1), values)
-                            total = builder.fmul(total, _spread(builder, scale, values.type))
-                            builder.store(total, total_at, align=1)
+@intrinsic
+def sum_rows(
+    typing: Any,
+    target: Any,
+    sources: Any,
+    first: Any,
+    stop: Any,
+    ahead: Any,
+    width: Any,
+    code: Any,
+    fresh: Any,
+    scale: Any,
+) -> Any:
+    """Adds the rows at `sources[first:stop]` to that at `target`, and scales the sum.
 
-        integer = types.int64
-        return types.void(integer, integer, integer, types.boolean, types.float64), generate
+    They are in the format `code`. If `fresh`, the target's old values do not count. `sources` must
+    have `ahead` more addresses, whose rows are prefetched.
+    """
 
-    return intrinsic(add)
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        call = _Call(*args)
+        for code, (stored, widen) in enumerate(_FORMATS.values()):
+            with builder.if_then(builder.icmp_signed("==", call.code, _LONG(code))):
+                done = _LONG(0)
+                for lanes in _LANES:
+                    stop = builder.and_(call.width, _LONG(-lanes))
+                    with cgutils.for_range_slice(builder, done, stop, _LONG(lanes)) as (column, _):
+                        _sum_columns(builder, call, column, ir.VectorType(stored, lanes), widen)
+                    done = stop
+
+    return types.void(
+        types.int64, sources, *[types.int64] * 5, types.boolean, types.float64
+    ), generate
+
+
+def _sum_columns(builder: Any, call: _Call, column: Any, stored: Any, widen: Any) -> None:
+    """The sum stays in registers, which is twice as fast as adding row by row in memory."""
+    wide = ir.VectorType(_DOUBLE if stored.element == _DOUBLE else _FLOAT, stored.count)
+
+    def columns_at(address: Any, vector: Any) -> Any:
+        first = builder.gep(pointer_to(builder, address, vector.element), [column])
+        return builder.bitcast(first, vector.as_pointer())
+
+    def source(index: Any) -> Any:
+        return columns_at(builder.load(builder.gep(call.sources, [index])), stored)
+
+    total = cgutils.alloca_once_value(builder, wide(-0.0))  # Adding to +0 would lose a zero's sign.
+    with builder.if_then(builder.not_(call.fresh)):
+        builder.store(builder.load(columns_at(call.target, wide), align=1), total)
+    with cgutils.for_range(builder, call.stop, start=call.first) as loop:
+        upcoming = builder.ptrtoint(source(builder.add(loop.index, call.ahead)), _LONG)
+        size = stored.count * _BYTES[stored.element]
+        for offset in (*range(0, size, LINE), size - 1):
+            emit_prefetch(builder, builder.add(upcoming, _LONG(offset)))
+        values = widen(builder, builder.load(source(loop.index), align=1))
+        builder.store(builder.fadd(builder.load(total), values), total)
+    scaled = builder.fmul(builder.load(total), _spread(builder, call.scale, wide))
+    builder.store(scaled, columns_at(call.target, wide), align=1)
 
 
 def _spread(builder: Any, number: Any, vector: Any) -> Any:
     one = builder.insert_element(vector(None), builder.fptrunc(number, vector.element), _INT(0))
     return builder.shuffle_vector(one, one, ir.VectorType(_INT, vector.count)(None))
-
-
-# `target = source if first else (target + source) * scale`, for a source in the format `code`.
-add_lanes = _adder(LANES)
-add_one = _adder(1)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from featstore_kernels.aggregate.lanes import FORMAT_CODES, LANES, add_lanes, add_one
+from featstore_kernels.aggregate.lanes import FORMAT_CODES, sum_rows
 from featstore_kernels.gather import SegmentTable
 from featstore_kernels.gather.numba_kernel import locate, rows_ahead, threads_for
-from featstore_kernels.intrinsics import fetch_add, int64_pointer, prefetch, zero_bytes
+from featstore_kernels.intrinsics import fetch_add, int64_pointer, stack_int64, zero_bytes
 from featstore_kernels.openmp import TeamKernel
 
-_BLOCK_BYTES = 128 << 10
+_BLOCK_BYTES = 256 << 10
+_LOCATED_ROWS = 512
 
 
 def launch(
@@ -33,9 +34,9 @@ def launch(
         0 if indices is None else indices.data_ptr(),
         len(out),
         out.data_ptr(),
+        table.row_bytes,
+        out.nbytes // len(out),
         table.row_bytes // dtype.itemsize,
-        dtype.itemsize,
-        out.element_size(),
         FORMAT_CODES[dtype],
         mean,
     )
@@ -47,32 +48,42 @@ def _add_rows(arguments_at: int) -> None:
     entries, num_segments = int64_pointer(arguments[1]), arguments[2]
     rows, has_edges = int64_pointer(arguments[3]), arguments[4] != 0
     indptr, indices = int64_pointer(arguments[4]), int64_pointer(arguments[5])
-    count, out_at, width = arguments[6], arguments[7], arguments[8]
-    stored, wide, code, mean = arguments[9], arguments[10], arguments[11], arguments[12] != 0
-    row_bytes, in_lanes = width * stored, width - width % LANES
-    ahead, block = rows_ahead(row_bytes), _BLOCK_BYTES // (width * wide) + 1
+    count, out_at, row_bytes, out_bytes = arguments[6], arguments[7], arguments[8], arguments[9]
+    width, code, mean = arguments[10], arguments[11], arguments[12] != 0
+    ahead, block = rows_ahead(row_bytes), _BLOCK_BYTES // out_bytes + 1
     last_edge = (indptr[count] if has_edges else count) - 1
+    sources = stack_int64(_LOCATED_ROWS)  # The addresses for the edges in `range(low, high)`.
 
     while True:
         first = fetch_add(arguments_at, block)
         if first >= count:
             break
-        for v in range(first, min(first + block, count)):
+        end = min(first + block, count)
+        low = high = 0
+        for v in range(first, end):
             start, stop = (indptr[v], indptr[v + 1]) if has_edges else (v, v + 1)
-            target = out_at + v * width * wide
+            target, edge = out_at + v * out_bytes, start
             if start == stop:
-                zero_bytes(target, width * wide)
-            for edge in range(start, stop):
-                later = min(edge + ahead, last_edge)
-                row = rows[indices[edge] if has_edges else edge]
-                upcoming_row = rows[indices[later] if has_edges else later]
-                source = locate(entries, num_segments, row, row_bytes)
-                upcoming = locate(entries, num_segments, upcoming_row, row_bytes)
-                scale = 1 / (stop - start) if mean and edge == stop - 1 else 1.0
-                for i in range(0, in_lanes, LANES):
-                    prefetch(upcoming + i * stored)
-                    add_lanes(target + i * wide, source + i * stored, code, edge == start, scale)
-                prefetch(upcoming + min(in_lanes, width - 1) * stored)
-                prefetch(upcoming + row_bytes - 1)
-                for i in range(in_lanes, width):
-                    add_one(target + i * wide, source + i * stored, code, edge == start, scale)
+                zero_bytes(target, out_bytes)
+            while edge < stop:
+                if edge >= high:
+                    low = edge
+                    high = min(low + _LOCATED_ROWS - ahead, indptr[end] if has_edges else end)
+                    for i in range(high - low + ahead):
+                        at = min(low + i, last_edge)
+                        row = rows[indices[at] if has_edges else at]
+                        sources[i] = locate(entries, num_segments, row, row_bytes)
+                until = min(stop, high)
+                scale = 1 / (stop - start) if mean and until == stop else 1.0
+                sum_rows(
+                    target,
+                    sources,
+                    edge - low,
+                    until - low,
+                    ahead,
+                    width,
+                    code,
+                    edge == start,
+                    scale,
+                )
+                edge = until
