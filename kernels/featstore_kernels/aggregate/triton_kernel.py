@@ -106,7 +106,9 @@ def _widened(  # type: ignore[no-untyped-def]
     address, wanted, column, STORED: tl.constexpr, ALIGNMENT: tl.constexpr, WIDTH: tl.constexpr
 ):
     """The columns of the rows at `address`, and zeros where a row is not wanted."""
-    pointers = tl.multiple_of(address.to(tl.pointer_type(STORED)), ALIGNMENT)[:, None] + column
+    # Triton 3.0 makes no pointer type from a constexpr, so the type comes from a value.
+    pointers = address.to(tl.pointer_type(tl.full([1], 0, STORED).dtype))
+    pointers = tl.multiple_of(pointers, ALIGNMENT)[:, None] + column
     values = tl.load(pointers, mask=wanted[:, None] & (column < WIDTH), other=0)
     if values.dtype == tl.int16:
         values = (values.to(tl.int32) << 16).to(tl.float32, bitcast=True)
