@@ -12,6 +12,7 @@ from featstore.dtypes import Ids
 from featstore_kernels.slots import Slots, locate
 
 MOST_SLOTS = 2**31 - 3
+_PROBED_ROWS = 64
 
 
 class Plan(NamedTuple):
@@ -46,6 +47,19 @@ class SlotTable:
         locations, missed = np.empty_like(ids), np.empty_like(ids)
         misses, gpu_hits = locate(slots, ids, self._num_rows, self._gpu_slots, locations, missed)
         return Plan(locations, missed[:misses], leased, gpu_hits)
+
+    def is_no_help_to(self, ids: Ids) -> bool:
+        """Are `ids` a run of rows, few of them cached, with no room for the rest?
+
+        Then it is quicker to read them all than to plan.
+        """
+        if ids[-1] - ids[0] != len(ids) - 1 or self.ring.never_used or self.awaits_hot_rows:
+            return False
+        probe = self.plan(ids[:: len(ids) // _PROBED_ROWS + 1].copy(), used=False)
+        self.release(probe.leased)
+        return 4 * len(probe.missed) >= 3 * len(probe.locations) and bool(
+            (ids[:-1] < ids[1:]).all()
+        )
 
     def assign(self, rows: Ids, most_new: int, urgent: bool) -> tuple[Slots, Ids]:
         """Leases a slot for each of the distinct `rows`, or gives -1 where there is no room.

@@ -101,10 +101,13 @@ class Tiers:
             self._run(gather, ids, out)
             self._count_uncached(ids)
             return
+        if out.nbytes >= _SCAN_BYTES and self._absent.all() and self.slots.is_no_help_to(ids):
+            self._fetch(ids, np.arange(len(ids)), out)
+            self._count_uncached(ids)
+            return
         plan = self.slots.plan(ids)
         try:
-            if len(plan.missed) < len(ids) or not self._absent.all():
-                self._run(gather, plan.locations, out)
+            self._run(gather, plan.locations, out)
         finally:
             self.slots.release(plan.leased)
         rows = ids[plan.missed]
@@ -185,14 +188,17 @@ class Tiers:
             cacheable = self.residence.cacheable.covers(rows)
             rows, positions = rows[cacheable], positions[cacheable]
         rows, positions = sort_together(rows, positions)
+        self._fetch(rows, positions, out)
+        if self.capacity.slots and len(rows):
+            self._admit(slots, rows, positions, out, asked)
+
+    def _fetch(self, rows: Ids, positions: Ids, out: Tensor) -> None:
         if self.fetcher is not None and len(rows):
             out_rows = as_bytes(out, self.source.row_bytes)
             if self.device.is_gpu:
                 self.fetcher.to_device(rows, self._segment_table([out_rows]), positions)
             else:
                 self.fetcher.to_host(rows, out_rows, positions)
-        if self.capacity.slots and len(rows):
-            self._admit(slots, rows, positions, out, asked)
 
     def _admit(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor, asked: int) -> None:
         """Copies sorted rows that have just been served from the output into slots."""

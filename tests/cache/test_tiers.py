@@ -96,6 +96,19 @@ def test_a_scan_does_not_flush_the_hot_set(path, step, order):
     assert hits_of(feature, HOT)["disk"] == 0
 
 
+def test_a_long_run_is_read_past_a_full_cache_with_its_updates(tmp_path, device):
+    table = torch.arange(2000 * 256, dtype=torch.float32).view(2000, 256)
+    feature = fs.Feature(stored(table, tmp_path, "npy"), 100_000, 20_000, device, writable=True)
+    feature.read(torch.arange(0, 2000, 10))
+    table[10] = -1
+    feature.update(table[10:11], torch.tensor([10]))
+    run = torch.arange(5, 1100)
+    assert hits_of(feature, run)["disk"] == len(run)
+    assert_same(feature.read(run), table[run])
+    run[[3, 700]] = run[[700, 3]]
+    assert_same(feature.read(run), table[run])
+
+
 @pytest.mark.parametrize("size", [600, 1300])
 def test_a_new_working_set_replaces_an_old_one(path, size):
     feature = fs.Feature(path, TENTH)
