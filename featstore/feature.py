@@ -14,6 +14,7 @@ from torch import Tensor
 from featstore import registry
 from featstore.aggregation import (
     Aggregated,
+    Edges,
     Reduction,
     check_reduction,
     check_widening,
@@ -24,6 +25,7 @@ from featstore.cache.table import Table
 from featstore.cache.tiers import Tiers
 from featstore.device import CPU, DeviceLike, open_device
 from featstore.dtypes import Ids
+from featstore.gpu_ids import Finished, checked_on_gpu
 from featstore.ids import as_integers, checked_ids
 from featstore.pending import PendingRead
 from featstore.stats import Stats
@@ -131,11 +133,14 @@ class Feature:
         """
         check_reduction(reduce)
 
-        def aggregate(tiers: Tiers, flat: Ids, shape: tuple[int, ...]) -> Aggregated:
+        def aggregate(tiers: Tiers, flat: Ids | Tensor, shape: tuple[int, ...]) -> Aggregated:
             check_widening(self.name, self.dtype, dtype)
             if len(shape) != 1:
                 raise ValueError(f"a layer's ids have one dimension, but these have shape {shape}")
-            edges = checked_edges(indptr, indices, len(flat))
+            is_sound = isinstance(ids, Finished) and isinstance(flat, Tensor)
+            edges = (
+                Edges(indptr, indices) if is_sound else checked_edges(indptr, indices, len(flat))
+            )
             return self._table.aggregate(tiers, flat, edges, mean=reduce == "mean")
 
         return self._serve(aggregate, ids, device)
@@ -291,29 +296,36 @@ class Feature:
 
     def _serve(
         self,
-        read: Callable[[Tiers, Ids, tuple[int, ...]], Rows],
+        read: Callable[[Tiers, Ids | Tensor, tuple[int, ...]], Rows],
         ids: Any,
         device: DeviceLike | None,
     ) -> Rows:
         """Calls `read` under the table's lock, with its tiers, the checked ids and their shape."""
+        is_finished = isinstance(ids, Finished)
+        ids = ids.ids if is_finished else ids
         wanted = self._device_for(ids) if device is None else self.device or torch.device(device)
-        given = None if ids is None else as_integers(ids, "ids")
         table = self._table
         while True:
             with table.lock:
-                asked = np.arange(len(self)) if given is None else given
-                flat = checked_ids(asked, table.source.num_rows, self.name, "rows")
                 tiers = None if table.source.has_moved else table.tiers
                 if tiers is not None and (tiers.device.is_gpu or wanted.type == "cpu"):
-                    rows = read(tiers, flat, asked.shape)
+                    flat = checked_on_gpu(ids, len(self), tiers.device, is_finished)
+                    checked = self._checked(ids) if flat is None else (flat, tuple(ids.shape))
+                    rows = read(tiers, *checked)
                     break
+                if not is_finished:
+                    self._checked(ids)  # Bad ids should not cost the building of a cache.
             self.account(wanted).open()
         if tiers.device.is_gpu and wanted != tiers.device.torch_device:
             return rows.to(open_device(wanted).torch_device)
         return rows
 
+    def _checked(self, ids: Any) -> tuple[Ids, tuple[int, ...]]:
+        asked = np.arange(len(self)) if ids is None else as_integers(ids, "ids")
+        return checked_ids(asked, len(self), self.name, "rows"), asked.shape
+
     def _read_as(
-        self, dtype: torch.dtype, tiers: Tiers, ids: Ids, shape: tuple[int, ...]
+        self, dtype: torch.dtype, tiers: Tiers, ids: Ids | Tensor, shape: tuple[int, ...]
     ) -> Tensor:
         if dtype == self.dtype:
             return self._table.read(tiers, ids, shape)

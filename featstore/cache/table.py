@@ -63,7 +63,7 @@ class Table:
         self._outputs = BufferPool(_IDLE_OUTPUTS)
         reset_in_children(self)
 
-    def read(self, tiers: Tiers, ids: Ids, shape: tuple[int, ...]) -> Tensor:
+    def read(self, tiers: Tiers, ids: Ids | Tensor, shape: tuple[int, ...]) -> Tensor:
         source, device = self.source, tiers.device
         out = self._empty(device, (*shape, *source.row_shape), source.dtype)
         if len(ids) > _ROWS_PER_PLAN and source.row_bytes:
@@ -75,7 +75,7 @@ class Table:
         device.hand_over(out)
         return out
 
-    def read_widened(self, tiers: Tiers, ids: Ids, shape: tuple[int, ...]) -> Tensor:
+    def read_widened(self, tiers: Tiers, ids: Ids | Tensor, shape: tuple[int, ...]) -> Tensor:
         source, device = self.source, tiers.device
         out = self._empty(device, (len(ids), *source.row_shape), WIDENED[source.dtype])
         if out.numel():
@@ -84,7 +84,7 @@ class Table:
         device.hand_over(out)
         return out.view((*shape, *source.row_shape))
 
-    def aggregate(self, tiers: Tiers, ids: Ids, edges: Edges, mean: bool) -> Aggregated:
+    def aggregate(self, tiers: Tiers, ids: Ids | Tensor, edges: Edges, mean: bool) -> Aggregated:
         device, dtype, count = tiers.device, self.source.dtype, len(edges.indptr) - 1
         shape = (count, *self.source.row_shape)
         own, neighbors = (self._empty(device, shape, WIDENED[dtype]) for _ in range(2))
@@ -94,7 +94,7 @@ class Table:
                     device.launch(gather, table, rows[:count], own)
                 else:
                     device.launch(aggregate, table, dtype, rows, own)
-                indptr, indices = map(device.upload, edges)
+                indptr, indices = (t if device.holds(t) else device.upload(t) for t in edges)
                 device.launch(aggregate, table, dtype, rows, neighbors, indptr, indices, mean)
         device.hand_over(own)
         device.hand_over(neighbors)
@@ -202,18 +202,18 @@ class Table:
             self.tiers = None
 
     @contextlib.contextmanager
-    def _located(self, tiers: Tiers, ids: Ids) -> Iterator[tuple[SegmentTable, Tensor]]:
+    def _located(self, tiers: Tiers, ids: Ids | Tensor) -> Iterator[tuple[SegmentTable, Tensor]]:
         """`Tiers.lend` for any number of ids. It waits for the work that the block queues."""
         device, row_bytes = tiers.device, self.source.row_bytes
         with contextlib.ExitStack() as stack:
             if len(ids) > _ROWS_PER_PLAN:
                 table = device.segment_table([self.read(tiers, ids, ids.shape)], row_bytes)
-                locations = np.arange(len(ids))
+                locations: Ids | Tensor = np.arange(len(ids))
             else:
                 lent = tiers.lend(ids, lambda n: self._empty(device, (n, row_bytes), torch.uint8))
                 table, locations = stack.enter_context(lent)
             stack.callback(device.wait)
-            yield table, device.upload(torch.from_numpy(locations))
+            yield table, device.to_device(locations)
 
     def _empty(self, device: Device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if device.is_gpu or math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:

@@ -12,6 +12,7 @@ from torch import Tensor
 from featstore.cache.capacity import Capacity
 from featstore.cache.counters import CPU, DISK, GPU, Counters
 from featstore.cache.fetcher import Fetcher, HostRows
+from featstore.cache.gpu_index import GpuIndex
 from featstore.cache.residence import Residence
 from featstore.cache.slots import Plan, SlotTable
 from featstore.dtypes import Ids
@@ -33,7 +34,8 @@ class Tiers:
     So a row's location is its id or `num_rows + slot`, and one gather serves every tier. Shards
     that are neither in reach nor held whole are absent from the table, and their rows are fetched.
 
-    Every method waits for its work on the device, so leases and staging end with the call.
+    Every method waits for its work on the device, so leases and staging end with the call. Ids
+    that come as a tensor are on the GPU, and only those that it cannot serve go to the host.
     """
 
     def __init__(
@@ -77,6 +79,11 @@ class Tiers:
             for segment, is_far in zip(self._table.segments, far, strict=True)
         ]
 
+        self._gpu_index: GpuIndex | None = None
+        if device.is_gpu:
+            shards, hot = ShardMask(source.bounds, on_gpu), hot_rows[: capacity.gpu_slots]
+            self._gpu_index = GpuIndex(device, shards, hot, self._table.num_rows)
+
         self.fetcher: Fetcher | None = None
         if self._absent.any():
             self.fetcher = Fetcher(source, device, capacity.staging_bytes, counters)
@@ -93,10 +100,13 @@ class Tiers:
             own + self.residence.pinned_bytes + (self.fetcher.pinned_bytes if self.fetcher else 0)
         )
 
-    def read(self, ids: Ids, out: Tensor) -> None:
+    def read(self, ids: Ids | Tensor, out: Tensor) -> None:
         """`out[:] = table[ids]`: plan, gather, fetch, admit, release."""
         if self._reads_users_gpu_memory:
             self.device.follow_caller()
+        if isinstance(ids, Tensor):
+            self._read_by_gpu(ids, out)
+            return
         if self.slots is None:
             self._run(gather, ids, out)
             self._count_uncached(ids)
@@ -116,8 +126,8 @@ class Tiers:
 
     @contextlib.contextmanager
     def lend(
-        self, ids: Ids, allocate: Callable[[int], Tensor]
-    ) -> Iterator[tuple[SegmentTable, Ids]]:
+        self, ids: Ids | Tensor, allocate: Callable[[int], Tensor]
+    ) -> Iterator[tuple[SegmentTable, Ids | Tensor]]:
         """A table in the device's own memory, and the location of each id in it.
 
         Rows that are there already stay in place. The others are brought once, into a buffer from
@@ -125,6 +135,9 @@ class Tiers:
         """
         if self._reads_users_gpu_memory:
             self.device.follow_caller()
+        if isinstance(ids, Tensor):
+            yield self._locate_by_gpu(ids, allocate)
+            return
         if self.slots is None:
             table, locations, _ = self._bring_near(ids, allocate)
             self._count_uncached(ids)
@@ -165,6 +178,44 @@ class Tiers:
             self._run(scatter, locations[cached], values, cached)
             if self._holds_copies:
                 self._run(scatter, rows, values)
+
+    @property
+    def _has_hot_rows(self) -> bool:
+        return self.slots is not None and not self.slots.awaits_hot_rows
+
+    def _read_by_gpu(self, ids: Tensor, out: Tensor) -> None:
+        assert self._gpu_index is not None
+        if self._only_tier == GPU or not self._gpu_index.can_hit(self._has_hot_rows):
+            self._read_unsplit(ids, out)
+            return
+        table, locations = self._locate_by_gpu(ids, lambda count: self._allocate(count, True))
+        try:
+            self.device.launch(gather, table, locations, out)
+        finally:
+            self.device.wait()
+
+    def _locate_by_gpu(
+        self, ids: Tensor, allocate: Callable[[int], Tensor]
+    ) -> tuple[SegmentTable, Tensor]:
+        """`lend`, with no lease: the GPU's index has only rows that never move."""
+        assert self._gpu_index is not None
+        if self._only_tier == GPU:
+            self._count(GPU, len(ids))
+            return self._table, ids
+        locations, far = self._gpu_index.split(ids, self._has_hot_rows)
+        brought = allocate(len(far))
+        if len(far):
+            self._read_unsplit(far, brought)
+        self._count(GPU, len(ids) - len(far))
+        return self._segment_table([*self._near, brought]), locations
+
+    def _read_unsplit(self, ids: Tensor, out: Tensor) -> None:
+        """Reads in place, unless the host has rows to fetch or slots to look up or fill."""
+        if self.slots and (self.fetcher or self.slots.ring.size or self.slots.awaits_hot_rows):
+            self.read(self.device.for_ids.to_host(ids), out)
+        else:
+            self._run(gather, ids, out)
+            self._count(GPU if self._only_tier == GPU else CPU, len(ids))
 
     def _bring_near(
         self, locations: Ids, allocate: Callable[[int], Tensor]
@@ -250,17 +301,16 @@ class Tiers:
                     fetcher.to_host(rows, copy, rows - first)
 
     def _run(
-        self, kernel: Callable[..., None], rows: Ids, batch: Tensor, positions: Ids | None = None
+        self,
+        kernel: Callable[..., None],
+        rows: Ids | Tensor,
+        batch: Tensor,
+        positions: Ids | None = None,
     ) -> None:
         device = self.device
         try:
-            device.launch(
-                kernel,
-                self._table,
-                device.upload(torch.from_numpy(rows)),
-                batch,
-                None if positions is None else device.upload(torch.from_numpy(positions)),
-            )
+            places = None if positions is None else device.to_device(positions)
+            device.launch(kernel, self._table, device.to_device(rows), batch, places)
         finally:
             device.wait()
 

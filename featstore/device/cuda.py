@@ -1,8 +1,9 @@
-"""A CUDA card. One side stream orders every cache write and gather, apart from training."""
+"""A CUDA card. Apart from training, one stream orders cache writes and gathers, and one ids."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -27,6 +28,10 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)
         self._stream = torch.cuda.Stream(self.torch_device, priority=-1)
+
+    @functools.cached_property
+    def for_ids(self) -> Device:
+        return CudaDevice(self.torch_device.index)
 
     def free_memory(self) -> int:
         return int(torch.cuda.mem_get_info(self.torch_device)[0])
@@ -53,7 +58,7 @@ class CudaDevice(Device):
         with self._side_stream():  # Its upload blocks, and must not wait for training.
             return super().segment_table(segments, row_bytes)
 
-    def launch(self, kernel: Callable[..., None], *args: Any) -> None:
+    def launch(self, kernel: Callable[..., object], *args: Any) -> None:
         with self._side_stream():
             kernel(*args)
 

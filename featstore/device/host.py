@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from featstore.dtypes import Ids
 from featstore_kernels.gather import Backend, SegmentTable
 
 
@@ -17,6 +18,14 @@ class Device:
     is_gpu = False
     backend: Backend = "numba"
     torch_device = torch.device("cpu")
+
+    @property
+    def for_ids(self) -> Device:
+        """The same device with a queue of its own, where work on ids waits for no gather.
+
+        Its tensors may be used in either queue once it has been waited for.
+        """
+        return self
 
     def free_memory(self) -> int:
         """Bytes that a GPU cache could take."""
@@ -33,6 +42,16 @@ class Device:
         """Queues a copy of one of this device's tensors to the host. Read it after `wait`."""
         return tensor
 
+    def to_device(self, ids: Ids | Tensor) -> Tensor:
+        """`upload` for an array. A tensor must be here already, and finished."""
+        return ids if isinstance(ids, Tensor) else self.upload(torch.from_numpy(ids))
+
+    def to_host(self, ids: Tensor) -> Ids:
+        """`download` and `wait`."""
+        copy = self.download(ids)
+        self.wait()
+        return copy.numpy()
+
     def holds(self, tensor: Tensor) -> bool:
         """Whether a tensor is in this GPU's own memory."""
         return False
@@ -40,7 +59,7 @@ class Device:
     def segment_table(self, segments: Sequence[Tensor | int], row_bytes: int) -> SegmentTable:
         return SegmentTable(segments, row_bytes, self.torch_device, self.backend)
 
-    def launch(self, kernel: Callable[..., None], *args: Any) -> None:
+    def launch(self, kernel: Callable[..., object], *args: Any) -> None:
         kernel(*args)
 
     def wait(self) -> None:

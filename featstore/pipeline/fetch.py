@@ -14,6 +14,7 @@ from featstore.aggregation import Aggregated, Reduction, check_reduction
 from featstore.device import CPU
 from featstore.dtypes import Ids
 from featstore.feature import Feature
+from featstore.gpu_ids import Finished
 from featstore.ids import as_integers, flat_ids
 from featstore.pipeline.stages import Job, Stage
 from featstore.sampling.minibatch import MiniBatch
@@ -57,9 +58,9 @@ class FetchFeature(Stage):
         for key in self.keys:
             if self.aggregate is not None and key.domain == "node":
                 batch.aggregated_features = batch.aggregated_features or {}
-                batch.aggregated_features[key.name] = self._aggregate(key, batch, self.aggregate)
+                batch.aggregated_features[key.name] = self._aggregate(job, key, self.aggregate)
                 continue
-            rows = [self._read(key, ids) for ids in _ids(batch, key)]
+            rows = [self._read(job, key, ids) for ids in _ids(batch, key)]
             if key.domain == "node":
                 batch.node_features = batch.node_features or {}
                 holders = [batch.node_features]
@@ -75,14 +76,15 @@ class FetchFeature(Stage):
     def _versions(self) -> list[tuple[int, int]]:
         return [self.store.version(key) for key in self.keys]
 
-    def _read(self, key: FeatureKey, ids: Tensor) -> Tensor:
+    def _read(self, job: Job, key: FeatureKey, ids: Tensor) -> Tensor:
         feature = self.store[key]
         if _reads_its_tiers(feature):
-            return feature.read(ids, device=self.device, dtype=self.dtype)
+            return job.finish(feature.read(_marked(job, ids), device=self.device, dtype=self.dtype))
         rows = self.store.read(*key, ids)
         return rows if self.dtype is None else rows.to(self.dtype)
 
-    def _aggregate(self, key: FeatureKey, batch: MiniBatch, reduce: Reduction) -> Aggregated:
+    def _aggregate(self, job: Job, key: FeatureKey, reduce: Reduction) -> Aggregated:
+        batch = self.minibatch(job)
         feature, (ids,) = self.store[key], _ids(batch, key)
         if not _reads_its_tiers(feature):
             raise TypeError(
@@ -92,9 +94,13 @@ class FetchFeature(Stage):
         csc = batch.sampled_subgraphs[0].sampled_csc if batch.sampled_subgraphs else None
         if not isinstance(csc, CSCFormatBase):
             raise ValueError("aggregate= needs a sampled layer; put sample_neighbor before it")
-        return feature.aggregate(
-            ids, csc.indptr, csc.indices, reduce, device=self.device, dtype=self.dtype
-        )
+        layer = _marked(job, ids, csc.indptr, csc.indices), csc.indptr, csc.indices
+        return job.finish(feature.aggregate(*layer, reduce, device=self.device, dtype=self.dtype))
+
+
+def _marked(job: Job, ids: Tensor, *edges: Tensor) -> Tensor | Finished:
+    is_finished = all(id(t) in job.finished and t.dtype == torch.int64 for t in (ids, *edges))
+    return Finished(ids) if is_finished else ids
 
 
 def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:

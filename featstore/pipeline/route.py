@@ -57,7 +57,7 @@ class Route:
         self.device = self.gpus[0] if self.gpus else HOST
         if any(isinstance(s, SampleNeighbor) and s.is_on_gpu for s in self.samplers):
             edges = any(key.domain == "edge" for fetch in self.fetches for key in fetch.keys)
-            self.samplers.append(IdsToHost(self.device, edges))
+            self.samplers.append(IdsToHost(self.device.for_ids, edges))
 
     def accounts(self) -> dict[FeatureKey, Account]:
         """The caches that `fetching` reads."""

@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from featstore_kernels.random import derive_key
 if TYPE_CHECKING:
     from featstore.sampling.gpu_neighbor import GpuNeighborSampler
 
+T = TypeVar("T")
+
 
 @dataclass
 class Job:
@@ -37,10 +39,11 @@ class Job:
     versions: dict[object, object] = field(default_factory=dict)
     """For each fetch, what the features' versions were."""
     finished: dict[int, Tensor] = field(default_factory=dict)
-    """By `id`, what stages have made on a GPU and no user has touched. It needs no waiting for."""
+    """By `id`, what stages have made and waited for, and no user has touched since."""
 
-    def finish(self, made: Any) -> None:
+    def finish(self, made: T) -> T:
         map_tensors(made, lambda tensor: self.finished.setdefault(id(tensor), tensor))
+        return made
 
     def spend(self, name: str, since: float) -> None:
         self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - since

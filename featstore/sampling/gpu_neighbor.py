@@ -64,7 +64,7 @@ class GpuNeighborSampler:
             if (reached := graph.gpu.reach(edges, device)) is None:
                 return None
             relations[kind] = reached
-        return cls(sampler, relations, device)
+        return cls(sampler, relations, device.for_ids)
 
     def sample(self, seeds: Any, key: int) -> list[SampledSubgraph]:
         """`NeighborSampler.sample`, finished and in the GPU's memory."""

@@ -140,11 +140,11 @@ def test_a_graph_is_placed_once_and_let_go(strict, cpu_picks):
     graph, start = small_graph(), fs.ItemSampler(fs.ItemSet(4), 4).copy_to("cuda")
     size = sum(array.nbytes for array in graph.relations[None].arrays)
     list(start.sample_neighbor(graph, [1]))
-    assert strict.locked_bytes == size > strict.uploaded_bytes
+    assert strict.locked_bytes == size > strict.totals["uploaded"]
     for _ in range(2):
         list(start.sample_neighbor(graph.to("cuda"), [1]))
     gc.collect()
-    assert (strict.locked_bytes, strict.uploaded_bytes // size) == (0, 1)
+    assert (strict.locked_bytes, strict.totals["uploaded"] // size) == (0, 1)
 
     strict.can_lock = False
     assert not cpu_picks
@@ -164,7 +164,7 @@ def test_the_host_waits_once_for_all_layers(strict):
     pipe = fs.ItemSampler(fs.ItemSet(4), 4).copy_to("cuda").sample_neighbor(small_graph(), [2] * 3)
     (_,) = pipe
     assert strict.waits.total() == 2  # The other is for the copy of the items.
-    assert strict.downloaded_bytes == 3 * 2 * 8
+    assert strict.totals["downloaded"] == 3 * 2 * 8
 
 
 def test_the_lookahead_reads_ahead_of_the_gpus_samples(gpu, store, cpu_picks):
@@ -193,6 +193,7 @@ def loader_of(store, samples_on_gpu, count):
 def test_neither_training_nor_the_loader_waits_for_the_other(strict, store, samples_on_gpu):
     assert world.check(loader_of(store, samples_on_gpu, 3)) == 3
     assert strict.waits[threading.current_thread()] == 0 < strict.waits.total()
+    assert strict.totals["follows"] == 0
 
 
 @pytest.mark.gpu

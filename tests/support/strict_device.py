@@ -12,6 +12,7 @@ import random
 import threading
 import weakref
 from collections import Counter, deque
+from copy import copy as shallow_copy
 from unittest import mock
 
 import numpy as np
@@ -30,15 +31,19 @@ _interpreter = threading.RLock()  # Triton's interpreter is not thread-safe.
 
 @contextlib.contextmanager
 def shuffled_programs(seed=0):
-    """Makes the interpreter run a launch's programs in random order, as a GPU may."""
+    """Makes the interpreter run a launch's programs in random order, as a GPU may.
+
+    Yields a list that gains each launch's number of programs.
+    """
     from triton.runtime.interpreter import interpreter_builder as builder
 
     assert os.environ.get("TRITON_INTERPRET") == "1", "set TRITON_INTERPRET=1 before importing"
-    generator, order = random.Random(seed), []
+    generator, order, grids = random.Random(seed), [], []
     set_dim, set_idx = builder.set_grid_dim, builder.set_grid_idx
 
     def start_launch(x, y, z):
         order[:] = generator.sample(range(x), x)
+        grids.append(x)
         set_dim(x, y, z)
 
     with (
@@ -46,7 +51,7 @@ def shuffled_programs(seed=0):
         mock.patch.object(builder, "set_grid_dim", start_launch),
         mock.patch.object(builder, "set_grid_idx", lambda x, y, z: set_idx(order[x], y, z)),
     ):
-        yield
+        yield grids
 
 
 @contextlib.contextmanager
@@ -74,20 +79,28 @@ class StrictDevice(Device):
 
     def __init__(self, free_memory=1 << 30):
         self.can_lock = True
-        self.launches = self.uploaded_bytes = self.downloaded_bytes = 0
+        self.launches = 0
+        self.grids = []
+        """Each kernel's number of programs."""
         self.waits = Counter()
         """By thread."""
-        self.follows = 0
-        """How often work was put behind a caller's stream, which may be training's."""
+        self.totals = Counter()
+        """Bytes "uploaded" and "downloaded", and "follows" of a caller's stream."""
         self.handed_over = weakref.WeakValueDictionary()
         self._free_memory = free_memory
         self._queue = deque()
         self._on_device = weakref.WeakValueDictionary()
         self._locked = weakref.WeakValueDictionary()
+        self._for_ids = shallow_copy(self)
+        self._for_ids._queue = deque()
+
+    @property
+    def for_ids(self):
+        return self._for_ids
 
     @property
     def is_idle(self):
-        return not self._queue
+        return not (self._queue or self._for_ids._queue)
 
     @property
     def locked_bytes(self):
@@ -112,16 +125,16 @@ class StrictDevice(Device):
 
     def upload(self, tensor):
         if self.holds(tensor):
-            self.follows += bool(tensor.numel())
+            self.totals["follows"] += bool(tensor.numel())
             return tensor
-        self.uploaded_bytes += tensor.nbytes
+        self.totals["uploaded"] += tensor.nbytes
         copy = self.empty(tuple(tensor.shape), tensor.dtype)
         self._queue.append(lambda: copy.copy_(tensor))
         return copy
 
     def download(self, tensor):
         assert self.holds(tensor)
-        self.downloaded_bytes += tensor.nbytes
+        self.totals["downloaded"] += tensor.nbytes
         copy = torch.full((tensor.nbytes,), POISON, dtype=torch.uint8).view(tensor.dtype)
         self._queue.append(lambda: copy.copy_(tensor.reshape(-1)))
         return copy.view(tensor.shape)
@@ -136,9 +149,10 @@ class StrictDevice(Device):
                     self._locked, tensor.data_ptr(), tensor.nbytes
                 )
                 assert reachable, "a kernel was given memory that is neither on the GPU nor locked"
-            with shuffled_programs(self.launches), programs_limited(limit):
+            with shuffled_programs(self.launches) as grids, programs_limited(limit):
                 kernel(*args)
             self.launches += 1
+            self.grids += grids
 
         self._queue.append(run)
 
@@ -149,7 +163,7 @@ class StrictDevice(Device):
                 self._queue.popleft()()
 
     def follow_caller(self):
-        self.follows += 1
+        self.totals["follows"] += 1
 
     def adopt_thread(self):
         limit_programs(PROGRAMS_BESIDE_TRAINING)

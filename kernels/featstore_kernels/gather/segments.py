@@ -41,6 +41,7 @@ class SegmentTable:
         self.num_segments = len(filled)
         self.search_steps = (self.num_segments - 1).bit_length()
         self.alignment = math.gcd(WIDEST_ACCESS, row_bytes, *(addresses[i] for i in filled))
+        self.reaches_host = any(isinstance(p, Tensor) and p.is_cpu and len(p) for p in segments)
         self.entries = torch.tensor(
             [[starts[i] for i in filled], [addresses[i] for i in filled]],
             dtype=torch.int64,

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from featstore_kernels.gather.segments import SegmentTable
+from featstore_kernels.programs import programs_for
 
 _WORDS_PER_THREAD = 16
 _WARPS = 4
@@ -25,8 +26,8 @@ def launch(
     row_words = table.row_bytes // word_bytes
     tile_words = min(triton.next_power_of_2(row_words), _WIDEST_TILE)
     tile_rows = min(_TILE_WORDS // tile_words, 32 * _WARPS * 2)
-    programs = triton.cdiv(rows.numel(), tile_rows) * triton.cdiv(row_words, tile_words)
-    move_rows[(programs,)](
+    tiles = triton.cdiv(rows.numel(), tile_rows) * triton.cdiv(row_words, tile_words)
+    move_rows[(programs_for(tiles, table.reaches_host or batch.is_cpu),)](
         table.entries,
         table.num_segments,
         rows,
@@ -62,23 +63,25 @@ def move_rows(  # type: ignore[no-untyped-def]
     TILE_ROWS: tl.constexpr,
     TILE_WORDS: tl.constexpr,
 ):
-    """Each program moves one tile of rows by words, so programs write disjoint addresses."""
+    """Programs take turns at tiles of rows by words, so they write disjoint addresses."""
     tiles_across: tl.constexpr = (ROW_WORDS + TILE_WORDS - 1) // TILE_WORDS
-    program = tl.program_id(0).to(tl.int64)
-    index = program // tiles_across * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    word = program % tiles_across * TILE_WORDS + tl.arange(0, TILE_WORDS)
-    wanted = index < count
-    row = tl.load(rows + index, mask=wanted, other=0)
-    position = tl.load(positions + index, mask=wanted, other=0) if HAS_POSITIONS else index
-    address, present = locate(entries, num_segments, row, ROW_WORDS * WORD_BYTES, SEARCH_STEPS)
+    tile = tl.program_id(0).to(tl.int64)
+    while tile // tiles_across * TILE_ROWS < count:
+        index = tile // tiles_across * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        word = tile % tiles_across * TILE_WORDS + tl.arange(0, TILE_WORDS)
+        wanted = index < count
+        row = tl.load(rows + index, mask=wanted, other=0)
+        position = tl.load(positions + index, mask=wanted, other=0) if HAS_POSITIONS else index
+        address, present = locate(entries, num_segments, row, ROW_WORDS * WORD_BYTES, SEARCH_STEPS)
 
-    in_table = tl.multiple_of(address.to(batch.dtype), ALIGNMENT)[:, None] + word[None, :]
-    in_batch = batch + position[:, None] * ROW_WORDS + word[None, :]
-    mask = (wanted & present)[:, None] & (word < ROW_WORDS)[None, :]
-    if INTO_TABLE:
-        tl.store(in_table, tl.load(in_batch, mask=mask), mask=mask)
-    else:
-        tl.store(in_batch, tl.load(in_table, mask=mask), mask=mask)
+        in_table = tl.multiple_of(address.to(batch.dtype), ALIGNMENT)[:, None] + word[None, :]
+        in_batch = batch + position[:, None] * ROW_WORDS + word[None, :]
+        mask = (wanted & present)[:, None] & (word < ROW_WORDS)[None, :]
+        if INTO_TABLE:
+            tl.store(in_table, tl.load(in_batch, mask=mask), mask=mask)
+        else:
+            tl.store(in_batch, tl.load(in_table, mask=mask), mask=mask)
+        tile += tl.num_programs(0)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

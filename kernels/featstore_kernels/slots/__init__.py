@@ -1,4 +1,4 @@
-"""The cache's two indexes. They run on the host, for the slots of both tiers."""
+"""The cache's two indexes. They run on the host, and a GPU finds its own hot rows too."""
 
 from __future__ import annotations
 

@@ -1,0 +1,176 @@
+"""Ids that are on the GPU stay there, but for those that only the host can serve."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import featstore as fs
+from featstore.cache.gpu_index import GpuIndex
+from featstore.device import open_device
+from featstore.storage.shard_mask import ShardMask
+from tests.pipeline import world
+from tests.pipeline.world import NODES, ROW_BYTES, counting
+from tests.support.layers import assert_aggregated, random_layer
+from tests.support.triton_compile import ARCHITECTURES, compile_launches
+
+HOT = torch.randperm(NODES, generator=torch.Generator().manual_seed(0))[:60]
+COLD = torch.tensor([row for row in range(40) if row not in HOT][:25])
+SIZES_BYTES = 3 * 8  # The least id, the greatest, and how many are far.
+
+
+def on(gpu, ids):
+    device = open_device(torch.device(gpu))
+    ids = device.upload(ids)
+    device.wait()
+    return ids
+
+
+def warmed(source, gpu, cpu_cache=world.TENTH):
+    """A feature whose GPU tier has room for 40 rows, and has been shown `HOT`."""
+    feature = fs.Feature(source, cpu_cache, 40 * (ROW_BYTES + 50), device=gpu)
+    start = world.sampler(np.tile(HOT, 2), len(HOT), shuffle=False)
+    list(fs.DataLoader(start.fetch_feature(fs.FeatureStore({"x": feature}), ["x"])))
+    return feature
+
+
+@pytest.mark.parametrize("near", [[], [0], [1, 3], [0, 1, 2, 3], [2]], ids=str)
+@pytest.mark.parametrize("with_hot", [False, True])
+def test_ids_are_split_into_near_and_far(gpu, near, with_hot):
+    shards = ShardMask(np.array([0, 10, 25, 25, 40]), np.isin(range(4), near))
+    hot = [0, 9, 26, 39] if near else [7]
+    index = GpuIndex(open_device(torch.device(gpu)), shards, np.array(hot[::-1]), 100)
+    ids = np.random.default_rng(0).integers(40, size=600)
+    locations, far = index.split(on(gpu, torch.from_numpy(ids)), with_hot)
+
+    is_hot = np.isin(ids, hot) & with_hot
+    is_far = ~is_hot & ~shards.covers(ids)
+    expected = np.select(
+        [is_hot, is_far], [40 + np.searchsorted(hot, ids), 99 + is_far.cumsum()], ids
+    )
+    assert (locations.tolist(), far.tolist()) == (expected.tolist(), ids[is_far].tolist())
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_rows_and_counts_are_those_of_ids_on_the_host(gpu, tmp_path, on_disk):
+    path = world.write_table(tmp_path / "feat.npy")
+    feature = warmed(path if on_disk else np.load(path), gpu)
+    ids, layer = torch.cat([HOT, COLD, HOT[:5]]), random_layer(20, 90)
+    feature.read(ids)
+    spent = []
+    for given in (ids, on(gpu, ids)):
+        with counting(feature) as counts:
+            assert torch.equal(feature.read(given).cpu(), world.rows(ids))
+            assert_aggregated(feature.aggregate(given, *layer), world.rows(ids), *layer)
+        spent.append((counts.gpu, counts.cpu, counts.waited))
+    assert spent[0] == spent[1]
+    assert min(spent[0][:2]) > 0
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_only_ids_that_need_the_host_go_there(strict, tmp_path, on_disk):
+    path = world.write_table(tmp_path / "feat.npy")
+    feature = warmed(path if on_disk else np.load(path), "cuda")
+    ids = on("cuda", torch.cat([HOT, COLD]))
+    strict.totals.clear()
+    with counting(feature) as spent:
+        feature.read(ids)
+    assert spent.gpu >= 40
+    assert strict.totals["downloaded"] == SIZES_BYTES + on_disk * 8 * (len(ids) - spent.gpu)
+    assert on_disk or not strict.totals["uploaded"]
+
+
+def test_hot_rows_are_not_read_before_they_arrive_nor_stale_after_an_update(gpu):
+    table = world.rows(range(NODES))
+    feature = warmed(table, gpu)
+    feature.update(-table[HOT], HOT)
+    assert torch.equal(feature.read(on(gpu, HOT)).cpu(), -world.rows(HOT))
+    feature._table.tiers = None  # The next tiers know the hot rows, and have none of them.
+    for _ in range(2):
+        with counting(feature) as spent:
+            assert torch.equal(feature.read(on(gpu, HOT)).cpu(), -world.rows(HOT))
+    assert spent.gpu >= 40
+
+
+@pytest.mark.parametrize("gpu_cache", [0, "1MB"], ids=["pinned", "whole"])
+def test_ids_of_any_form_are_checked_on_the_gpu(gpu, gpu_cache):
+    table = world.rows(range(50), 4).half()
+    feature = fs.Feature(table, gpu_cache=gpu_cache, device=gpu)
+    ids = on(gpu, torch.tensor([[49, 0, 3], [7, 7, 1]]))
+    for given in (ids, ids.T, ids[0, ::2], ids[1, 2], ids[:0], on(gpu, ids.cpu().int())):
+        assert torch.equal(feature.read(given).cpu(), table[given.cpu()])
+    assert torch.equal(feature.read(ids, dtype=torch.float32).cpu(), table[ids.cpu()].float())
+    assert feature.stats().hit_rates["gpu" if gpu_cache else "cpu"] == 1
+    for bad in (50, -1):
+        with pytest.raises(IndexError, match=f"id {bad} at position 1 is out of range"):
+            feature.read(on(gpu, torch.tensor([2, bad])))
+    with pytest.raises(TypeError, match="must be integers"):
+        feature.read(on(gpu, torch.ones(2)))
+
+
+def test_a_users_ids_are_read_after_the_users_work(strict):
+    feature = fs.Feature(torch.ones(9), device="cuda")
+    feature.read(on("cuda", torch.tensor([1])))
+    assert strict.totals["follows"] == 1
+
+
+@pytest.mark.parametrize("aggregate", [None, "mean"])
+def test_a_batch_that_the_gpu_samples_and_holds_never_visits_the_host(
+    strict, monkeypatch, aggregate
+):
+    store = fs.FeatureStore({"feat": world.rows(range(NODES), 2)}, gpu_cache="1MB")
+    pipe = world.sampler(HOT[:10]).copy_to("cuda").sample_neighbor(world.graph(), [2])
+    loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"], aggregate=aggregate))
+    list(loader)
+    strict.totals.clear()
+    strict.waits.clear()
+    seen, numpy = [], torch.Tensor.numpy
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "numpy", lambda t, **o: seen.append(t) or numpy(t, **o))
+        (batch,) = loader
+    assert not any(strict.holds(tensor) for tensor in seen)
+    assert strict.totals == {"uploaded": 3 * 10 * 8, "downloaded": 4 * 8}  # Items, and sizes.
+    assert threading.current_thread() not in strict.waits
+    rows, csc = world.rows(batch.input_nodes, 2), batch.sampled_subgraphs[0].sampled_csc
+    if aggregate:
+        assert_aggregated(batch.aggregated_features["feat"], rows, csc.indptr, csc.indices)
+    else:
+        assert torch.equal(batch.node_features["feat"], rows)
+
+
+def test_only_background_reads_of_host_memory_are_capped(strict):
+    feature, ids = fs.Feature(world.rows(range(200)), gpu_cache=0, device="cuda"), torch.arange(200)
+    with ThreadPoolExecutor(1, initializer=strict.adopt_thread) as background:
+        assert torch.equal(background.submit(feature.read, ids).result(), world.rows(ids))
+    assert torch.equal(feature.read(ids), world.rows(ids))
+    assert strict.grids == [2, 7]
+
+
+@pytest.mark.gpu
+def test_on_a_card_a_capped_read_is_whole():
+    table = world.rows(range(NODES))
+    feature = fs.Feature(table, gpu_cache=0, device="cuda")
+    assert torch.equal(next(feature.read_async(torch.arange(NODES))).wait().cpu(), table)
+
+
+def launch(dtype, count=100):
+    from featstore_kernels.slots.triton_kernel import split_ids
+
+    ids, hot = torch.arange(count + 1)[count % 2 :], torch.arange(count).to(getattr(torch, dtype))
+    split_ids(
+        ids, torch.arange(count), hot, count, count, ids.clone(), ids.clone(), ids[:1].clone()
+    )
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_once_for_all_sizes_and_spill_nothing():
+    cases = [(sm, dtype) for sm in ARCHITECTURES for dtype in ("int32", "int64")]
+    compiled = compile_launches(launch, [*cases, (90, "int32", 1), (90, "int32", 16)])
+    for kernels in compiled.values():
+        assert [(kernel.spilled_bytes, kernel.atomics) for kernel in kernels] == [(0, set())] * 2
+    assert (
+        len({k.key for case, own in compiled.items() if case[:2] == (90, "int32") for k in own})
+        == 2
+    )
