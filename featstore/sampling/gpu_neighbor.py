@@ -56,8 +56,7 @@ class GpuNeighborSampler:
     def like(cls, sampler: NeighborSampler, device: Device) -> GpuNeighborSampler | None:
         """None where there is no kernel for the sampler, or the graph is out of reach."""
         graph, picker = sampler.graph, sampler.picker
-        is_joint = any(len(draw.relations) > 1 for draws in sampler.layers for draw in draws)
-        if is_joint or not picker.is_uniform or graph.total_num_nodes > triton_numbering.MOST_NODES:
+        if not picker.is_uniform or graph.total_num_nodes > triton_numbering.MOST_NODES:
             return None
         relations = {}
         for kind, edges in picker.relations.items():
@@ -84,27 +83,47 @@ class GpuNeighborSampler:
         return [_as_layer(*layer) for layer in reversed(layers)]
 
     def _pick_all(self, draws: list[Draw], targets: _Nodes, key: int) -> dict[Kind, _Picks]:
-        picks = {}
+        picks: dict[Kind, _Picks] = {}
         for draw, own_key in self._sampler.picker.keyed(draws, key):
-            (kind,) = draw.relations
-            nodes = targets[endpoints(kind)[1]].buffer
-            picks[kind] = self._pick(self._relations[kind], nodes, draw.fanout, own_key)
+            picks |= self._pick(draw, targets[endpoints(draw.relations[0])[1]].buffer, own_key)
         return {kind: picks[kind] for kind in self._relations}
 
-    def _pick(self, edges: GpuEdges, nodes: Tensor, fanout: int, key: int) -> _Picks:
-        device, replace = self.device, self._sampler.picker.replaces(fanout)
-        spans, offsets = self._empty(len(nodes), 2), self._empty(len(nodes) + 1)
-        device.launch(
-            triton_picks.count_picks, edges.indptr, nodes, fanout, replace, spans, offsets
+    def _pick(self, draw: Draw, nodes: Tensor, key: int) -> dict[Kind, _Picks]:
+        launch, replace = self.device.launch, self._sampler.picker.replaces(draw.fanout)
+        spans, offsets = (
+            self._empty(len(draw.relations), len(nodes), 2),
+            self._empty(len(nodes) + 1),
         )
-        total, room = device.download(offsets[-1:]), len(nodes) * fanout
+        for kind, span in zip(draw.relations, spans, strict=True):
+            launch(triton_picks.find_spans, self._relations[kind].indptr, nodes, span)
+        joined = spans[0] if len(spans) == 1 else self._empty(len(nodes), 2)
+        if len(spans) > 1:
+            launch(triton_picks.join_spans, spans, joined)
+        launch(triton_picks.count_picks, joined, draw.fanout, replace, offsets)
+        room = len(nodes) * draw.fanout
         if not 0 <= room <= _MOST_PADDED_EDGES:
-            device.wait()
-            room = int(total)
-        sources, ids = self._empty(room), self._empty(room)
-        graph = edges.indices, edges.edge_ids
-        device.launch(triton_picks.pick_edges, *graph, spans, offsets, replace, key, sources, ids)
-        return _Picks(offsets, _Padded(sources, total), _Padded(ids, total))
+            (room,) = self.device.to_host(offsets[-1:]).tolist()
+        edges = self._empty(room)
+        launch(triton_picks.pick_edges, joined, offsets, replace, key, edges)
+        if len(spans) == 1:
+            return {draw.relations[0]: self._load(draw.relations[0], offsets, edges)}
+        picks = {}
+        for kind, span in zip(draw.relations, spans, strict=True):
+            own = self._empty(len(offsets)), self._empty(room)
+            launch(triton_picks.take_picks, span, offsets, edges, *own)
+            picks[kind] = self._load(kind, *own)
+        return picks
+
+    def _load(self, kind: Kind, offsets: Tensor, edges: Tensor) -> _Picks:
+        graph, count = self._relations[kind], self.device.download(offsets[-1:])
+
+        def load(values: Tensor) -> _Padded:
+            loaded = self._empty(len(edges))
+            self.device.launch(triton_picks.load_neighbors, values, edges, loaded)
+            return _Padded(loaded, count)
+
+        ids = _Padded(edges, count) if graph.edge_ids is None else load(graph.edge_ids)
+        return _Picks(offsets, load(graph.indices), ids)
 
     def _extend(self, targets: _Nodes, picks: Mapping[Kind, _Picks]) -> _Nodes:
         """The layer's source nodes. The picks' sources become places among them."""

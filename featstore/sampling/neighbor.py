@@ -47,12 +47,12 @@ class NeighborSampler:
             raise ValueError("fanouts needs an entry for each layer, but is empty")
         self.graph, self.picker = picker.graph, picker
         self.deduplicate, self._layer_dependency = deduplicate, layer_dependency
-        self.layers = [picker.draws(fanout) for fanout in fanouts]
+        self._layers = [picker.draws(fanout) for fanout in fanouts]
 
     def outwards(self, key: int) -> Iterator[tuple[list[Draw], int]]:
         """Each layer's draws and key, from the seeds outwards."""
-        for layer in reversed(range(len(self.layers))):
-            yield self.layers[layer], derive_key(key, 0 if self._layer_dependency else layer)
+        for layer in reversed(range(len(self._layers))):
+            yield self._layers[layer], derive_key(key, 0 if self._layer_dependency else layer)
 
     def sample(self, seeds: Any, key: int) -> list[SampledSubgraph]:
         """The layers, outermost first. They are a function of the seeds and `key` alone."""

@@ -47,16 +47,15 @@ def test_picks_are_the_cpus(gpu, degrees, fanout, replace):
     on_cpu.pick_edges(spans, offsets, fanout, replace, key, edges)
 
     padded = torch.cat([nodes, torch.full((3,), -1)])
-    outputs = junk(len(padded), 2), junk(len(padded) + 1)
-    *_, own_spans, own_offsets = run(
-        gpu, triton_picks.count_picks, indptr, padded, fanout, replace, *outputs
+    *_, spans = run(gpu, triton_picks.find_spans, indptr, padded, junk(len(padded), 2))
+    _, own_offsets = run(
+        gpu, triton_picks.count_picks, spans, fanout, replace, junk(len(spans) + 1)
     )
     assert own_offsets.tolist() == [*offsets, *[len(edges)] * 3]
-    outputs = junk(len(edges) + 5), junk(len(edges) + 5)
-    *_, sources, own_edges = run(
-        gpu, triton_picks.pick_edges, indices, None, own_spans, own_offsets, replace, key, *outputs
-    )
-    assert own_edges[:-5].tolist() == edges.tolist()
+    room = len(edges) + 5
+    *_, own_edges = run(gpu, triton_picks.pick_edges, spans, own_offsets, replace, key, junk(room))
+    assert own_edges.tolist() == edges.tolist() + [-1] * 5
+    *_, sources = run(gpu, triton_picks.load_neighbors, indices, own_edges, junk(room))
     assert sources.tolist() == indices[edges].tolist() + [-1] * 5
 
 
@@ -78,9 +77,9 @@ def test_nodes_are_numbered_by_first_occurrence(gpu, distinct):
 def launch(dtype, replace, count=100, fanout=10):
     graph = torch.zeros(9, dtype=getattr(torch, dtype))
     nodes, spans, offsets, ids = junk(count), junk(count, 2), junk(count + 1), junk(count * fanout)
-    triton_picks.count_picks(graph, nodes, fanout, replace, spans, offsets)
-    edge_ids = graph if dtype == "int32" else None
-    triton_picks.pick_edges(graph, edge_ids, spans, offsets, replace, 2**62 + count, ids, ids)
+    triton_picks.find_spans(graph, nodes, spans)
+    triton_picks.pick_edges(spans, offsets, replace, 2**62 + count, ids)
+    triton_picks.load_neighbors(graph, ids, ids)
     triton_numbering.number_nodes(nodes, ids, True, junk(count + len(ids)), junk(1))
 
 
@@ -91,7 +90,7 @@ def test_the_kernels_compile_once_for_all_sizes_and_spill_nothing():
     other_sizes = [(90, "int32", False, 1, 1), (90, "int32", False, 4096, 16)]
     compiled = compile_launches(launch, cases + other_sizes)
     for (architecture, *_), kernels in compiled.items():
-        assert len(kernels) == 5
+        assert len(kernels) == 6
         for kernel in kernels:
             assert f".target sm_{architecture}" in kernel.ptx
             assert kernel.spilled_bytes == 0

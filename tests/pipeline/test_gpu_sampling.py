@@ -92,8 +92,9 @@ def test_batches_are_the_cpus(sampled_on_gpu, memory, fanouts, options):
     assert sampled_on_gpu(lambda pipe: pipe.sample_neighbor(graph, fanouts, **options))
 
 
-def test_typed_batches_are_the_cpus(sampled_on_gpu):
-    graph, fanouts = typed_graph(), torch.tensor([[2, -1, 1, 2], [3, 2, 0, 1]])
+@pytest.mark.parametrize("fanouts", [[[2, -1, 1, 2], [3, 2, 0, 1]], [-1, 3], [4, 0]], ids=str)
+def test_typed_batches_are_the_cpus(sampled_on_gpu, fanouts):
+    graph = typed_graph()
     items = fs.HeteroItemSet({"a": fs.ItemSet(torch.tensor(SEEDS))})
     assert sampled_on_gpu(lambda pipe: pipe.sample_neighbor(graph, fanouts), items)
 

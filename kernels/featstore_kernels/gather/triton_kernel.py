@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from featstore_kernels.gather.segments import SegmentTable
+from featstore_kernels.gather.segments import WIDEST_ACCESS, SegmentTable
 from featstore_kernels.programs import programs_for
 
 _WORDS_PER_THREAD = 16
@@ -25,7 +25,9 @@ def launch(
     word_bytes = min(alignment, 4)
     row_words = table.row_bytes // word_bytes
     tile_words = min(triton.next_power_of_2(row_words), _WIDEST_TILE)
-    tile_rows = min(_TILE_WORDS // tile_words, 32 * _WARPS * 2)
+    # Narrow accesses each need registers for an address, and a full tile of them spills.
+    most_words = _TILE_WORDS if alignment == WIDEST_ACCESS else _TILE_WORDS // 2
+    tile_rows = min(most_words // tile_words, 32 * _WARPS * 2)
     tiles = triton.cdiv(rows.numel(), tile_rows) * triton.cdiv(row_words, tile_words)
     move_rows[(programs_for(tiles, table.reaches_host or batch.is_cpu),)](
         table.entries,

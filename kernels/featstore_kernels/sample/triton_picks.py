@@ -1,5 +1,10 @@
-"""Uniform picks on a GPU, equal to the CPU's. Lists of nodes may be padded with -1."""
+"""Uniform picks on a GPU, in the CPU's passes and with its results.
 
+No pass waits to learn a size, so lists of nodes and edges may be padded with -1. The passes that
+read the graph take turns at their tiles, as it may be in host memory.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,105 +15,99 @@ from featstore_kernels.triton_search import last_at_most
 _TILE = 512
 
 
-def count_picks(
-    indptr: Tensor, nodes: Tensor, fanout: int, replace: bool, spans: Tensor, offsets: Tensor
-) -> None:
-    """Fills `spans` `[n, 2]` with first edges and degrees, and `offsets` `[n + 1]`, the indptr."""
-    programs = programs_for(triton.cdiv(len(offsets), _TILE), indptr.is_cpu)
-    _count_picks[(programs,)](
-        indptr, nodes, len(nodes), fanout, spans, offsets, REPLACE=replace, TILE=_TILE
-    )
-    offsets.cumsum_(0)
+def find_spans(indptr: Tensor, nodes: Tensor, spans: Tensor) -> None:
+    """Fills `spans` `[n, 2]` with each node's first edge and degree."""
+    if programs := programs_for(triton.cdiv(len(nodes), _TILE), indptr.is_cpu):
+        _find_spans[(programs,)](indptr, nodes, len(nodes), spans, TILE=_TILE)
 
 
-def pick_edges(
-    indices: Tensor,
-    edge_ids: Tensor | None,
-    spans: Tensor,
-    offsets: Tensor,
-    replace: bool,
-    key: int,
-    sources: Tensor,
-    edges: Tensor,
-) -> None:
-    """Fills the picks' `sources`, padded, and their ids. Node `i` draws from `(key, i)`.
+def join_spans(spans: Tensor, joined: Tensor) -> None:
+    """Lays the edges of several relations, whose `spans` are `[r, n, 2]`, end to end from 0."""
+    torch.sum(spans, 0, out=joined)[:, 0].zero_()
 
-    Both have one length, at least `offsets[-1]`. Without `edge_ids`, an id is a position.
-    """
-    if programs := programs_for(triton.cdiv(len(edges), _TILE), indices.is_cpu):
+
+def count_picks(spans: Tensor, fanout: int, replace: bool, offsets: Tensor) -> None:
+    """Fills `offsets` `[n + 1]`, the sample's indptr."""
+    picks = spans[:, 1]
+    if fanout >= 0:
+        picks = (picks > 0) * fanout if replace else picks.clamp(max=fanout)
+    _scan(picks, offsets)
+
+
+def pick_edges(spans: Tensor, offsets: Tensor, replace: bool, key: int, edges: Tensor) -> None:
+    """Fills `edges` with the picks' positions in the graph. Node `i` draws from `(key, i)`."""
+    if programs := triton.cdiv(len(edges), _TILE):
         _pick_edges[(programs,)](
-            indices,
-            indices if edge_ids is None else edge_ids,
-            spans,
-            offsets,
-            len(spans),
-            key,
-            sources,
-            edges,
-            len(edges),
-            HAS_EDGE_IDS=edge_ids is not None,
-            REPLACE=replace,
-            TILE=_TILE,
+            spans, offsets, len(spans), key, edges, len(edges), REPLACE=replace, TILE=_TILE
         )
 
 
-@triton.jit(do_not_specialize=["count", "fanout"])  # type: ignore[untyped-decorator]
-def _count_picks(  # type: ignore[no-untyped-def]
-    indptr, nodes, count, fanout, spans, offsets, REPLACE: tl.constexpr, TILE: tl.constexpr
-):
+def take_picks(
+    spans: Tensor, offsets: Tensor, picks: Tensor, own_offsets: Tensor, edges: Tensor
+) -> None:
+    """Takes one relation's edges from picks over several, and rebases those on the next."""
+    places = torch.arange(len(picks), device=picks.device)
+    first, degree = spans[torch.searchsorted(offsets[1:-1], places, right=True)].unbind(1)
+    is_own, ranks = (picks >= 0) & (picks < degree), picks.new_empty(len(picks) + 1)
+    _scan(is_own, ranks)
+    torch.index_select(ranks, 0, offsets, out=own_offsets)
+    # The other picks go behind, so that every place is written once.
+    behind = ranks[-1] + places - ranks[:-1]
+    edges.scatter_(0, ranks[:-1].where(is_own, behind), torch.where(is_own, first + picks, -1))
+    picks -= degree
+
+
+def load_neighbors(indices: Tensor, edges: Tensor, neighbors: Tensor) -> None:
+    """`neighbors[:] = indices[edges]`."""
+    if programs := programs_for(triton.cdiv(len(edges), _TILE), indices.is_cpu):
+        _load_neighbors[(programs,)](indices, edges, len(edges), neighbors, TILE=_TILE)
+
+
+def _scan(counts: Tensor, offsets: Tensor) -> None:
+    offsets[:1].zero_()
+    torch.cumsum(counts, 0, out=offsets[1:])
+
+
+@triton.jit(do_not_specialize=["count", "spans"])  # type: ignore[untyped-decorator]
+def _find_spans(indptr, nodes, count, spans, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     start = tl.program_id(0).to(tl.int64) * TILE
-    while start <= count:
-        i = start + tl.arange(0, TILE) - 1  # No node comes before the first offset.
-        listed = (i >= 0) & (i < count)
-        node = tl.load(nodes + i, mask=listed, other=-1)
-        first = tl.load(indptr + node, mask=node >= 0, other=0).to(tl.int64)
-        degree = tl.load(indptr + node + 1, mask=node >= 0, other=0) - first
-        tl.store(spans + 2 * i, first, mask=listed)
-        tl.store(spans + 2 * i + 1, degree, mask=listed)
-        if REPLACE:
-            picks = tl.where(degree > 0, fanout, degree)
-        else:
-            picks = tl.where(fanout < 0, degree, tl.minimum(degree, fanout))
-        tl.store(offsets + i + 1, picks, mask=i < count)
-        start += tl.num_programs(0).to(tl.int64) * TILE
+    while start < count:
+        i = start + tl.arange(0, TILE)
+        node = tl.load(nodes + i, mask=i < count, other=-1)
+        first = tl.load(indptr + node, mask=node >= 0, other=0)
+        stop = tl.load(indptr + node + 1, mask=node >= 0, other=0)
+        tl.store(spans + 2 * i, first.to(tl.int64), mask=i < count)
+        tl.store(spans + 2 * i + 1, (stop - first).to(tl.int64), mask=i < count)
+        start += tl.num_programs(0) * TILE
+
+
+@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+def _load_neighbors(indices, edges, count, neighbors, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+    start = tl.program_id(0).to(tl.int64) * TILE
+    while start < count:
+        i = start + tl.arange(0, TILE)
+        edge = tl.load(edges + i, mask=i < count, other=-1)
+        neighbor = tl.load(indices + edge, mask=edge >= 0, other=-1)
+        tl.store(neighbors + i, neighbor.to(tl.int64), mask=i < count)
+        start += tl.num_programs(0) * TILE
 
 
 @triton.jit(do_not_specialize=["count", "key", "room"])  # type: ignore[untyped-decorator]
-def _pick_edges(  # type: ignore[no-untyped-def]
-    indices,
-    edge_ids,
-    spans,
-    offsets,
-    count,
-    key,
-    sources,
-    edges,
-    room,
-    HAS_EDGE_IDS: tl.constexpr,
-    REPLACE: tl.constexpr,
-    TILE: tl.constexpr,
-):
+def _pick_edges(spans, offsets, count, key, edges, room, REPLACE: tl.constexpr, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     """A lane makes one pick, so hubs cost no program more than others."""
-    total = tl.load(offsets + count)
-    start = tl.program_id(0).to(tl.int64) * TILE
-    while start < room:
-        place = start + tl.arange(0, TILE)
-        wanted = place < total
-        i = last_at_most(offsets, count, place, wanted)
-        offset = tl.load(offsets + i, mask=wanted, other=0)
-        degree = tl.load(spans + 2 * i + 1, mask=wanted, other=0)
-        stream, j = _random_bits(key, i), place - offset
-        if REPLACE:
-            pick = _random_below(stream, j, degree)
-        else:
-            spare = degree - (tl.load(offsets + i + 1, mask=wanted, other=0) - offset)
-            pick = tl.where(spare > 0, _floyd(stream, tl.where(spare > 0, j, 0), spare), j)
-        edge = tl.load(spans + 2 * i, mask=wanted, other=0) + pick
-        tl.store(sources + place, tl.load(indices + edge, mask=wanted, other=-1), mask=place < room)
-        if HAS_EDGE_IDS:
-            edge = tl.load(edge_ids + edge, mask=wanted, other=0).to(tl.int64)
-        tl.store(edges + place, edge, mask=wanted)
-        start += tl.num_programs(0).to(tl.int64) * TILE
+    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    wanted = place < tl.load(offsets + count)
+    i = last_at_most(offsets, count, place, wanted)
+    offset = tl.load(offsets + i, mask=wanted, other=0)
+    degree = tl.load(spans + 2 * i + 1, mask=wanted, other=0)
+    stream, j = _random_bits(key, i), place - offset
+    if REPLACE:
+        pick = _random_below(stream, j, degree)
+    else:
+        spare = degree - (tl.load(offsets + i + 1, mask=wanted, other=0) - offset)
+        pick = tl.where(spare > 0, _floyd(stream, tl.where(spare > 0, j, 0), spare), j)
+    first = tl.load(spans + 2 * i, mask=wanted, other=0)
+    tl.store(edges + place, tl.where(wanted, first + pick, -1), mask=place < room)
 
 
 @triton.jit
