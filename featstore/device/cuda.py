@@ -47,8 +47,8 @@ class CudaDevice(Device):
             return tensor.to(self.torch_device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         with self._side_stream():
+            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
             return pinned.copy_(tensor, non_blocking=True)
 
     def holds(self, tensor: Tensor) -> bool:

@@ -99,8 +99,7 @@ class FetchFeature(Stage):
 
 
 def _marked(job: Job, ids: Tensor, *edges: Tensor) -> Tensor | Finished:
-    is_finished = all(id(t) in job.finished and t.dtype == torch.int64 for t in (ids, *edges))
-    return Finished(ids) if is_finished else ids
+    return Finished(ids) if all(id(part) in job.finished for part in (ids, *edges)) else ids
 
 
 def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:

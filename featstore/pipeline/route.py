@@ -50,14 +50,15 @@ class Route:
         self.tail = ordered[tail:]
         self.samplers: list[Stage] = [s for s in ordered[head:fetch] if isinstance(s, Sampling)]
         self.fetches = [stage for stage in self.fetching if isinstance(stage, FetchFeature)]
+        last = self.samplers[-1] if self.samplers else None
+        if isinstance(last, SampleNeighbor) and last.gpu:
+            edges = any(key.domain == "edge" for fetch in self.fetches for key in fetch.keys)
+            self.samplers.append(IdsToHost(last.gpu, edges))
 
         devices = [open_device(stage.device) for stage in ordered if isinstance(stage, CopyTo)]
         devices += [account.device for account in self.accounts().values()]
         self.gpus = [device for device in dict.fromkeys(devices) if device.is_gpu]
         self.device = self.gpus[0] if self.gpus else HOST
-        if any(isinstance(s, SampleNeighbor) and s.is_on_gpu for s in self.samplers):
-            edges = any(key.domain == "edge" for fetch in self.fetches for key in fetch.keys)
-            self.samplers.append(IdsToHost(self.device.for_ids, edges))
 
     def accounts(self) -> dict[FeatureKey, Account]:
         """The caches that `fetching` reads."""
@@ -122,11 +123,11 @@ def _sampling_where_copied(stages: Sequence[Stage]) -> Iterator[Stage]:
 
 def _copies_last(stages: Iterable[Stage]) -> list[Stage]:
     """Seeds are checked on the host, so a batch stays there until a user could tell."""
-    return [
-        stage
-        for _, run in runs(stages)
-        for stage in sorted(dict.fromkeys(run), key=lambda stage: isinstance(stage, CopyTo))
-    ]
+    ordered: list[Stage] = []
+    for _, run in runs(stages):
+        ordered += [stage for stage in run if not isinstance(stage, CopyTo)]
+        ordered += [stage for stage in run if isinstance(stage, CopyTo)][-1:]
+    return ordered
 
 
 def _with_devices(stages: list[Stage]) -> list[Stage]:

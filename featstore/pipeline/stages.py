@@ -39,7 +39,7 @@ class Job:
     versions: dict[object, object] = field(default_factory=dict)
     """For each fetch, what the features' versions were."""
     finished: dict[int, Tensor] = field(default_factory=dict)
-    """By `id`, what stages have made and waited for, and no user has touched since."""
+    """By `id`, what samplers and reads have made and waited for, and no user has touched since."""
 
     def finish(self, made: T) -> T:
         map_tensors(made, lambda tensor: self.finished.setdefault(id(tensor), tensor))
@@ -99,7 +99,7 @@ class SampleNegative(Sampling):
 class SampleNeighbor(Sampling):
     def __init__(self, sampler: NeighborSampler | GpuNeighborSampler, name: str) -> None:
         self.graph, self.sampler, self.name = sampler.graph, sampler, name
-        self.is_on_gpu = not isinstance(sampler, NeighborSampler)
+        self.gpu = None if isinstance(sampler, NeighborSampler) else sampler.device
 
     def on(self, device: Device) -> SampleNeighbor:
         """This stage with a GPU's kernels, or as it is where there are none."""
@@ -114,7 +114,7 @@ class SampleNeighbor(Sampling):
         nodes, batch.compacted_seeds = compact(self.graph, batch.seeds)
         batch.sampled_subgraphs = self.sampler.sample(nodes, job.key)
         batch.input_nodes = batch.sampled_subgraphs[0].original_row_node_ids
-        if self.is_on_gpu:
+        if self.gpu:
             job.finish(batch.sampled_subgraphs)
 
 
@@ -128,10 +128,7 @@ class IdsToHost(Stage):
     name = "ids_to_host"
 
     def __call__(self, job: Job) -> None:
-        def download(ids: Tensor) -> Tensor:
-            return self.device.download(ids) if id(ids) in job.finished else ids
-
-        batch = self.minibatch(job)
+        batch, download = self.minibatch(job), self.device.download
         batch.input_nodes = map_tensors(batch.input_nodes, download)
         for layer in (self.with_edges and batch.sampled_subgraphs) or ():
             layer.original_edge_ids = map_tensors(layer.original_edge_ids, download)
@@ -172,8 +169,6 @@ class CopyTo(Stage):
                 job.batch = job.batch.to(device.torch_device)  # Such as a transform's PyG Data.
         finally:
             device.wait()
-        if device.is_gpu:
-            job.finish(job.batch)
 
 
 class Transform(Stage):

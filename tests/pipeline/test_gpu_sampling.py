@@ -170,18 +170,36 @@ def test_the_host_waits_once_for_all_layers(strict):
 
 def test_the_lookahead_reads_ahead_of_the_gpus_samples(gpu, store, cpu_picks):
     def start():
-        return world.sampler(COMMUNITY[:30])
+        return world.sampler(COMMUNITY[:20])
 
     expected = list(map(world.contents, start().sample_neighbor(world.graph(), FANOUTS)))
     cpu_picks.clear()
     pipe = start().copy_to(gpu).sample_neighbor(world.graph(), FANOUTS)
     batches = list(fs.DataLoader(pipe.fetch_feature(store, ["feat"])))
-    assert world.check(batches) == 3
+    assert world.check(batches) == 2
     for batch in batches:
         batch.node_features = None
     assert list(map(world.contents, batches)) == expected
     assert not cpu_picks
     assert store.stats().disk.hits == 0 < store.stats().prefetched_rows
+
+
+def test_edge_features_are_read_ahead_too(gpu, tmp_path):
+    np.save(tmp_path / "edges.npy", world.rows(range(200), 1024).numpy())
+    store = fs.FeatureStore({("edge", None, "x"): tmp_path / "edges.npy"}, "200kB", 0)
+    pipe = fs.ItemSampler(fs.ItemSet(4), 4).copy_to(gpu).sample_neighbor(small_graph(), [2])
+    (batch,) = fs.DataLoader(pipe.fetch_feature(store, edge_feature_keys=["x"]))
+    assert torch.equal(batch.edge_features[0]["x"].cpu(), world.rows(batch.edge_ids(0), 1024))
+    assert store.stats().disk.hits == 0 < store.stats().prefetched_rows
+
+
+def test_a_batch_that_went_stale_is_gathered_again(gpu):
+    table = torch.zeros(40, 2)
+    store = fs.FeatureStore({"x": table})
+    pipe = fs.ItemSampler(fs.ItemSet(6), 2).copy_to(gpu).sample_neighbor(small_graph(), [2])
+    for step, batch in enumerate(fs.DataLoader(pipe.fetch_feature(store, ["x"]))):
+        assert (batch.node_features["x"] == step).all()
+        store["x"].update(table + 1, torch.arange(40))
 
 
 def loader_of(store, samples_on_gpu, count):
