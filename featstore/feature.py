@@ -24,8 +24,8 @@ from featstore.cache.budget import Account, Amount, Budget, parse_amount
 from featstore.cache.table import Table
 from featstore.cache.tiers import Tiers
 from featstore.device import CPU, DeviceLike, open_device
+from featstore.device.ids import Finished, checked_on_gpu
 from featstore.dtypes import Ids
-from featstore.gpu_ids import Finished, checked_on_gpu
 from featstore.ids import as_integers, checked_ids
 from featstore.pending import PendingRead
 from featstore.stats import Stats

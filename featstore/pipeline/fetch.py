@@ -12,9 +12,9 @@ from torch import Tensor
 
 from featstore.aggregation import Aggregated, Reduction, check_reduction
 from featstore.device import CPU
+from featstore.device.ids import Finished
 from featstore.dtypes import Ids
 from featstore.feature import Feature
-from featstore.gpu_ids import Finished
 from featstore.ids import as_integers, flat_ids
 from featstore.pipeline.stages import Job, Stage
 from featstore.sampling.minibatch import MiniBatch

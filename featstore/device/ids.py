@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from featstore.device import Device
+from featstore.device.host import Device
 
 _INTEGERS = torch.int32, torch.int64
 
