@@ -316,8 +316,10 @@ class Feature:
                 if not is_finished:
                     self._checked(ids)  # Bad ids should not cost the building of a cache.
             self.account(wanted).open()
-        if tiers.device.is_gpu and wanted != tiers.device.torch_device:
-            return rows.to(open_device(wanted).torch_device)
+        if tiers.device.is_gpu and (other := open_device(wanted)) is not tiers.device:
+            rows = rows.to(other.torch_device)
+            other.follow_caller()
+            other.wait()
         return rows
 
     def _checked(self, ids: Any) -> tuple[Ids, tuple[int, ...]]:

@@ -25,7 +25,7 @@ def split_ids(
     That is `first_slot + i` for `hot_rows[i]`, `first_far + i` for `far_ids[i]`, or else the id.
 
     Args:
-        ids: int64 `[n]`, not empty. `locations` and `far_ids` are as long, and `far_count` is `[1]`.
+        ids: int64 `[n]`, not empty, as are `locations` and `far_ids`. `far_count` is `[1]`.
         changes: ascending from 0. The rows from each entry on are far and near by turns.
         hot_rows: ascending.
     """
