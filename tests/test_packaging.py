@@ -11,7 +11,7 @@ import pytest
 
 import featstore as fs
 from tests.datasets import files
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run_python
 
 pytestmark = pytest.mark.slow
 # With no index, pip must find every dependency among those that are installed already.
@@ -75,3 +75,19 @@ def test_it_installs_whole_and_trains(tmp_path, repository, form):
     script = "examples/node_classification.py", "--dataset", "toy", "--cpu-cache", "4KiB"
     printed = run(commands / "python", *script, cwd=tmp_path)
     assert float(printed.split("test accuracy: ")[1].split()[0]) > 0.9
+
+
+def test_it_works_where_no_folder_can_keep_the_compiled_kernels(tmp_path):
+    for source in (ROOT / "featstore", ROOT / "kernels" / "featstore_kernels"):
+        shutil.copytree(source, tmp_path / source.name, ignore=lambda *_: ["__pycache__"])
+    for folder in list(tmp_path.glob("**/")):
+        (folder / "__pycache__").touch()  # Permissions would not stop root.
+    code = """
+        import os, sys, torch
+        os.chdir(sys.argv[1])
+        import featstore as fs
+        print(fs.__file__, int(fs.Feature(torch.arange(5)).read([3])))
+    """
+    unset = dict.fromkeys(["PYTHONPATH", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME"])
+    printed = run_python(code, tmp_path, HOME=os.devnull, **unset)
+    assert printed.split() == [str(tmp_path / "featstore" / "__init__.py"), "3"]

@@ -21,7 +21,16 @@ def kernel(function: F) -> F:
     It cannot allocate: Numba's runtime is off, because its atomic reference counts can cost ten
     times the loop that they end up in.
     """
-    return cast(F, numba.njit(function, nogil=True, cache=True, error_model="numpy", _nrt=False))
+    return cast(F, compiled(numba.njit, function, nogil=True))
+
+
+def compiled(decorator: Any, function: Any, *signature: str, **options: Any) -> Any:
+    """`function` under one of Numba's decorators, with the options that all kernels share."""
+    options |= {"error_model": "numpy", "_nrt": False}
+    try:
+        return decorator(*signature, cache=True, **options)(function)
+    except RuntimeError:  # No folder can keep the machine code, as in a read-only container.
+        return decorator(*signature, **options)(function)
 
 
 def inlined(function: F) -> F:

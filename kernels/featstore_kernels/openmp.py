@@ -16,6 +16,8 @@ from typing import Any
 import numba
 import torch
 
+from featstore_kernels.intrinsics import compiled
+
 _local = threading.local()
 _IMPORTING_PROCESS = os.getpid()
 
@@ -33,8 +35,7 @@ class TeamKernel:
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        options = {"cache": True, "error_model": "numpy", "_nrt": False}
-        return numba.cfunc("void(int64)", **options)(self._function)
+        return compiled(numba.cfunc, self._function, "void(int64)")
 
     def __call__(self, most_threads: int, *arguments: int) -> None:
         block = array("q", arguments)

@@ -56,6 +56,7 @@ def write_downloads(folder):
 def readers_names(folder):
     """What a page may take the reader to have, unless its first block imports for itself."""
     from torch_geometric.data import Data
+    from torch_geometric.nn import SAGEConv
 
     toy = files.toy()
     path = files.write_ondisk(folder / "toy", toy)
@@ -89,6 +90,7 @@ def readers_names(folder):
         "checkpoint": {},
         "data": Data(edge_index=pairs.T, train_mask=torch.arange(toy.nodes) < 30),
         "model": model,
+        "convs": [SAGEConv(4, 4), SAGEConv(4, 3)],
         "logger": SimpleNamespace(log=len),
     }
 
