@@ -29,22 +29,25 @@ class GraphSAGE(torch.nn.Module):
         self.convs = torch.nn.ModuleList([SAGEConv(features, hidden), SAGEConv(hidden, classes)])
 
     def forward(self, batch: fs.MiniBatch) -> torch.Tensor:
-        x = batch.node_features["feat"].float()
-        for conv, layer in zip(self.convs, batch.sampled_subgraphs, strict=True):
-            x, edge_index, size = layer.to_pyg(x)
-            x = conv(x, edge_index, size=size)
-            if conv is not self.convs[-1]:
-                x = F.dropout(x.relu(), 0.8, self.training)
+        (first, *convs), (outermost, *layers) = self.convs, batch.sampled_subgraphs
+        if batch.aggregated_features:  # The store has taken the first layer's mean already.
+            own, neighbors = batch.aggregated_features["feat"].to(torch.float32)
+            x = first.lin_l(neighbors) + first.lin_r(own)
+        else:
+            x = first(*outermost.to_pyg(batch.node_features["feat"].float()))
+        for conv, layer in zip(convs, layers, strict=True):
+            x = conv(*layer.to_pyg(F.dropout(x.relu(), 0.8, self.training)))
         return x
 
 
 def make_loader(
     dataset: Dataset, items: fs.ItemSet, device: str, shuffle: bool = False
 ) -> fs.DataLoader:
+    aggregate = "mean" if dataset.feature["feat"].dtype.is_floating_point else None
     return fs.DataLoader(
         fs.ItemSampler(items, batch_size=BATCH_SIZE, shuffle=shuffle)
         .sample_neighbor(dataset.graph, FANOUTS)
-        .fetch_feature(dataset.feature, node_feature_keys=["feat"])
+        .fetch_feature(dataset.feature, node_feature_keys=["feat"], aggregate=aggregate)
         .copy_to(device)
     )
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import featstore as fs
+from tests.support.layers import assert_aggregated
 
 pytest.importorskip("torch_geometric")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -43,6 +44,25 @@ def test_it_learns_a_small_generated_graph_from_disk(example, tmp_path, capsys):
     assert "peak" in output
 
 
+def test_the_fused_form_has_the_loss_and_gradients_of_the_plain_one(example, tmp_path):
+    dataset = fs.open_dataset(example.synthetic.write_dataset(tmp_path / "data", 3000, 32, 4))
+    model = example.GraphSAGE(32, 4).eval()
+
+    def learned():
+        torch.manual_seed(0)
+        (batch,) = example.make_loader(dataset, dataset.tasks[0].train_set, "cpu")
+        loss = torch.nn.functional.cross_entropy(model(batch), batch.labels)
+        return bool(batch.aggregated_features), loss, torch.autograd.grad(loss, model.parameters())
+
+    whole_numbers = (dataset.feature["feat"].read() * 3).to(torch.int8)
+    dataset.feature["feat"].update(whole_numbers.half())
+    is_fused, *fused = learned()
+    dataset.feature["feat"].update(whole_numbers)  # The example cannot fuse these.
+    is_also_fused, *plain = learned()
+    assert (is_fused, is_also_fused) == (True, False)
+    torch.testing.assert_close(fused, plain)
+
+
 def test_cora_batches_at_2mib_equal_those_held_in_memory(example, real_data):
     cora = real_data / "cora-ondisk"
     cached = fs.open_dataset(cora, cpu_cache="2MiB")
@@ -59,11 +79,13 @@ def test_cora_batches_at_2mib_equal_those_held_in_memory(example, real_data):
     def tensors(batch):
         layers = [layer.sampled_csc for layer in batch.sampled_subgraphs]
         edges = [part for csc in layers for part in (csc.indptr, csc.indices)]
-        return [batch.seeds, batch.labels, batch.input_nodes, batch.node_features["feat"], *edges]
+        rows = batch.aggregated_features["feat"]
+        return [batch.seeds, batch.labels, batch.input_nodes, *rows, *edges]
 
     for ours, expected in zip(batches(cached), batches(in_memory), strict=True):
         torch.testing.assert_close(tensors(ours), tensors(expected), rtol=0, atol=0)
-        assert torch.equal(ours.node_features["feat"], table[ours.input_nodes])
+        csc, rows = ours.sampled_subgraphs[0].sampled_csc, table[ours.input_nodes]
+        assert_aggregated(ours.aggregated_features["feat"], rows, csc.indptr, csc.indices)
     stats = cached.feature.stats()
     assert stats.cpu.memory_bytes <= 2 << 20
     assert stats.disk_bytes_read > table.nbytes
