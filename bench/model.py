@@ -1,8 +1,7 @@
-"""The model of the training benchmarks."""
+"""The model that the training benchmarks run on featstore's batches."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 
 import torch
@@ -10,32 +9,33 @@ import torch.nn.functional as F
 from torch_geometric.nn import SAGEConv
 
 import featstore as fs
-from bench.workloads import FANOUTS, Recipe
-
-HIDDEN = 128
+from bench.contenders.training import Training
+from bench.workloads import Recipe
 
 
 class Trainer:
-    """GraphSAGE with a layer per fanout. Every `Trainer` starts from the same weights."""
+    """GraphSAGE with the weights of PyG's layers, on fused or unfused batches."""
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        torch.manual_seed(0)
-        widths = [recipe.width, *[HIDDEN] * (len(FANOUTS) - 1), recipe.communities]
-        self._convs = torch.nn.ModuleList(itertools.starmap(SAGEConv, itertools.pairwise(widths)))
-        self._optimizer = torch.optim.Adam(self._convs.to(device).parameters())
+        self._training = Training(recipe, SAGEConv, device)
 
     def train(self, batches: Iterable[fs.MiniBatch]) -> float:
         """Take a step on each batch, and return the mean loss. Only that waits for the device."""
-        return torch.stack([self._step(batch) for batch in batches]).mean().item()
+        return torch.stack([self.step(batch) for batch in batches]).mean().item()
 
-    def _step(self, batch: fs.MiniBatch) -> torch.Tensor:
-        x = batch.node_features["feat"]
-        for conv, layer in zip(self._convs, batch.sampled_subgraphs, strict=True):
-            x, edge_index, size = layer.to_pyg(x)
-            x = conv(x, edge_index, size=size)
-            x = x if conv is self._convs[-1] else x.relu()
-        loss = F.cross_entropy(x, batch.labels)
-        self._optimizer.zero_grad()
-        loss.backward()
-        self._optimizer.step()
-        return loss.detach()
+    def step(self, batch: fs.MiniBatch) -> torch.Tensor:
+        x = (batch.aggregated_features or batch.node_features)["feat"]
+        return self._training.step(x, batch.sampled_subgraphs, batch.labels, _apply)
+
+
+def _apply(
+    conv: SAGEConv, layer: fs.SampledSubgraph, x: torch.Tensor | fs.Aggregated
+) -> torch.Tensor:
+    own, neighbors = x if isinstance(x, fs.Aggregated) else _aggregate(x, layer.sampled_csc)
+    return conv.lin_l(neighbors).addmm_(own, conv.lin_r.weight.T)
+
+
+def _aggregate(x: torch.Tensor, csc: fs.CSCFormatBase) -> fs.Aggregated:
+    """Like DGL's layers, it builds no row per edge."""
+    means = F.embedding_bag(csc.indices, x, csc.indptr[:-1], mode="mean")
+    return fs.Aggregated(x[: len(means)], means)

@@ -53,8 +53,10 @@ class Timing:
         }
 
 
-def time_peers(run: Run, workload: str, *, fetch: bool = True, tuned: bool = False) -> list[Timing]:
-    """Time each peer's loader, or with `fetch=False` its sampling. A failure is recorded."""
+def time_peers(
+    run: Run, workload: str, *, fetch: bool = True, tuned: bool = False, train: bool = False
+) -> list[Timing]:
+    """Time each peer's loader, its sampling alone, or its training. A failure is recorded."""
     workloads.load(workload, run.scale)  # The peers' environments cannot generate it.
     timings = []
     for name, (module, environment) in PEERS.items():
@@ -68,6 +70,7 @@ def time_peers(run: Run, workload: str, *, fetch: bool = True, tuned: bool = Fal
                 scale=run.scale,
                 fetch=fetch,
                 seconds=run.peer_seconds,
+                train=train,
             )
             timings.append(Timing.best(name, tuned, measured))
     return timings

@@ -9,10 +9,13 @@ import dgl.graphbolt as gb
 import torch
 
 from bench import machine, workloads
+from bench.contenders.dgl_classic import sage_step
 from bench.contenders.timing import time_settings
 
 
-def measure(workload: str, scale: float, fetch: bool, seconds: float) -> dict[str, Any]:
+def measure(
+    workload: str, scale: float, fetch: bool, seconds: float, train: bool = False
+) -> dict[str, Any]:
     data = workloads.load(workload, scale)
     # 32-bit ids, as GraphBolt's own datasets have when they fit.
     graph = gb.fused_csc_sampling_graph(data.tensor("indptr").int(), data.tensor("indices"))
@@ -29,7 +32,11 @@ def measure(workload: str, scale: float, fetch: bool, seconds: float) -> dict[st
         pipe = pipe.fetch_feature(gb.BasicFeatureStore(features), ["feat"] if fetch else None)
         return gb.DataLoader(pipe, num_workers=workers)
 
+    step = sage_step(workload) if train else None
+
     def count_rows(batch: Any) -> int:
+        if step:
+            step(batch.node_features["feat"], batch.blocks, batch.labels)
         return len(batch.node_features["feat"] if fetch else batch.input_nodes)
 
     settings = {f"{n} workers": partial(loader, n) for n in (0, machine.cores())}

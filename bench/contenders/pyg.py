@@ -10,13 +10,18 @@ import torch
 import torch_geometric
 from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
+from torch_geometric.nn import SAGEConv
 from torch_geometric.sampler import NeighborSampler
+from torch_geometric.utils import trim_to_layer
 
 from bench import machine, workloads
 from bench.contenders.timing import time_settings
+from bench.contenders.training import Training
 
 
-def measure(workload: str, scale: float, fetch: bool, seconds: float) -> dict[str, Any]:
+def measure(
+    workload: str, scale: float, fetch: bool, seconds: float, train: bool = False
+) -> dict[str, Any]:
     if not torch_geometric.typing.WITH_PYG_LIB:
         raise RuntimeError("PyG cannot import pyg-lib, so it would be measured below its best")
     data = workloads.load(workload, scale)
@@ -42,8 +47,28 @@ def measure(workload: str, scale: float, fetch: bool, seconds: float) -> dict[st
             filter_per_worker=gather_in_workers,
         )
 
+    training = Training(workloads.RECIPES[workload], SAGEConv) if train else None
+
+    def count_rows(batch: Any) -> int:
+        if training:
+            _step(training, batch)
+        return len(batch.x if fetch else batch.n_id)
+
     cores = machine.cores()
     settings = {f"{n} workers": partial(loader, n, False) for n in (0, cores)}
     if fetch:
         settings[f"{cores} workers that also gather"] = partial(loader, cores, True)
-    return time_settings(settings, lambda b: len(b.x if fetch else b.n_id), data, seconds)
+    return time_settings(settings, count_rows, data, seconds)
+
+
+def _step(training: Training, batch: Data) -> None:
+    nodes, edges = batch.num_sampled_nodes, batch.edge_index
+
+    def apply(conv: SAGEConv, number: int, x: torch.Tensor) -> torch.Tensor:
+        nonlocal edges
+        _, edges, _ = trim_to_layer(number, nodes, batch.num_sampled_edges, batch.x, edges)
+        # Like the others, it computes only the rows that the next layer reads. Trimming them
+        # afterwards, as PyG's examples do, would be several times the arithmetic.
+        return conv((x, x[: sum(nodes[: -1 - number])]), edges)
+
+    training.step(batch.x, range(len(training.convs)), batch.y[: batch.batch_size], apply)

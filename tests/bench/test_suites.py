@@ -3,12 +3,13 @@
 import json
 
 import pytest
+import torch
 
-from bench import environments, peers
+from bench import environments, peers, workloads
 from bench.__main__ import main
 from bench.contenders import ours
 from bench.harness import Run
-from bench.suites import gather
+from bench.suites import gather, training
 
 TOY = 0.002
 
@@ -24,6 +25,23 @@ def test_our_loader_is_timed_on_real_batches(fetch):
     (timing,) = ours.measure("papers-like", TOY, fetch, seconds=0)["settings"].values()
     assert timing["epoch_seconds"] > 0
     assert timing["rows_per_batch"] > 128
+
+
+def test_our_model_computes_what_pygs_layer_does():
+    pytest.importorskip("torch_geometric")
+    from bench import model
+
+    batch = next(iter(ours.sampling_pipe(workloads.load("papers-like", TOY))))
+    layer, conv = batch.sampled_subgraphs[-1], model.SAGEConv(8, 4)
+    x = torch.randn(len(layer.original_row_node_ids), 8)
+    torch.testing.assert_close(model._apply(conv, layer, x), conv(*layer.to_pyg(x)))
+
+
+def test_fused_and_unfused_training_reach_the_same_loss():
+    pytest.importorskip("torch_geometric")
+    fused, unfused = (training.time_ours(TOY, 0, fused) for fused in (True, False))
+    assert fused["loss"] == pytest.approx(unfused["loss"], rel=1e-4)
+    assert fused["settings"]["DataLoader"]["rows_per_batch"] > 128
 
 
 @pytest.mark.parametrize("contender", [*gather.OURS, gather.FRESH, gather.REUSED, gather.COPY])
@@ -48,12 +66,13 @@ def test_a_suite_reports_tables_and_targets(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_peers_load_batches_of_about_our_size():
+@pytest.mark.parametrize("train", [False, True])
+def test_the_peers_load_batches_of_about_our_size(train):
     if not all(environments.folder(name).exists() for name in environments.PACKAGES):
         pytest.skip("needs the peers' environments: python -m bench.environments NAME")
     (mine,) = ours.measure("papers-like", TOY, True, seconds=0)["settings"].values()
 
-    timings = peers.time_peers(Run(TOY, peer_seconds=0), "papers-like")
+    timings = peers.time_peers(Run(TOY, peer_seconds=0), "papers-like", train=train)
 
     assert [timing.name for timing in timings] == list(peers.PEERS)
     for timing in timings:
