@@ -37,6 +37,7 @@ def test_our_model_computes_what_pygs_layer_does():
     torch.testing.assert_close(model._apply(conv, layer, x), conv(*layer.to_pyg(x)))
 
 
+@pytest.mark.slow
 def test_fused_and_unfused_training_reach_the_same_loss():
     pytest.importorskip("torch_geometric")
     fused, unfused = (training.time_ours(TOY, 0, fused) for fused in (True, False))
