@@ -9,12 +9,17 @@ from bench import workloads
 from bench.contenders.timing import time_settings
 
 
-def sampling_pipe(data: workloads.Workload) -> Any:
-    """The workload's pipeline up to and including `sample_neighbor`."""
+def sampling_pipe(data: workloads.Workload, gpu_graph: str | None = None) -> Any:
+    """The workload's pipeline up to and including `sample_neighbor`.
+
+    With `gpu_graph`, which is "pinned" or "cuda", the GPU samples from a graph in that memory.
+    """
     graph = fs.Graph.from_csc(data.tensor("indptr"), data.tensor("indices"))
     seeds = data.tensor("train_ids")
     items = fs.ItemSet((seeds, data.tensor("labels")[seeds]), names=("seeds", "labels"))
     sampler = fs.ItemSampler(items, batch_size=data.batch_size, shuffle=True, seed=0)
+    if gpu_graph:
+        sampler, graph = sampler.copy_to("cuda"), graph.to(gpu_graph)
     return sampler.sample_neighbor(graph, list(workloads.FANOUTS))
 
 

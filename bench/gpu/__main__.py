@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bench import machine, report
-from bench.gpu import card, gather, memory, training
+from bench.gpu import card, gather, memory, sampling, training
 from bench.harness import Run
 
 TOY_LABEL = "NOT A GPU RESULT: toy sizes on the CPU, under Triton's interpreter"
@@ -27,7 +27,8 @@ PARTS: dict[str, tuple[Callable[[Run], None], int]] = {
     "tests": (run_tests, 6),
     "gpu_memory": (gather.from_gpu_memory, 2),
     "pinned_memory": (gather.from_pinned_memory, 2),
-    "training": (training.main, 6),
+    "training": (training.main, 9),
+    "sampling": (sampling.main, 2),
     "reserved_memory": (memory.main, 2),
 }
 

@@ -90,14 +90,18 @@ def measure_rates(toy: bool, pinned: bool) -> list[dict[str, float]]:
 
 def _contenders(device: Device, table: Tensor, out: Tensor, pinned: bool) -> dict[str, Read]:
     import featstore as fs
+    from featstore.device.cuda import PROGRAMS_BESIDE_TRAINING
     from featstore_kernels.gather import SegmentTable, gather
+    from featstore_kernels.programs import limit_programs
 
-    def kernel(shards: list[Tensor]) -> Read:
+    def kernel(shards: list[Tensor], most_programs: int | None = None) -> Read:
         row_bytes = table[0].nbytes
         segments = SegmentTable(shards, row_bytes, device.torch_device, device.backend)
 
         def read(ids: Tensor) -> Tensor:
+            limit_programs(most_programs)
             device.launch(gather, segments, ids, out)
+            limit_programs(None)
             return out
 
         return read
@@ -111,7 +115,9 @@ def _contenders(device: Device, table: Tensor, out: Tensor, pinned: bool) -> dic
         return out
 
     contenders: dict[str, Read] = {"copy": lambda _: out.copy_(table[: len(out)], True)}
-    if not pinned:
+    if pinned:
+        contenders["kernel, capped as in a loader"] = kernel([table], PROGRAMS_BESIDE_TRAINING)
+    else:
         contenders["index_select"] = lambda ids: torch.index_select(table, 0, ids, out=out)
         contenders["torch per shard, shards=8"] = per_shard
     for count in SHARDS:

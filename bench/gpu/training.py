@@ -1,10 +1,12 @@
 """A GraphSAGE epoch over three tiers, beside a torch pipeline with the same budgets.
 
-Both sample with featstore, so they train on the same batches and differ only in their features.
+All sample with featstore, so they train on the same batches. The torch pipeline does so on the CPU.
+The graph is in host memory for all, so that none takes more of the GPU.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import time
 from itertools import islice
@@ -17,19 +19,33 @@ from bench.harness import Run
 WORKLOAD = "papers-like"
 GPU_SHARE, CPU_SHARE = 0.02, 0.08
 EPOCHS = 2
+OURS: dict[str, dict[str, Any]] = {
+    "featstore, GPU sampling, fused": {"gpu_graph": "pinned", "aggregate": "mean"},
+    "featstore, GPU sampling": {"gpu_graph": "pinned"},
+    "featstore, CPU sampling": {},
+}
+"""The target is for the first."""
 
 
 def main(run: Run) -> None:
     run.measure(prepare, scale=run.scale)
-    ours = card.measure(run, time_epochs, scale=run.scale, baseline=False)
-    rows = [{"pipeline": "featstore", **ours}]
+    (name, options), *others = OURS.items()
+    ours = card.measure(run, time_epochs, scale=run.scale, **options)
+    rows = [{"pipeline": name, **ours}]
+
+    def compare(name: str, **options: Any) -> Any:
+        result = card.measure(run, time_epochs, scale=run.scale, **options)
+        rows.append({"pipeline": name, **result})
+        if not math.isclose(ours["loss"], result["loss"], rel_tol=0.02):
+            raise AssertionError(f"the losses differ: {ours['loss']} and {result['loss']}")
+        return result
+
     with run.attempt("the torch pipeline"):
-        theirs = card.measure(run, time_epochs, scale=run.scale, baseline=True)
-        rows.append({"pipeline": "torch", **theirs})
-        if not math.isclose(ours["loss"], theirs["loss"], rel_tol=0.02):
-            raise AssertionError(f"the losses differ: {ours['loss']} and {theirs['loss']}")
-        last = f"epoch {EPOCHS}, s"
+        theirs, last = compare("torch", baseline=True), f"epoch {EPOCHS}, s"
         card.target(run, "training epoch, times the torch pipeline", theirs[last] / ours[last], 2)
+    for name, options in others:
+        with run.attempt(name):
+            compare(name, **options)
     budgets = f"{GPU_SHARE:.0%} of the table on the GPU and {CPU_SHARE:.0%} in host memory"
     run.table(f"Training on {WORKLOAD} from a cold disk, with {budgets}", rows)
 
@@ -39,7 +55,19 @@ def prepare(scale: float) -> None:
     workloads.load(WORKLOAD, scale)
 
 
-def time_epochs(toy: bool, scale: float, baseline: bool) -> dict[str, Any]:
+def load(toy: bool, scale: float) -> workloads.Workload:
+    """The interpreter would take many seconds to sample one batch of the full size."""
+    data = workloads.load(WORKLOAD, scale)
+    return dataclasses.replace(data, batch_size=2) if toy else data
+
+
+def time_epochs(
+    toy: bool,
+    scale: float,
+    baseline: bool = False,
+    gpu_graph: str | None = None,
+    aggregate: Any = None,
+) -> dict[str, Any]:
     """The first epoch includes profiling, preloading and compiling."""
     import featstore as fs
     from bench.contenders.ours import sampling_pipe
@@ -48,13 +76,13 @@ def time_epochs(toy: bool, scale: float, baseline: bool) -> dict[str, Any]:
     from bench.model import Trainer
     from featstore.background import OrderedMap
 
-    data = workloads.load(WORKLOAD, scale)
+    data = load(toy, scale)
     path = data.path("features")
     cpu_cache, gpu_cache = (int(path.stat().st_size * share) for share in (CPU_SHARE, GPU_SHARE))
     result: dict[str, Any] = {}
     with card.open_card(toy) as device:
         trainer = Trainer(workloads.RECIPES[WORKLOAD], device.torch_device)
-        pipe = sampling_pipe(data)
+        pipe = sampling_pipe(data, gpu_graph)
         workloads.drop_page_cache(path)
         start = time.perf_counter()
         if baseline:
@@ -68,8 +96,8 @@ def time_epochs(toy: bool, scale: float, baseline: bool) -> dict[str, Any]:
             batches = iter(running)
         else:
             store = fs.FeatureStore({"feat": path}, cpu_cache=cpu_cache, gpu_cache=gpu_cache)
-            pipe = pipe.fetch_feature(store, node_feature_keys=["feat"]).copy_to("cuda")
-            batches = running = passes(fs.DataLoader(pipe))
+            pipe = pipe.fetch_feature(store, ["feat"], aggregate=aggregate).copy_to("cuda")
+            batches = running = passes(fs.DataLoader(pipe, lookahead=2 if toy else "auto"))
 
         for epoch in range(1, EPOCHS + 1):
             loss = trainer.train(islice(batches, data.epoch_batches))

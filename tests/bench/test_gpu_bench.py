@@ -21,8 +21,8 @@ def test_the_toy_run_goes_through_every_part_and_claims_nothing(tmp_path, capsys
     assert list(parts) == list(PARTS)
     assert "skipped" in parts.pop("tests")["notes"][0]
     assert all(part["tables"] and not part["targets"] for part in parts.values())
-    ours, theirs = parts["training"]["tables"][0]["rows"]
-    assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
+    ours, *others = parts["training"]["tables"][0]["rows"]
+    assert [row["loss"] for row in others] == pytest.approx([ours["loss"]] * 3, rel=1e-5)
     assert min(ours["gpu hits"], ours["cpu hits"]) > 0
 
 
