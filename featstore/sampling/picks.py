@@ -128,12 +128,13 @@ class Picker:
         starts = np.concatenate([[0], np.cumsum(entrants)])
         cuts = np.searchsorted(starts, np.arange(_ENTRANTS_AT_ONCE, starts[-1], _ENTRANTS_AT_ONCE))
         work = self.graph.scratch.empty(int(entrants.max(initial=0)))
+        winners = self.graph.scratch.empty(2 * len(work) * self._replace)
         for low, high in pairwise(dict.fromkeys([0, *cuts.tolist(), len(degrees)])):
             own = starts[low : high + 1]
             entered = self._enter(draw, spans[:, low:high], own, key)
             common = joined[low:high], picks.offsets[low : high + 1], own - own[0], *entered
             if self._replace:
-                race.pick_arrivals(*common, work.view(np.float64), picks.edges)
+                race.pick_arrivals(*common, work.view(np.float64), winners, picks.edges)
             else:
                 race.pick_earliest(*common, work, picks.edges)
 

@@ -88,21 +88,37 @@ def pick_arrivals(
     times: Floats,
     rates: Floats,
     arrivals: NDArray[np.float64],
+    winners: Integers,
     edges: Integers,
 ) -> None:
-    """With replacement: each winner runs again, as a Poisson process. Times are exponential."""
+    """With replacement: each winner runs again, as a Poisson process. Times are exponential.
+
+    `winners`, twice as long as `arrivals`, is a tournament whose final is at 1.
+    """
     for i in range(len(spans)):
         start, count = starts[i], starts[i + 1] - starts[i]
         for j in range(count):
             arrivals[j] = abs(np.float64(times[start + j])) / _rate(rates, start + j)
+            winners[count + j] = j
+        for match in range(count - 1, 0, -1):
+            _play(arrivals, winners, match)
         for pick in range(offsets[i], offsets[i + 1]):
-            winner, earliest = 0, arrivals[0]
-            for j in range(1, count):
-                if arrivals[j] < earliest:
-                    winner, earliest = j, arrivals[j]
+            winner = winners[1]
+            earliest = arrivals[winner]
             edges[pick] = spans[i, 0] + winner
             chance = _uniform(random_bits(np.float64(earliest).view(np.int64), pick - offsets[i]))
             arrivals[winner] -= np.log(chance) / _rate(rates, start + winner)
+            match = count + winner
+            while match > 1:
+                match >>= 1
+                _play(arrivals, winners, match)
+
+
+@inlined
+def _play(arrivals: NDArray[np.float64], winners: Integers, match: int) -> None:
+    left, right = winners[uint64(2 * match)], winners[uint64(2 * match + 1)]
+    first, second = min(left, right), max(left, right)  # A tie goes to the first.
+    winners[uint64(match)] = second if arrivals[uint64(second)] < arrivals[uint64(first)] else first
 
 
 @inlined
