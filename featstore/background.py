@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
+import gc
 import itertools
 import threading
-import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from featstore.forking import reset_in_children
+from featstore.registry import Registry
+
 T = TypeVar("T")
 R = TypeVar("R")
-# The collector may close a loader from a thread whose lock the loader's threads are waiting for.
-_LONGEST_JOIN_SECONDS = 30
+_LONGEST_JOIN_SECONDS = 30  # A user's transform may never return.
+# The collector may close a loader on a thread whose lock the loader's threads are waiting for.
+_JOIN_SECONDS_IN_COLLECTOR = 0.2
 
 
 class Stopped(BaseException):
@@ -28,7 +35,9 @@ class Crew:
         self._waiting: set[SimpleQueue[None]] = set()
         self.stopped = False
         self._threads: list[threading.Thread] = []
-        self._at_exit = weakref.finalize(self, self.stop)
+        self._is_inherited = False
+        _crews().add(self)
+        reset_in_children(self)
 
     def start(self, name: str, target: Callable[[], None]) -> None:
         def run() -> None:
@@ -39,6 +48,11 @@ class Crew:
         self._threads[-1].start()
 
     def wait_until(self, ready: Callable[[], object]) -> None:
+        if self._is_inherited:
+            raise RuntimeError(
+                "this epoch was begun before this process was forked, and its threads stayed with "
+                "the parent; begin a new one here"
+            )
         wakes: SimpleQueue[None] = SimpleQueue()
         try:
             self._waiting.add(wakes)
@@ -56,10 +70,35 @@ class Crew:
     def stop(self) -> None:
         self.stopped = True
         self.notify()
+        seconds = _JOIN_SECONDS_IN_COLLECTOR if _crews().is_collecting else _LONGEST_JOIN_SECONDS
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(_LONGEST_JOIN_SECONDS)
-        self._at_exit.detach()
+                thread.join(seconds)
+
+    def reset_after_fork(self) -> None:
+        self._is_inherited = True
+
+
+class _Crews(Registry[Crew]):
+    """Stops all crews at exit, and knows whether the garbage collector is running."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._phases = OrderedDict.fromkeys(["start", "stop"])
+        on_phase: Any = self._phases.move_to_end  # One in Python could swallow a Ctrl-C.
+        gc.callbacks.append(on_phase)
+        atexit.register(self._stop_all)
+
+    @property
+    def is_collecting(self) -> bool:
+        return next(reversed(self._phases.copy())) == "start"
+
+    def _stop_all(self) -> None:
+        for crew in reversed(self.alive()):
+            crew.stop()
+
+
+_crews = functools.cache(_Crews)
 
 
 class OrderedMap(Generic[T, R]):

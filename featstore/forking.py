@@ -1,4 +1,4 @@
-"""Lets objects replace the locks and kernel state that a forked child must not share."""
+"""Keeps a forked child from waiting for its parent's threads, or sharing their state."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import functools
 import os
 from typing import Protocol
 
+from numba.core.compiler_lock import global_compiler_lock
+
 from featstore.registry import Registry
+from featstore_kernels.openmp import spare_forked_children
 
 
 class ForkAware(Protocol):
@@ -22,6 +25,13 @@ def _members() -> Registry[ForkAware]:
             member.reset_after_fork()
 
     os.register_at_fork(after_in_child=reset)
+    # A kernel that another thread is compiling must be finished, or the child could compile none.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+    spare_forked_children()
     return members
 
 

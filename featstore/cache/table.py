@@ -163,9 +163,9 @@ class Table:
             self.source.follow_tensors()
 
     def rebind(self, source: Source) -> None:
-        old, self.source = self.source, source
+        self._forget()  # First, so that neither Ctrl-C nor a fork can pair it with the old tiers.
         self.version += 1
-        self._forget()
+        old, self.source = self.source, source
         old.close()
 
     def close(self) -> None:

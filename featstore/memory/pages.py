@@ -5,16 +5,23 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 HUGE_PAGE = 2 << 20
+_MADV_WIPEONFORK = 18  # Linux 4.14. Python does not name it.
 
 
-def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
-    """A page-aligned array that takes memory only where it is written."""
+def zeros(
+    shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8, *, for_direct_reads: bool = False
+) -> NDArray[Any]:
+    """A page-aligned array that takes memory only where it is written.
+
+    A fork during a direct read can send its bytes to the child, so such memory is not inherited.
+    """
     count = math.prod(shape) if isinstance(shape, tuple) else shape
     size = count * np.dtype(dtype).itemsize
     slack = HUGE_PAGE if size >= HUGE_PAGE else 0
@@ -26,6 +33,9 @@ def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[
     if slack and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # A kernel without them still works, more slowly.
             region.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    if for_direct_reads and sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            region.madvise(_MADV_WIPEONFORK)
     return np.frombuffer(region, dtype, count, start).reshape(shape)
 
 

@@ -20,6 +20,7 @@ from featstore_kernels.intrinsics import compiled
 
 _local = threading.local()
 _IMPORTING_PROCESS = os.getpid()
+_SOFT_PAUSE = 1
 
 
 def limit_threads(count: int) -> None:
@@ -31,27 +32,36 @@ class TeamKernel:
     """A kernel that every thread of a team calls, with the address of the same int64 arguments."""
 
     def __init__(self, function: Callable[[int], None]) -> None:
-        self._function = function
-
-    @functools.cached_property
-    def _compiled(self) -> Any:
-        return compiled(numba.cfunc, self._function, "void(int64)")
+        # Not a cached_property, whose lock a fork can leave held.
+        self._compiled = functools.cache(lambda: compiled(numba.cfunc, function, "void(int64)"))
 
     def __call__(self, most_threads: int, *arguments: int) -> None:
-        block = array("q", arguments)
+        kernel, block = self._compiled(), array("q", arguments)
         # A forked child has lost the team's threads, and would wait for them for ever.
         if most_threads > 1 and os.getpid() == _IMPORTING_PROCESS and (start := _start_team()):
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
             threads = getattr(_local, "limit", None) or torch.get_num_threads()
-            start(self._compiled.address, block.buffer_info()[0], threads, 0)
+            start(kernel.address, block.buffer_info()[0], threads, 0)
         else:
-            self._compiled.ctypes(block.buffer_info()[0])
+            kernel.ctypes(block.buffer_info()[0])
+
+
+def spare_forked_children() -> None:
+    """A child waits for ever in torch's first parallel call if it has inherited a team."""
+    if (pause := _runtime_function("omp_pause_resource_all")) is not None:
+        os.register_at_fork(before=lambda: pause(_SOFT_PAUSE))  # The next call starts a new team.
+    else:
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+def _runtime_function(name: str) -> Any:
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
 @functools.cache
 def _start_team() -> Any:
     """GNU's entry point, which Intel's and LLVM's runtimes have too, as torch links to it."""
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    start = _runtime_function("GOMP_parallel")
     if start is not None:
         start.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
         start.restype = None
