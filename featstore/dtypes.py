@@ -43,7 +43,9 @@ def torch_dtype(dtype: torch.dtype | DTypeLike) -> torch.dtype:
     if (native := given.newbyteorder("=")) in _TO_TORCH:
         return _TO_TORCH[native]
     named = getattr(torch, given.names[0] if given.names else given.name, None)
-    if isinstance(named, torch.dtype) and named.itemsize == given.itemsize:
+    if isinstance(named, torch.dtype) and (
+        native == stored_dtype(named) if given.names else named.itemsize == given.itemsize
+    ):
         return named
     raise TypeError(f"NumPy's {given} has no torch equivalent; features must be numbers or bools")
 

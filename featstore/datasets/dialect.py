@@ -55,7 +55,10 @@ def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> D
         return Dialect(",", blank, False, len(lines), 0, [])
     texts = [re.sub(r"\s+# .*", "", lines[i]) for i in numbers]
     delimiter = _delimiter(texts)
-    rows = [_split(text, delimiter) for text in texts]
+    try:
+        rows = [_split(text, delimiter) for text in texts]
+    except csv.Error as error:
+        raise DatasetError(f"{path}: its first lines are not a table ({error})") from None
     decimal_comma = delimiter != "," and _has_decimal_commas(rows)
     if decimal_comma:
         rows = [

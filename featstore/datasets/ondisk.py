@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ class _Entry:
 
     def path(self) -> Path:
         path: Path = self.file.parent / self.get("path", str)
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise self.error(f"{path} does not exist")
         return path
 
@@ -77,11 +78,12 @@ def read(folder: Path) -> Layout:
 
     file = folder / METADATA
     try:
-        top = _Entry(yaml.safe_load(file.read_bytes()), file)
-    except yaml.YAMLError as error:
+        fields = yaml.safe_load(file.read_bytes())
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # The second for a bad date.
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         raise DatasetError(f"{file}{place}: not YAML: {getattr(error, 'problem', error)}") from None
+    top = _Entry(fields, file)
     if "graph_topology" in top.fields and "graph" not in top.fields:
         raise top.error("its graph is a pickle; open the folder that was preprocessed instead")
     ours = _Entry(top.get("featstore", dict, optional=True) or {"version": 1}, file, "featstore")
@@ -156,5 +158,8 @@ def _task(task: _Entry, node_types: set[TypeName]) -> TaskLayout:
             for data in entry.entries("data", optional=False):
                 name = data.get("name", str, optional=True)
                 items.append((_OLD_ITEM_NAMES.get(name, name), data.array()))
+            names = {name for name, _ in items if name}
+            if not (len(names) == len(items) > 0 or (not names and 1 <= len(items) <= 3)):
+                raise entry.error("'data' needs entries, each with a 'name' of its own")
     metadata = {key: value for key, value in task.fields.items() if key not in SET_NAMES}
     return TaskLayout(metadata, sets)

@@ -142,7 +142,7 @@ def _finished(path: Path, table: str, span: range, checksum: int) -> Part:
 
 def verify(folder: Path, part: Part) -> None:
     path, checksum = folder / part.file, 0
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise CheckpointError(f"{path} is missing from the checkpoint")
     if (size := path.stat().st_size) != part.bytes:
         problem = "is cut short" if size < part.bytes else "is too long"

@@ -67,7 +67,7 @@ class Manifest(NamedTuple):
             version = fields["format_version"]
         except FileNotFoundError:
             raise FileNotFoundError(f"{folder} is not a checkpoint: it has no {NAME}") from None
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise CheckpointError(f"{path} is damaged: {error!r}") from None
         if version != FORMAT_VERSION:
             raise CheckpointError(
@@ -76,9 +76,14 @@ class Manifest(NamedTuple):
             )
         if fields.pop("crc32", None) != _checksum(fields):
             raise CheckpointError(f"{path} is damaged: its checksum is wrong")
-        description = Description(*(fields[name] for name in Description._fields))
-        parts = [Part(**part) for part in fields["parts"]]
-        has_state = description.optimizer and description.optimizer["state"]
+        try:
+            description = Description(*(fields[name] for name in Description._fields))
+            parts = [Part(**part) for part in fields["parts"]]
+            has_state = description.optimizer and description.optimizer["state"]
+            if any([*map(type, part)] != [str, str, int, int, int, int] for part in parts):
+                raise TypeError("a part has a field of the wrong type")
+        except (KeyError, TypeError) as error:
+            raise CheckpointError(f"{path} does not follow the format: {error!r}") from None
         for table in (WEIGHT, STATE) if has_state else (WEIGHT,):
             spans = [part.span for part in parts if part.table == table]
             starts, stops = [span.start for span in spans], [span.stop for span in spans]

@@ -7,7 +7,9 @@ import numbers
 import os
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -28,16 +30,16 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 def parse_bytes(amount: int | float | str, name: str = "size") -> int:
     """Bytes from a number, or from text such as "512MiB" or "1.5 GB"."""
+    size: Any = -1
     if isinstance(amount, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", amount.lower())
         if match and match[2] in _UNITS:
-            size = float(match[1]) * _UNITS[match[2]]
-            if not 0 < size < 1:
-                return int(size)
-    is_number = isinstance(amount, numbers.Real) and not isinstance(amount, bool)
+            size = Decimal(match[1]) * _UNITS[match[2]]
+    elif isinstance(amount, numbers.Real) and not isinstance(amount, bool):
+        size = amount
     # A fraction of a byte was surely meant as a share of something.
-    if is_number and (amount == 0 or 1 <= float(amount) < 2**63):
-        return int(amount)
+    if size == 0 or 1 <= size < 2**63:
+        return int(size)
     raise ValueError(f'{name} must be a number of bytes or text such as "8GiB", not {amount!r}')
 
 
