@@ -48,6 +48,10 @@ class Capacity:
     def slots(self) -> int:
         return self.gpu_slots + self.cpu_slots
 
+    @property
+    def affords_hot_rows(self) -> bool:
+        return self.slots * self.slot_bytes > self.bitmap_bytes
+
     def slots_with(self, hot: Any) -> Any:
         """How many slots there are when `hot` of them are hot rows, which need less bookkeeping."""
         saving = self.slot_bytes - self.hot_slot_bytes

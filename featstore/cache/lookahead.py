@@ -132,11 +132,11 @@ class Lookahead:
         return accounts
 
     def _learn(self, accounts: Accounts, future: Future) -> None:
-        """Profiles the tables that have slots and do not know their hot rows."""
+        """Profiles the tables that could have hot rows and do not know them."""
         counters = {}
         for key, (table, _, _) in accounts.items():
             known = table.profile and (table.profile.is_training or not self._is_training)
-            if (residence := table.residence) and table.capacity.slots and not known:
+            if (residence := table.residence) and table.capacity.affords_hot_rows and not known:
                 counters[key] = FrequencyCounter(residence.cacheable)
         if not counters:
             return

@@ -128,7 +128,7 @@ def _memory() -> Finding:
 
 
 def _open_files() -> Finding:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # Features raise the soft limit.
     if most == resource.RLIM_INFINITY:
         return Finding(True, "no limit")
     return Finding(most >= _ENOUGH_FILES, f"up to {most:,}", "Each shard takes one: ulimit -n 4096")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featstore.dtypes import index_dtype
-from featstore.ids import as_integers
+from featstore.ids import MOST_ROWS, as_integers
 from featstore.memory import pages
 from featstore_kernels.bounds import first_outside
 from featstore_kernels.csc import count_columns, place_edges
@@ -117,6 +118,8 @@ def _check_counts(*counts: int) -> None:
     """The range check is unsigned, so every id would pass for a negative count."""
     if min(counts) < 0:
         raise ValueError(f"the number of nodes must not be negative, but is {min(counts)}")
+    if max(counts) > MOST_ROWS:
+        raise ValueError(f"a graph has at most {MOST_ROWS:,} nodes of a type, not {max(counts):,}")
 
 
 def _keep(array: Integers, largest: int) -> Integers:
@@ -148,13 +151,21 @@ class _ByPath:
     def __init__(self, array: Integers, whole: Any) -> None:
         offset = whole.offset + array.ctypes.data - whole.ctypes.data
         self._place = whole.filename, array.dtype, "r", offset, array.shape
+        self._stamp = _stamp(whole.filename)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _map_again, self._place
+        return _map_again, (self._stamp, *self._place)
 
 
-def _map_again(*place: Any) -> Integers:
-    return _for_random_reads(np.memmap(*place))
+def _stamp(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
+def _map_again(stamp: tuple[int, int], path: str, *place: Any) -> Integers:
+    if _stamp(path) != stamp:  # Its edges are not checked again.
+        raise ValueError(f"{path} has changed since the graph was pickled; build the graph again")
+    return _for_random_reads(np.memmap(path, *place))
 
 
 def _portable(array: Integers | None) -> Any:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import math
 import mmap
 import os
+import stat
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +19,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from featstore.dtypes import Ids, stored_dtype, torch_dtype
-from featstore.storage import npy
+from featstore.storage import descriptors, npy
 from featstore.storage.arrays import StridedShard
 from featstore.storage.shard import Shard
 from featstore_kernels.disk.blocking import write_rows
@@ -49,7 +51,10 @@ class RawFile:
 
 def open_file(source: str | RawFile, writable: bool) -> Shard:
     path = os.fspath(source.path) if isinstance(source, RawFile) else source
-    with open(path, "r+b" if writable else "rb", buffering=0) as file:
+    if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for its writer.
+        raise ValueError(f"{path} is not a regular file")
+    with descriptors.for_shard(path), open(path, "r+b" if writable else "rb", buffering=0) as file:
+        descriptors.keep_spares(file.fileno())
         size = os.fstat(file.fileno()).st_size
         if not isinstance(source, RawFile):
             layout = npy.read_layout(file, path)
@@ -83,12 +88,16 @@ class FileShard(Shard):
     def __init__(self, path: str, file: io.FileIO, layout: npy.Layout, dtype: torch.dtype) -> None:
         super().__init__(path, layout.shape, dtype, None if file.writable() else _READ_ONLY)
         self.data_offset = layout.data_offset
-        self.fd, self.sector = _open_direct(path) or (os.dup(file.fileno()), 1)
-        # Writes are buffered, as rows need not fill sectors. Linux flushes before a direct read.
-        self._write_fd = os.dup(file.fileno()) if file.writable() else None
-        self._written = False
-        self._close = weakref.finalize(self, _close_all, self.fd, self._write_fd)
+        with contextlib.ExitStack() as opened:
+            self.fd, self.sector = _open_direct(path) or (os.dup(file.fileno()), 1)
+            opened.callback(os.close, self.fd)
+            # Writes are buffered, as rows need not fill sectors. A direct read flushes them first.
+            self._write_fd = os.dup(file.fileno()) if file.writable() else None
+            if self._write_fd is not None:
+                opened.callback(os.close, self._write_fd)
+            self._close = weakref.finalize(self, opened.pop_all().close)
         self._close.atexit = False
+        self._written, self._sync = False, _Sync(path)
 
     def write(self, rows: Ids, values: Tensor) -> None:
         assert self._write_fd is not None
@@ -103,7 +112,7 @@ class FileShard(Shard):
 
     def flush(self) -> None:
         if self._written and self._write_fd is not None:
-            os.fsync(self._write_fd)
+            self._sync(os.fsync, self._write_fd)
             self._written = False
 
     def close(self) -> None:
@@ -126,6 +135,7 @@ class MappedFileShard(StridedShard):
             array.reshape(layout.shape, order="F" if layout.fortran_order else "C"), path, dtype
         )
         self.refusal = None if file.writable() else _READ_ONLY
+        self._sync = _Sync(path)
 
     def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
         self._check_size()
@@ -137,11 +147,28 @@ class MappedFileShard(StridedShard):
 
     def flush(self) -> None:
         if self.refusal is None:
-            self._map.flush()
+            self._sync(self._map.flush)
 
     def _check_size(self) -> None:
         if self._map.size() < len(self._map):  # Touching the lost part would kill the process.
             raise cut_short(self.name)
+
+
+@dataclass
+class _Sync:
+    """Linux drops the pages that it failed to write, so a sync that works later proves nothing."""
+
+    path: str
+    failure: int | None = None
+
+    def __call__(self, sync: Callable[..., object], *args: int) -> None:
+        try:
+            sync(*args)
+        except OSError as error:
+            self.failure = error.errno
+        if self.failure:
+            cause = f"{os.strerror(self.failure)}, so updates may have been lost"
+            raise OSError(self.failure, cause, self.path)
 
 
 def _open_direct(path: str) -> tuple[int, int] | None:
@@ -161,9 +188,3 @@ def _open_direct(path: str) -> tuple[int, int] | None:
                 return fd, sector if any(buffer) else LARGEST_SECTOR
     os.close(fd)
     return None
-
-
-def _close_all(*descriptors: int | None) -> None:
-    for descriptor in descriptors:
-        if descriptor is not None:
-            os.close(descriptor)

@@ -6,6 +6,7 @@ import math
 import os
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 from numpy.lib import format as npy_format
 
 from featstore.dtypes import stored_dtype, torch_dtype
+from featstore.storage.atomic import sync_path
+from featstore.storage.shard import check_shape
 
 DATA_OFFSET = 4096
 
@@ -30,16 +33,18 @@ class Layout(NamedTuple):
 
 def read_layout(file: BinaryIO, path: str) -> Layout:
     try:
-        if npy_format.read_magic(file) == (1, 0):
+        if (version := npy_format.read_magic(file)) == (1, 0):
             shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
-        else:
+        elif version in ((2, 0), (3, 0)):
             shape, fortran_order, dtype = npy_format.read_array_header_2_0(file)
+        else:
+            raise ValueError(f"unknown version {version}")
     except Exception as error:  # NumPy lets several kinds of parser error through.
         raise ValueError(
             f"{path} is not a whole .npy file ({error}). "
             "For a file with no header, use fs.RawFile(path, dtype, row_shape)."
         ) from None
-    if not shape or min(shape) < 0:
+    if not shape or any(size < 0 or isinstance(size, bool) for size in shape):
         raise ValueError(f"{path} has shape {shape}, which is not a table of rows")
     return Layout(shape, dtype, file.tell(), fortran_order)
 
@@ -61,12 +66,15 @@ def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtyp
     layout = Layout(tuple(map(int, shape)), stored_dtype(torch_dtype(dtype)), DATA_OFFSET)
     if not layout.shape or min(layout.shape) < 0:
         raise ValueError(f"shape must be (rows, ...) with no negative size, not {tuple(shape)}")
+    check_shape(os.fspath(path), layout.shape, torch_dtype(dtype))
     with open(path, "xb", buffering=0) as file:
         try:
             file.write(header(layout.shape, layout.dtype))
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, layout.file_size)
             file.truncate(layout.file_size)
+            os.fsync(file.fileno())
+            sync_path(Path(path).parent)
         except OSError as error:
             os.unlink(path)
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None

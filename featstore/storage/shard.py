@@ -10,6 +10,21 @@ import torch
 from torch import Tensor
 
 from featstore.dtypes import Ids
+from featstore.ids import MOST_ROWS
+
+MOST_ROW_BYTES = 1 << 30  # A row is one request, and Linux reads less than 2 GiB at a time.
+
+
+def check_shape(name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if not shape:
+        raise ValueError(f"{name} is a single value, not a table of rows")
+    if shape[0] > MOST_ROWS:
+        raise ValueError(f"{name}: a feature can have {MOST_ROWS:,} rows, not {shape[0]:,}")
+    if math.prod(filter(None, shape[1:])) * dtype.itemsize > MOST_ROW_BYTES:
+        raise ValueError(
+            f"{name}: a row can have {MOST_ROW_BYTES:,} bytes, too few for {dtype} "
+            f"{tuple(shape[1:])}"
+        )
 
 
 class Shard(ABC):
@@ -22,8 +37,7 @@ class Shard(ABC):
     def __init__(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, refusal: str | None
     ) -> None:
-        if not shape:
-            raise ValueError(f"{name} is a single value, not a table of rows")
+        check_shape(name, shape, dtype)
         self.name = name
         self.num_rows = shape[0]
         self.row_shape = torch.Size(shape[1:])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featstore.dtypes import Ids
-from featstore.ids import MOST_ROWS
 from featstore.storage.arrays import shard_of_array, shard_of_tensor
 from featstore.storage.files import FileShard, RawFile, open_file
 from featstore.storage.reader import DiskReader
-from featstore.storage.shard import MemoryShard, Shard
+from featstore.storage.shard import MemoryShard, Shard, check_shape
 
 ShardLike = str | os.PathLike[str] | RawFile | Tensor | NDArray[Any] | Shard
 SourceLike = ShardLike | Sequence[ShardLike]
@@ -40,12 +40,11 @@ class Source:
                 )
         self.dtype, self.row_shape, self.row_bytes = first.dtype, first.row_shape, first.row_bytes
         self.shards = [shard for shard in shards if shard.num_rows]
+        self.num_rows = sum(shard.num_rows for shard in shards)
+        check_shape(f"{len(shards)} shards", (self.num_rows, *self.row_shape), self.dtype)
         self.bounds: Ids = np.cumsum(
             [0, *(shard.num_rows for shard in self.shards)], dtype=np.int64
         )
-        self.num_rows = int(self.bounds[-1])
-        if self.num_rows > MOST_ROWS:
-            raise ValueError(f"a feature can have {MOST_ROWS:,} rows, not {self.num_rows:,}")
         kept = (part for part, shard in zip(self.parts, shards, strict=True) if shard.num_rows)
         self._tensors = {
             i: (part.detach(), part.data_ptr())
@@ -99,19 +98,24 @@ class Source:
             shard.write(rows[span] - start, values[span])
 
     def flush(self) -> None:
-        for shard in self.shards:
-            shard.flush()
+        _call_all(shard.flush for shard in self.shards)
 
     def close(self) -> None:
         shards, self.shards, self.parts, self._tensors = self.shards, [], [], {}
-        for shard in shards:
-            shard.close()
+        _call_all(shard.close for shard in shards)
 
     def _split(self, rows: Ids) -> Iterator[tuple[Shard, int, slice]]:
         """Each shard that holds some of the sorted `rows`, its first row, and which ones."""
         cuts = rows.searchsorted(self.bounds)
         for i in np.flatnonzero(cuts[1:] > cuts[:-1]):
             yield self.shards[i], int(self.bounds[i]), slice(cuts[i], cuts[i + 1])
+
+
+def _call_all(calls: Iterable[Callable[[], None]]) -> None:
+    """One file's failure must not keep the others' rows from the disk."""
+    with contextlib.ExitStack() as stack:
+        for call in reversed(list(calls)):
+            stack.callback(call)
 
 
 def _with_absolute_path(part: Any) -> Any:
