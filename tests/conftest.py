@@ -33,6 +33,16 @@ def _derived_files_stay_out_of_home(tmp_path_factory):
     os.environ["FEATSTORE_CACHE_DIR"] = str(tmp_path_factory.mktemp("derived"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _bounds_checks_cover_raw_addresses():
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("NUMBA_BOUNDSCHECK") == "1":
+            from tests.support.contracts import enforce
+
+            enforce(patch)
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public datasets that FEATSTORE_TEST_DATA names."""

@@ -1,7 +1,5 @@
 """One feature, many threads and processes."""
 
-import itertools
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,29 +8,9 @@ import torch
 import featstore as fs
 from tests.support.processes import run_child, run_python
 from tests.support.tables import assert_same, random_ids, random_table, stored
+from tests.support.threads import forks_beside_threads, together
 
 TABLE = random_table((4000, 256))
-forks_beside_threads = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-
-
-def together(main, *others):
-    """Repeats each of `others(step)` on a thread of its own, for as long as `main()` runs."""
-    done = threading.Event()
-
-    def repeat(action):
-        for step in itertools.count():
-            action(step)
-            if done.is_set():
-                return
-
-    with ThreadPoolExecutor(len(others)) as threads:
-        running = [threads.submit(repeat, action) for action in others]
-        try:
-            main()
-        finally:
-            done.set()
-        for thread in running:
-            thread.result()
 
 
 def check_reads(feature, rounds=10, count=3000):

@@ -1,5 +1,7 @@
 """The stand-in for a GPU catches the mistakes it is there for, and the store makes none of them."""
 
+import os
+
 import pytest
 import torch
 
@@ -57,6 +59,7 @@ def test_the_cpus_kernel_may_not_touch_the_gpus_memory(strict):
             gather(SegmentTable([segment], 16), torch.arange(3), batch)
 
 
+@pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="it races on purpose")
 def test_programs_run_out_of_order(strict):
     target, winners = strict.empty((1, 2048), torch.uint8), set()
     values = strict.upload(torch.arange(16, dtype=torch.uint8)[:, None].repeat(1, 2048))

@@ -1,0 +1,80 @@
+"""Bounds checks for the kernels that work on raw addresses, where NUMBA_BOUNDSCHECK sees nothing.
+
+Each holds a call to what the kernel's launcher says of its arguments.
+"""
+
+import functools
+
+import numpy as np
+import torch
+
+from featstore.storage.files import FileShard
+from featstore.storage.source import Source
+from featstore_kernels import gather
+from featstore_kernels.aggregate import numba_kernel as aggregate
+
+
+def enforce(patch):
+    for owner, name, check in [
+        (gather, "_move", _check_move),
+        (aggregate, "launch", _check_aggregate),
+        (Source, "fetch", _check_fetch),
+        (FileShard, "write", _check_write),
+    ]:
+        patch.setattr(owner, name, _after(check, getattr(owner, name)))
+
+
+def _after(check, function):
+    @functools.wraps(function)
+    def checked(*args, **options):
+        check(*args, **options)
+        return function(*args, **options)
+
+    return checked
+
+
+def _ids(values, stop):
+    ids = torch.as_tensor(values)
+    assert (ids.dtype, ids.dim(), ids.is_contiguous()) == (torch.int64, 1, True)
+    ids = ids.cpu().numpy()
+    assert ((ids >= 0) & (ids < stop)).all(), f"an index is outside range({stop})"
+    return ids
+
+
+def _rows_in(batch, row_bytes):
+    assert batch.is_contiguous()
+    return batch.nbytes // row_bytes
+
+
+def _check_move(table, rows, batch, positions, into_table):
+    if not (rows.numel() and table.row_bytes):
+        return
+    room = _rows_in(batch, table.row_bytes)
+    in_table = _ids(rows, table.num_rows)
+    in_batch = _ids(np.arange(len(rows)) if positions is None else positions, room)
+    assert len(in_table) == len(in_batch)
+    written = np.sort(in_table if into_table else in_batch)
+    assert (written[1:] > written[:-1]).all(), "a row is written twice"
+
+
+def _check_aggregate(table, dtype, rows, out, indptr, indices, mean):
+    starts, addresses = table.entries.numpy()
+    segments = starts.searchsorted(_ids(rows, table.num_rows), side="right") - 1
+    assert addresses[segments].all(), "a row is in an absent segment"
+    assert _rows_in(out, table.row_bytes // dtype.itemsize * out.element_size()) == len(out)
+    if indptr is None:
+        assert len(out) <= len(rows)
+    else:
+        steps = np.diff(_ids(indptr, len(_ids(indices, len(rows))) + 1))
+        assert len(steps) == len(out)
+        assert (steps >= 0).all()
+
+
+def _check_fetch(source, rows, out, positions, reader):
+    assert (np.diff(_ids(rows, source.num_rows)) >= 0).all()
+    assert len(_ids(positions, _rows_in(out, source.row_bytes))) == len(rows)
+
+
+def _check_write(shard, rows, values):
+    assert (np.diff(_ids(rows, shard.num_rows)) > 0).all()
+    assert _rows_in(values, shard.row_bytes) == len(rows)
