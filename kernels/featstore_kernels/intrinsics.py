@@ -64,6 +64,16 @@ def prefetch(typing: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+@intrinsic
+def opaque(typing: Any, value: Any) -> Any:
+    """`value`, hidden from LLVM, which would turn arithmetic on a mask back into a branch."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.asm(ir.FunctionType(_LONG, [_LONG]), "", "=r,0", args, side_effect=False)
+
+    return types.int64(types.int64), generate
+
+
 @inlined
 def address_of(array: Any, index: Any) -> Any:
     return numba.int64(array.ctypes.data) + numba.int64(index) * array.itemsize

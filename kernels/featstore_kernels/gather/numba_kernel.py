@@ -13,6 +13,7 @@ from featstore_kernels.intrinsics import (
     fetch_add,
     inlined,
     int64_pointer,
+    opaque,
     prefetch,
     stack_int64,
 )
@@ -106,7 +107,7 @@ def locate(entries: Any, num_segments: int, row: int, row_bytes: int) -> Any:
     segment, span = 0, num_segments
     while span > 1:
         half = span >> 1
-        segment += half * (entries[segment + half] <= row)
+        segment += half & opaque((entries[segment + half] - 1 - row) >> 63)
         span -= half
     base = entries[num_segments + segment]
     return (base + (row - entries[segment]) * row_bytes) * (base != 0)
