@@ -43,7 +43,7 @@ FAULTS = {
         "featstore/cache/table.py",
         "self.version += 1\n        try:",
         "try:",
-        "tests/pipeline/test_changes.py tests/pipeline/test_stages.py",
+        "tests/pipeline/test_repeatable.py -k update",
     ),
     "writer-does-not-wait": Fault(
         "featstore/cache/shared_lock.py",
@@ -125,7 +125,7 @@ FAULTS = {
         f"{KERNELS}/slots/ring.py",
         "if entries[slot].leases:",
         "if entries[slot].leases > 1:",
-        "tests/stress/test_leases.py",
+        "tests/cache/test_tiers.py",
     ),
     "evicted-row-stays-indexed": Fault(
         f"{KERNELS}/slots/ring.py",

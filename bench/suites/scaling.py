@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from bench import disk, workloads
 from bench.harness import Run
 
 FACTOR = 10
-NODES, DEGREE, WIDTH, BATCH = 400_000, 10, 32, 1024
-SHARDS, READ, NEIGHBORS = 100, 400_000, 1_000_000
+NODES, DEGREE, WIDTH, BATCH = 2_000_000, 10, 32, 1024
+SHARDS, ROWS, NEIGHBORS = 100, 400_000, 1_000_000
 MOST_TIME, MOST_MEMORY = 2 * FACTOR, 1.2 * FACTOR
 """Ten times the data also falls out of the processor's caches, and sorting adds a logarithm."""
 
@@ -44,6 +45,7 @@ def time_case(name: str, scale: float) -> list[dict[str, Any]]:
 
 def _measure(job: Job) -> tuple[float, int]:
     """The better time of two runs, and the most memory that they add."""
+    ctypes.CDLL(None).malloc_trim(0)  # Or a small job would run in memory that is counted already.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, seconds = disk.resident_bytes(), []
     for _ in range(2):
@@ -118,8 +120,8 @@ def _hub(neighbors: int, folder: Path) -> Job:
 
 CASES: dict[str, tuple[Callable[[int, Path], Job], int]] = {
     "nodes: building a graph": (_build, NODES),
-    "nodes: a cold epoch from disk": (_epoch, NODES),
-    "ids in one read from disk": (_read, READ),
+    "nodes: a cold epoch from disk": (_epoch, ROWS),
+    "ids in one read from disk": (_read, ROWS),
     "shards: opening and reading": (_shards, SHARDS),
     "neighbours of one node": (_hub, NEIGHBORS),
 }

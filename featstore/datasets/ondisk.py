@@ -20,6 +20,7 @@ from featstore.datasets.layout import (
     ends,
 )
 from featstore.datasets.tables import Array, DatasetError, Table
+from featstore.ids import MOST_ROWS
 
 METADATA = "metadata.yaml"
 FORMAT_VERSION = 1
@@ -99,6 +100,8 @@ def read(folder: Path) -> Layout:
         num_nodes[node_type] = entry.get("num", int)
         if num_nodes[node_type] < 0:
             raise entry.error("'num' is negative")
+        if num_nodes[node_type] > MOST_ROWS:
+            raise entry.error(f"'num' can be {MOST_ROWS:,} at most")
 
     edges: dict[TypeName, Table] = {}
     for entry in graph.entries("edges", optional=False):

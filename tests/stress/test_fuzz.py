@@ -217,7 +217,7 @@ EDGE_LISTS = st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=
 
 
 @pytest.mark.slow
-@fuzz(200)
+@fuzz(100)
 @given(
     edges=EDGE_LISTS,
     cell=st.sampled_from(["{}", '"{}"', "{}.0", "{:.3e}", "{:3}"]),

@@ -2,6 +2,7 @@
 
 import os
 import resource
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,11 @@ from tests.support.tables import assert_same, sparse_file
 
 ROW = torch.tensor([7], dtype=torch.uint8)
 LOOP = fs.Graph.from_edges([0], [0])
+OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory")
+refuses_memory = pytest.mark.skipif(
+    not OVERCOMMIT.exists() or OVERCOMMIT.read_text().strip() == "1",
+    reason="this system promises any amount of memory",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +80,7 @@ def test_nodes_of_a_type(count):
         fs.Graph.from_edges([0], [count - 1 if count < 2**63 else 0], count)
 
 
+@refuses_memory
 def test_a_graph_that_memory_cannot_hold():
     with pytest.raises(MemoryError, match="cannot reserve"):
         fs.Graph.from_edges([0], [2**39 - 1])
@@ -85,6 +92,7 @@ def test_a_fanout():
         sampled(2**31)
 
 
+@refuses_memory
 def test_a_batch_that_memory_cannot_hold():
     with pytest.raises(MemoryError, match="cannot reserve"):
         sampled(2**31 - 1, seeds=1000, replace=True)
