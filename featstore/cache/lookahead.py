@@ -10,6 +10,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from featstore.background import Crew, OrderedMap, Stopped
@@ -19,7 +20,7 @@ from featstore.cache.placement import (
     FrequencyCounter,
     Profile,
 )
-from featstore.cache.sweep import Sweep
+from featstore.cache.sweep import Group, Sweep
 from featstore.cache.table import ClosedError, Table
 from featstore.cache.track import Outdated, Rows, Track
 from featstore.device import Device
@@ -72,8 +73,8 @@ class Lookahead:
         self._unfinished = first
         self._finished: set[int] = set()
         self._errors: list[Exception] = []
-        self._crew = Crew()
-        self._crew.start("lookahead", lambda: self._run(future, device))
+        self._crew, self._device = Crew(), device
+        self._crew.start("lookahead", lambda: self._run(future))
 
     def wait_for(self, number: int) -> None:
         self._crew.wait_until(lambda: number < self._ready)
@@ -92,9 +93,9 @@ class Lookahead:
         self._crew.stop()
         self._errors = []
 
-    def _run(self, future: Future, device: Device) -> None:
+    def _run(self, future: Future) -> None:
         try:
-            device.adopt_thread()
+            self._device.adopt_thread()
             while not self._plan(future):
                 self._sweep = None
         except (OSError, ClosedError):  # The batch that needs those rows will raise it itself.
@@ -175,7 +176,7 @@ class Lookahead:
                 if not track.reads_ahead:
                     track.slots.sweeps.discard(self)
             # One turn is prepared while another is read, so that the disk never rests.
-            turns = OrderedMap(lambda turn: sweep.read(*turn), self._turns(sweep, coming), 2, 2)
+            turns = OrderedMap(partial(self._read, sweep), self._turns(sweep, coming), 2, 2)
             try:
                 for ready in turns:
                     self._publish(ready)
@@ -184,6 +185,10 @@ class Lookahead:
         self._publish(math.inf)
         while sweep.groups:
             self._release_until(sweep, sweep.groups[0].stop)
+
+    def _read(self, sweep: Sweep, turn: tuple[range, list[Group]]) -> int:
+        self._device.adopt_thread()
+        return sweep.read(*turn)
 
     def _turns(self, sweep: Sweep, coming: Iterator[list[Rows]]) -> Iterator[Any]:
         if not any(track.reads_ahead for track in sweep.tracks):

@@ -57,6 +57,7 @@ class Planner:
 
         def future(first: int, digest: Callable[[Wanted], T]) -> Generator[T, None, None]:
             def foresee(job: Job) -> T:
+                route.device.adopt_thread()
                 return digest(partial(wanted_ids, job.run(route.samplers).batch))
 
             foreseen = OrderedMap(foresee, coming(first), self._threads, _SAMPLED_AHEAD)

@@ -213,6 +213,7 @@ def test_neither_training_nor_the_loader_waits_for_the_other(strict, store, samp
     assert world.check(loader_of(store, samples_on_gpu, 3)) == 3
     assert strict.waits[threading.current_thread()] == 0 < strict.waits.total()
     assert strict.totals["follows"] == 0
+    assert None not in strict.limits
 
 
 @pytest.mark.gpu

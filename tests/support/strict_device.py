@@ -82,6 +82,8 @@ class StrictDevice(Device):
         self.launches = 0
         self.grids = []
         """Each kernel's number of programs."""
+        self.limits = set()
+        """The caps on programs that launches have had. None is no cap."""
         self.waits = Counter()
         """By thread."""
         self.totals = Counter()
@@ -141,6 +143,7 @@ class StrictDevice(Device):
 
     def launch(self, kernel, *args):
         tensors, limit = _tensors_in(args), program_limit()
+        self.limits.add(limit)
         assert all(arg.backend == "triton" for arg in args if isinstance(arg, SegmentTable))
 
         def run():
