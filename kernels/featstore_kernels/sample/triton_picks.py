@@ -78,7 +78,7 @@ def _find_spans(indptr, nodes, count, spans, TILE: tl.constexpr):  # type: ignor
         stop = tl.load(indptr + node + 1, mask=node >= 0, other=0)
         tl.store(spans + 2 * i, first.to(tl.int64), mask=i < count)
         tl.store(spans + 2 * i + 1, (stop - first).to(tl.int64), mask=i < count)
-        start += tl.num_programs(0) * TILE
+        start += tl.num_programs(0).to(tl.int64) * TILE
 
 
 @triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
@@ -89,7 +89,7 @@ def _load_neighbors(indices, edges, count, neighbors, TILE: tl.constexpr):  # ty
         edge = tl.load(edges + i, mask=i < count, other=-1)
         neighbor = tl.load(indices + edge, mask=edge >= 0, other=-1)
         tl.store(neighbors + i, neighbor.to(tl.int64), mask=i < count)
-        start += tl.num_programs(0) * TILE
+        start += tl.num_programs(0).to(tl.int64) * TILE
 
 
 @triton.jit(do_not_specialize=["count", "key", "room"])  # type: ignore[untyped-decorator]
