@@ -33,10 +33,11 @@ class Edges(NamedTuple):
 
 
 def checked_edges(indptr: Any, indices: Any, sources: int) -> Edges:
-    starts, ends = (
-        flat_ids(as_integers(indptr, "indptr")),
-        flat_ids(as_integers(indices, "indices")),
-    )
+    given = as_integers(indptr, "indptr"), as_integers(indices, "indices")
+    if any(part.ndim != 1 for part in given):
+        shapes = " and ".join(str(part.shape) for part in given)
+        raise ValueError(f"indptr and indices have one dimension, but these have shapes {shapes}")
+    starts, ends = map(flat_ids, given)
     if not 1 <= len(starts) <= sources + 1:
         raise ValueError(
             f"the destinations are the first of the {sources} ids, so indptr needs from 1 to "

@@ -124,6 +124,7 @@ def test_a_failed_read_leaves_no_lease(tmp_path, device):
         (([0], [0, 0, 0], []), ValueError, "from 1 to 2 entries, not 3"),
         (([0], [], []), ValueError, "entries, not 0"),
         (([[0]], [0, 0], []), ValueError, "one dimension"),
+        (([0, 1], [0, 2], [[1], [0]]), ValueError, r"shapes \(2,\) and \(2, 1\)"),
         (([0], [0.0, 1.0], [0]), TypeError, "indptr must be integers"),
         (([0], [0, 0], [], "max"), ValueError, "not by 'max'"),
     ],
