@@ -72,6 +72,10 @@ class CudaDevice(Device):
     def follow_caller(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self.torch_device))
 
+    def follow_transforms(self) -> None:
+        card = self.torch_device
+        torch.cuda.current_stream(card).wait_stream(torch.cuda.default_stream(card))
+
     def hand_over(self, tensor: Tensor) -> None:
         if self.holds(tensor) and tensor.numel():
             tensor.record_stream(torch.cuda.current_stream(self.torch_device))

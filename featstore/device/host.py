@@ -68,6 +68,9 @@ class Device:
     def follow_caller(self) -> None:
         """Orders later work after what this thread has queued on its own stream."""
 
+    def follow_transforms(self) -> None:
+        """Orders this thread's stream after the default one, which background threads work on."""
+
     def hand_over(self, tensor: Tensor) -> None:
         """Keeps a finished tensor's memory from reuse while this thread's stream may read it."""
 

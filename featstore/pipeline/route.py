@@ -76,6 +76,8 @@ class Route:
 
     def deliver(self, job: Job) -> Any:
         """The last steps, on the thread that trains."""
+        for gpu in self.gpus if self.head or self.middle else ():
+            gpu.follow_transforms()
         if any(fetch.is_stale(job) for fetch in self.fetches):
             self._hand_over(job)
             job.run(self.fetching)

@@ -216,6 +216,14 @@ def test_neither_training_nor_the_loader_waits_for_the_other(strict, store, samp
     assert None not in strict.limits
 
 
+def test_training_is_ordered_after_a_background_transform(strict):
+    pipe = world.sampler(COMMUNITY[:30]).copy_to("cuda")
+    assert len(list(fs.DataLoader(pipe))) == 3
+    assert strict.totals["follows transforms"] == 0
+    list(fs.DataLoader(pipe.transform(lambda batch: batch)))
+    assert strict.totals["follows transforms"] == 3
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("samples_on_gpu", [False, True])
 def test_on_a_card_an_epoch_is_delivered_while_training_is_busy(store, samples_on_gpu):

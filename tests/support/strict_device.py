@@ -168,6 +168,9 @@ class StrictDevice(Device):
     def follow_caller(self):
         self.totals["follows"] += 1
 
+    def follow_transforms(self):
+        self.totals["follows transforms"] += 1
+
     def adopt_thread(self):
         limit_programs(PROGRAMS_BESIDE_TRAINING)
 
