@@ -58,6 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--edge-columns", nargs=2, metavar=("SRC", "DST"), help="names, or positions from 1")
     add("--label-column", metavar="COLUMN", help="a name, a position from 1, or -1 for the last")
+    add("--regression", action="store_true", help="labels are quantities, even if they are whole")
     add("--id-column", action=switch, help="whether the features start with an id")
     add("--header", action=switch, help="whether a first line is a header, where that is unclear")
     add("--string-ids", action="store_true", help="ids are names, even if they look like numbers")
@@ -118,6 +119,7 @@ def _files(args: argparse.Namespace) -> Files:
         },
         edge_columns=args.edge_columns and tuple(args.edge_columns),
         label_column=args.label_column,
+        regression=args.regression,
         id_column=args.id_column,
         header=args.header,
         string_ids=args.string_ids,

@@ -23,14 +23,15 @@ class Labels:
     metadata: dict[str, Any]
 
 
-def read_labels(selection: Selection, limit: MemoryLimit) -> Labels:
+def read_labels(selection: Selection, regression: bool, limit: MemoryLimit) -> Labels:
     sheet, columns = selection.sheet, selection.values
-    if len(columns) == 1 and columns[0].is_text:
+    if len(columns) == 1 and columns[0].is_text and not regression:
         return _named(selection)
     chunks, size = [], 0
     table = sheet.numbers(columns, np.float64, missing_is_nan=True)
     for start, chunk in table.numbered():
-        table.require(~np.isinf(chunk), start, chunk, "the label is {}")
+        is_huge = np.abs(chunk) > np.finfo(np.float32).max
+        table.require(~is_huge, start, chunk, "the label is {}, which is too large")
         size += chunk.nbytes + 8 * len(chunk)
         limit.check(3 * size, f"{sheet.path}: splitting its labels")
         chunks.append(chunk)
@@ -41,7 +42,7 @@ def read_labels(selection: Selection, limit: MemoryLimit) -> Labels:
         raise DatasetError(f"{sheet.path}: holds no labels")
     values = values[:, 0] if values.shape[1] == 1 else values
     present = values[known]
-    if not (present == np.floor(present)).all():
+    if regression or not (present == np.floor(present)).all():
         return Labels(values.astype(np.float32), known, {"name": "node_regression"})
     classes = np.unique(present).astype(np.int64)
     whole = np.nan_to_num(values).astype(np.int64)

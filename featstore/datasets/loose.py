@@ -36,6 +36,7 @@ class Files:
     """Under the names of a task's sets."""
     edge_columns: tuple[str, str] | None = None
     label_column: str | None = None
+    regression: bool = False
     id_column: bool | None = None
     header: bool | None = None
     string_ids: bool = False
@@ -68,6 +69,8 @@ class LooseFiles:
         self._labels: dict[TypeName, Selection] = {}
         for node_type in node_types:
             self._open_features_and_labels(node_type)
+        if files.regression and not self._labels:
+            raise DatasetError("--regression needs labels; give --labels or --label-column")
         self.nodes = {node_type: self._number(node_type) for node_type in node_types}
 
     def layout(self, name: str) -> Layout:
@@ -189,7 +192,8 @@ class LooseFiles:
             if given:
                 raise DatasetError("--train, --valid and --test need labels")
             return None
-        labels, path = read_labels(selection, self._limit), selection.sheet.path
+        labels = read_labels(selection, self._files.regression, self._limit)
+        path = selection.sheet.path
         if selection.ids:
             rows = nodes.read(selection.sheet, selection.ids[0])
         elif len(rows := np.arange(len(labels.values))) != nodes.count:

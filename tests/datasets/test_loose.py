@@ -182,6 +182,20 @@ def test_labels(tmp_path, text, labels, classes):
     assert (labels_of(converted), converted.task.get("num_classes")) == (labels, classes)
 
 
+def test_whole_numbers_can_be_targets_of_a_regression(tmp_path):
+    edges, labels = write(tmp_path / "e.csv", RING), tmp_path / "y.csv"
+    files = {"edges": edges, "labels": write(labels, "1990\n-1\nNA\n7\n"), "regression": True}
+    converted = convert_files(tmp_path / "out", **files)
+    assert converted.task["name"] == "node_regression"
+    assert labels_of(converted) == {0: 1990, 1: -1, 3: 7}
+    for text, message in {"a\nb\na\nb\n": "y.csv, line", "1\n1e39\n2\n3\n": "too large"}.items():
+        write(labels, text)
+        with pytest.raises(DatasetError, match=message):
+            convert_files(tmp_path / "refused", **files)
+    with pytest.raises(DatasetError, match="--regression needs labels"):
+        convert_files(tmp_path / "refused", edges=edges, regression=True)
+
+
 @pytest.mark.parametrize("how", ["named", "commented", "same file", "column", "also elsewhere"])
 def test_a_label_never_stays_among_the_features(tmp_path, how):
     header = {"commented": "# x,label\n", "same file": "", "column": ""}.get(how, "x,label\n")
