@@ -13,6 +13,7 @@ from featstore.graphbolt.features import (
 from featstore.graphbolt.graphs import expand_indptr, from_dglgraph, fused_csc_sampling_graph
 from featstore.graphbolt.stages import (
     CopyTo,
+    DataLoader,
     DistributedItemSampler,
     FeatureFetcher,
     ItemSampler,
@@ -22,7 +23,6 @@ from featstore.graphbolt.stages import (
     UniformNegativeSampler,
     seed,
 )
-from featstore.pipeline.loader import DataLoader
 from featstore.sampling.foreign import ORIGINAL_EDGE_ID
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from featstore.distributed import sampler
-from featstore.pipeline import pipe
+from featstore.pipeline import loader, pipe
 from featstore.pipeline.pipe import Pipe
 from featstore.sampling.items import HeteroItemSet, ItemSet
 
@@ -61,6 +61,15 @@ class DistributedItemSampler(sampler.DistributedItemSampler):
             drop_uneven_inputs=drop_uneven_inputs,
             seed=seed,
         )
+
+
+class DataLoader(loader.DataLoader):
+    """`fs.DataLoader`, with its arguments in GraphBolt's order. `lookahead` is a keyword here."""
+
+    def __init__(
+        self, datapipe: Pipe, num_workers: int = 0, *without_effect: object, **options: Any
+    ) -> None:
+        super().__init__(datapipe, num_workers, **options)
 
 
 def seed(val: int) -> None:
