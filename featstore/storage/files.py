@@ -10,6 +10,7 @@ import mmap
 import os
 import stat
 import weakref
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -56,9 +57,16 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
     with descriptors.for_shard(path), open(path, "r+b" if writable else "rb", buffering=0) as file:
         descriptors.keep_spares(file.fileno())
         size = os.fstat(file.fileno()).st_size
+        start = file.read(len(np.lib.format.MAGIC_PREFIX))
+        if start.startswith(b"PK\x03\x04") and zipfile.is_zipfile(file):
+            raise ValueError(
+                f"{path} is an archive, as np.savez and torch.save write, whose rows cannot be "
+                "read in place; load it, and pass the array or write that with np.save"
+            )
+        file.seek(0)
         if not isinstance(source, RawFile):
             layout = npy.read_layout(file, path)
-        elif file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+        elif start == np.lib.format.MAGIC_PREFIX:
             raise ValueError(f"{path} has a .npy header; pass its path without fs.RawFile")
         else:
             layout = source.layout(size)

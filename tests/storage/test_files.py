@@ -60,8 +60,8 @@ def test_a_truncated_npy_is_named(path, kept):
     ("save", "message"),
     [
         (lambda file: file.write(TABLE.numpy().tobytes()), "RawFile"),
-        (lambda file: np.savez(file, x=TABLE.numpy()), r"not a whole \.npy"),
-        (lambda file: torch.save(TABLE, file), r"not a whole \.npy"),
+        (lambda file: np.savez(file, x=TABLE.numpy()), "an archive"),
+        (lambda file: torch.save(TABLE, file), "an archive"),
         (lambda file: np.save(file, np.float32(1)), "not a table of rows"),
         (lambda file: np.save(file, np.array([{}, {}])), "numbers or bools"),
         (lambda file: np.save(file, np.array(["a", "b"])), "numbers or bools"),
@@ -95,6 +95,9 @@ def test_a_header_is_never_read_as_rows(path):
     np.save(path, np.zeros((4, 32), np.float32))  # The header is as long as a row.
     with pytest.raises(ValueError, match=r"has a \.npy header"):
         fs.Feature(fs.RawFile(path, torch.float32, 32))
+    torch.save(TABLE, path)
+    with pytest.raises(ValueError, match="an archive"):
+        fs.Feature(fs.RawFile(path, torch.uint8))
 
 
 @pytest.mark.parametrize("cache", [0, 500, "auto"])
