@@ -135,8 +135,8 @@ FAULTS = {
     ),
     "segment-starts-a-row-late": Fault(
         f"{KERNELS}/gather/numba_kernel.py",
-        "entries[segment + half] <= row",
-        "entries[segment + half] < row",
+        "entries[segment + half] - 1 - row",
+        "entries[segment + half] - row",
         "tests/kernels/test_gather.py",
     ),
     "last-neighbour-never-drawn": Fault(
