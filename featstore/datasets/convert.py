@@ -15,7 +15,7 @@ from featstore.datasets.layout import (
     label,
 )
 from featstore.datasets.limit import MemoryLimit
-from featstore.datasets.splits import split
+from featstore.datasets.splits import cuts_of, split
 from featstore.datasets.tables import DatasetError
 from featstore.datasets.writer import Options, Writer
 from featstore.storage.atomic import Draft, drafting
@@ -37,7 +37,8 @@ def convert(
     limit = MemoryLimit(options.memory_limit)
     with drafting(out) as draft:
         _check_replaceable(out, source, options.overwrite)
-        shares = options.split
+        cuts = cuts_of(options.split or DEFAULT_SPLIT)
+        is_split = options.split is not None
         if isinstance(source, Path):
             layout = read_layout(source)
             for note in layout.notes:
@@ -45,12 +46,12 @@ def convert(
             for path in source.glob("node-ids*.parquet"):
                 shutil.copyfile(path, draft.folder / path.name)
         else:
-            if shares and source.sets:
+            if is_split and source.sets:
                 raise DatasetError("give either --split or files of ids for the sets, not both")
             layout = _read_files(source, draft, limit, report)
-            shares = shares or (DEFAULT_SPLIT if layout.tasks and not source.sets else None)
-        if shares:
-            layout = split(layout, shares, options.seed, draft.scratch)
+            is_split |= bool(layout.tasks) and not source.sets
+        if is_split:
+            layout = split(layout, cuts, options.seed, draft.scratch)
         if options.undirected:
             layout = graphs.with_reverse_relations(layout)
         files = [file for table in layout.tables() for file in table.files]

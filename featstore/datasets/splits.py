@@ -26,12 +26,16 @@ from featstore.datasets.tables import Array, Computed, DatasetError, InMemory, T
 Shares = tuple[float, float, float]
 
 
-def split(layout: Layout, shares: Shares, seed: int, scratch: Path) -> Layout:
-    """Deals out the nodes of every node task again or, where there is no task, the edges."""
+def cuts_of(shares: Shares) -> list[float]:
     # Rounded, so that shares such as 0.7, 0.2 and 0.1 reach 1.
     cuts = [round(cut, 9) for cut in accumulate(shares, initial=0.0)]
     if not (all(share >= 0 for share in shares) and 0 < cuts[-1] <= 1):
         raise DatasetError(f"--split takes three shares that add up to at most 1, not {shares}")
+    return cuts
+
+
+def split(layout: Layout, cuts: list[float], seed: int, scratch: Path) -> Layout:
+    """Deals out the nodes of every node task again or, where there is no task, the edges."""
     if not layout.tasks:
         return _split_edges(layout, cuts, seed, scratch)
     tasks = [_split_nodes(task, cuts, seed) for task in layout.tasks]

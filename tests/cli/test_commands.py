@@ -63,7 +63,7 @@ def test_convert_files_with_types(tmp_path, featstore):
         ("convert --out o --edges e.csv --edges e.csv", "given twice"),
         ("convert --out o --edges a:b=e.csv", "SOURCE:RELATION:DESTINATION"),
         ("convert --out o --edges e.csv --labels paper=e.csv", "no edge file has the type 'paper'"),
-        ("convert --out o --edges e.csv --split .8 .2 .1", "add up to at most 1"),
+        ("convert --out o --edges e.csv --num-nodes 1 --split .8 .2 .1", "add up to at most 1"),
         ("convert --out o --edges e.csv --num-nodes 1", "e.csv, line 1: 1 is not among"),
         ("convert --out o --edges e.csv --memory-limit 1MB", "--memory-limit of at least"),
         ("convert --out o --edges e.csv --memory-limit lots", "--memory-limit must be"),
