@@ -59,6 +59,9 @@ class FeatureStore:
         device: DeviceLike | None = None,
         writable: bool = False,
     ) -> None:
+        if not (features is None or isinstance(features, Mapping)):
+            given = type(features).__name__
+            raise TypeError(f'a store takes a dict, as in {{"feat": source}}, not {given}')
         self._budget = Budget(
             parse_amount(cpu_cache, "cpu_cache"), parse_amount(gpu_cache, "gpu_cache")
         )

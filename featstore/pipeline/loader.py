@@ -7,7 +7,7 @@ import operator
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
 
 import torch
 
@@ -49,6 +49,8 @@ class DataLoader:
                 f"expected a pipe that starts with fs.ItemSampler, not {type(datapipe).__name__}; "
                 "for other iterables, use FeatureStore.prefetch"
             )
+        if lookahead != "auto" and not isinstance(lookahead, SupportsIndex):
+            raise TypeError(f'lookahead is "auto" or a count, and 0 is off; not {lookahead!r}')
         ahead = None if lookahead == "auto" else operator.index(lookahead)
         if min(operator.index(num_workers), ahead or 0) < 0:
             raise ValueError("num_workers and lookahead must not be negative")

@@ -43,6 +43,8 @@ class NeighborSampler:
         deduplicate: bool = True,
         layer_dependency: bool = False,
     ) -> None:
+        if isinstance(fanouts, int):
+            raise TypeError(f"fanouts needs an entry for each layer, as in [{fanouts}, {fanouts}]")
         if not len(fanouts):
             raise ValueError("fanouts needs an entry for each layer, but is empty")
         self.graph, self.picker = picker.graph, picker

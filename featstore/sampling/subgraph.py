@@ -126,7 +126,11 @@ class SampledSubgraph:
 
     def to_dgl(self) -> Any:
         """A DGL block, with the graph's ids as its `dgl.NID` and `dgl.EID`."""
-        import dgl
+        try:
+            import dgl
+        except ModuleNotFoundError as error:
+            advice = "blocks need DGL; for PyG's layers, use batch.sampled_subgraphs[i].to_pyg(x)"
+            raise ModuleNotFoundError(f"{error}: {advice}", name=error.name) from error
 
         def named(typed: Any, untyped: str) -> dict[str, Any]:
             return {kind or untyped: value for kind, value in by_type(typed).items()}

@@ -232,8 +232,17 @@ def test_stats_count_batches_and_name_the_stages_that_were_waited_for(store):
         (lambda: fs.DataLoader([1, 2]), TypeError, "FeatureStore.prefetch"),
         (lambda: fs.DataLoader(world.sampler(), num_workers=-1), ValueError, "num_workers"),
         (lambda: fs.DataLoader(world.sampler(), lookahead=-1), ValueError, "lookahead"),
+        (lambda: fs.DataLoader(world.sampler(), lookahead=None), TypeError, "0 is off"),
+        (lambda: world.sampler().sample_neighbor(world.graph(), 10), TypeError, "each layer"),
+        (lambda: fs.FeatureStore("feat.npy"), TypeError, "takes a dict"),
     ],
 )
 def test_bad_arguments_are_named(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_blocks_without_dgl_point_to_pyg(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dgl", None)
+    with pytest.raises(ModuleNotFoundError, match="to_pyg"):
+        _ = next(iter(world.sampled())).blocks
