@@ -107,7 +107,7 @@ def test_plan_predicts_what_a_loader_then_does(tmp_path, featstore):
     assert sum(1 for _ in loader) == 235
     stats = data.feature.stats()
     from_disk = (stats.disk.hits + stats.prefetched_rows) / stats.rows_requested
-    assert 1 - from_disk == pytest.approx(some, abs=0.1)
+    assert some <= 1 - from_disk <= some + 0.15  # Rows left in the ring are not forecast.
     traffic = re.findall(r"% ([\d.]+ \w*B)", printed)[1]
     assert parse_bytes(traffic, "") == pytest.approx(stats.disk_bytes_read, rel=0.2)
 
