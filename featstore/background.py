@@ -70,10 +70,10 @@ class Crew:
     def stop(self) -> None:
         self.stopped = True
         self.notify()
-        seconds = _JOIN_SECONDS_IN_COLLECTOR if _crews().is_collecting else _LONGEST_JOIN_SECONDS
-        for thread in self._threads:
+        for thread in self._threads:  # Late in an exit, none is alive and globals may be gone.
             if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(seconds)
+                hurried = _crews().is_collecting
+                thread.join(_JOIN_SECONDS_IN_COLLECTOR if hurried else _LONGEST_JOIN_SECONDS)
 
     def reset_after_fork(self) -> None:
         self._is_inherited = True
