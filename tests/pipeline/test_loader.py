@@ -159,12 +159,17 @@ def output_of(process, seconds):
 def test_ctrl_c_at_any_moment_leaves_nothing_and_the_loader_goes_on(tmp_path):
     script = """
         world.check(batch for batch, _ in zip(loader, range(3)))
-        for _ in range(20):
-            try:
-                batches = 0
+
+        def train():  # In Python 3.13, a Ctrl-C at a loop's end escapes a `try` in its own frame.
+            batches = 0
+            for _ in range(1000):
                 for batch in loader:
                     if (batches := batches + 1) == 1:
                         print("running", flush=True)
+
+        for _ in range(20):
+            try:
+                train()
             except KeyboardInterrupt:
                 pass
             world.assert_at_rest(store)
