@@ -16,7 +16,7 @@ from featstore.storage.source import Source
 STAGING_FLOOR = 1 << 20
 _BITMAP_FLOOR = 64 << 10
 _MOST_STAGING = 16 << 20
-_STAGING_SHARE = 1 / 64
+_AMPLE_STAGING = 4 << 20  # With less, requests are too short for a fast disk.
 
 
 class Share(NamedTuple):
@@ -72,16 +72,19 @@ def capacity_of(source: Source, share: Share, need: Share) -> Capacity:
     id_bytes = np.dtype(index_dtype(source.num_rows)).itemsize
     per_slot = source.row_bytes + INDEX_BYTES_PER_SLOT + 3 * id_bytes + 4
     whole_on_cpu = need.cpu <= share.cpu
-    staging = 0 if whole_on_cpu else min(int(share.cpu * _STAGING_SHARE), _MOST_STAGING)
+    # Planning makes short-lived arrays, which the budget must leave room for.
+    planning = 0 if whole_on_cpu else min(share.cpu // 64, _MOST_STAGING)
+    staging = min(2 * planning, max(planning, _AMPLE_STAGING))
+    overhead = planning + staging
     gpu_slots = min(share.gpu // per_slot, MOST_SLOTS // 2) if need.gpu else 0
-    cpu_slots = min((share.cpu - staging) // per_slot, MOST_SLOTS - gpu_slots)
+    cpu_slots = min((share.cpu - overhead) // per_slot, MOST_SLOTS - gpu_slots)
     return Capacity(
         whole_on_cpu=whole_on_cpu,
         gpu_slots=gpu_slots,
         cpu_slots=0 if whole_on_cpu else cpu_slots,
         staging_bytes=staging,
         used=Share(
-            need.cpu if whole_on_cpu else staging + cpu_slots * per_slot, gpu_slots * per_slot
+            need.cpu if whole_on_cpu else overhead + cpu_slots * per_slot, gpu_slots * per_slot
         ),
         slot_bytes=per_slot,
         hot_slot_bytes=source.row_bytes + 2 * id_bytes + 4,

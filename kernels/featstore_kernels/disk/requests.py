@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featstore_kernels.copying import LINE, copy_row, stream_row
-from featstore_kernels.intrinsics import fence, kernel
+from featstore_kernels.intrinsics import fence, kernel, prefetch
 
 _PAGE = 4096
+_ROWS_AHEAD = 6
 # The rows `first_row` to `stop_row` start at byte `data_offset` of an open file.
 FILE = np.dtype([(name, "i8") for name in ("first_row", "stop_row", "fd", "data_offset", "sector")])
 # `length` bytes at `offset` hold the rows `first` to `stop` of the list, within `needed` bytes.
@@ -71,12 +72,13 @@ def deliver(
             target + size,
         ):
             i, size = i + 1, size + row_bytes
-        upcoming = (
-            buffer + offsets[min(i + 3, request.stop - 1)] if size < _PAGE else source + _PAGE
-        )
+        later = min(i + _ROWS_AHEAD, request.stop - 1)
+        upcoming = buffer + offsets[later] if size < _PAGE else source + _PAGE
         # Streaming spares loading the target's lines, if it can fill them.
         if (target | size) % (LINE if size < _PAGE else 16) == 0:
             stream_row(target, source, size, upcoming)
         else:
+            for line in range(0, min(row_bytes, _PAGE) + LINE - 1, LINE):
+                prefetch(targets[later] + line)
             copy_row(target, source, size, upcoming)
     fence()
