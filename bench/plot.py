@@ -23,8 +23,8 @@ def draw(result: Path, out: Path) -> None:
         axes.loglog(shares, [1e6 * row[name] for row in curves], marker="o", label=name)
     for name, rate in limits.items():
         axes.axhline(1e6 * rate, color="grey", linestyle=":")
-        axes.annotate(name, (100, 1e6 * rate), (0, -11), textcoords="offset points", ha="right")
-    axes.set_xticks(shares, [f"{share:g}%" for share in shares])
+        axes.annotate(name, (10, 1e6 * rate), (0, 4), textcoords="offset points", ha="center")
+    axes.set_xticks([1, 3, 10, 30, 100], ["1%", "3%", "10%", "30%", "100%"])
     axes.set(xlabel="cpu_cache, as a share of the table", ylabel="rows per second")
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
