@@ -1,5 +1,6 @@
 """Ids that are on the GPU stay there, but for those that only the host can serve."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,6 +117,7 @@ def test_a_users_ids_are_read_after_the_users_work(strict):
     assert strict.totals["follows"] == 1
 
 
+@pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="the checks read ids on the host")
 @pytest.mark.parametrize("aggregate", [None, "mean"])
 def test_a_batch_that_the_gpu_samples_and_holds_never_visits_the_host(
     strict, monkeypatch, aggregate
