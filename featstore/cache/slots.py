@@ -48,6 +48,12 @@ class SlotTable:
         misses, gpu_hits = locate(slots, ids, self._num_rows, self._gpu_slots, locations, missed)
         return Plan(locations, missed[:misses], leased, gpu_hits)
 
+    def peek(self, ids: Ids) -> Plan:
+        """`plan`, with no use recorded and no lease kept."""
+        plan = self.plan(ids, used=False)
+        self.release(plan.leased)
+        return plan._replace(leased=plan.leased[:0])
+
     def is_no_help_to(self, ids: Ids) -> bool:
         """Are `ids` a run of rows, few of them cached, with no room for the rest?
 
@@ -55,11 +61,9 @@ class SlotTable:
         """
         if ids[-1] - ids[0] != len(ids) - 1 or self.ring.never_used or self.awaits_hot_rows:
             return False
-        probe = self.plan(ids[:: len(ids) // _PROBED_ROWS + 1].copy(), used=False)
-        self.release(probe.leased)
-        return 4 * len(probe.missed) >= 3 * len(probe.locations) and bool(
-            (ids[:-1] < ids[1:]).all()
-        )
+        probe = self.peek(ids[:: len(ids) // _PROBED_ROWS + 1].copy())
+        few_are_cached = 4 * len(probe.missed) >= 3 * len(probe.locations)
+        return few_are_cached and bool((ids[:-1] < ids[1:]).all())
 
     def assign(self, rows: Ids, most_new: int, urgent: bool) -> tuple[Slots, Ids]:
         """Leases a slot for each of the distinct `rows`, or gives -1 where there is no room.

@@ -33,9 +33,8 @@ from featstore_kernels.gather import SegmentTable, gather
 
 _IDLE_OUTPUTS = 6
 _SMALLEST_POOLED = 1 << 20  # For less, malloc is quicker than the pool's bookkeeping.
-_ROWS_PER_PLAN = (
-    1 << POSITION_BITS
-)  # Bounds a read's scratch, and the leases that one slot can have.
+# Bounds a read's scratch, and the leases that one slot can have.
+_ROWS_PER_PLAN = 1 << POSITION_BITS
 
 
 class ClosedError(ValueError):

@@ -168,10 +168,7 @@ class Tiers:
 
     def refresh(self, rows: Ids, values: Tensor) -> None:
         """Rewrites every copy of the distinct `rows`. Nothing else may be using the tiers."""
-        locations = rows[:0]
-        if self.slots is not None:
-            locations, _, leased, _ = self.slots.plan(rows, used=False)
-            self.slots.release(leased)
+        locations = rows[:0] if self.slots is None else self.slots.peek(rows).locations
         cached = np.flatnonzero(locations >= self.source.num_rows)
         if self._holds_copies or len(cached):
             values = self.device.upload(values)
@@ -257,9 +254,10 @@ class Tiers:
         is_scan = span < asked and span * self.source.row_bytes >= _SCAN_BYTES
         # One read replaces only part of the ring, so that the rest has time to prove its use.
         room = max(slots.ring.never_used, 0 if is_scan else -(-slots.ring.size // _TURNOVER_READS))
-        if not (room or slots.awaits_hot_rows):
+        most = None if slots.awaits_hot_rows else room  # Any row may be a hot one that never came.
+        if most == 0:
             return
-        first = np.flatnonzero(first_of_each(rows))[: None if slots.awaits_hot_rows else room]
+        first = np.flatnonzero(first_of_each(rows))[:most]
         rows, positions = rows[first], positions[first]
         assigned, unfilled = slots.assign(rows, room, urgent=False)
         try:
