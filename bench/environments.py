@@ -11,14 +11,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+_OURS = "numba", "psutil", "pyarrow", "pyyaml", "tqdm"  # featstore runs beside each peer.
 PACKAGES = {
     "dgl": [
         *("dgl=2.3.0=py311*", "pytorch=2.3.1=cpu*", "torchdata=0.7.1", "numpy<2"),
         # The tests marked `dgl` run here too.
-        *("numba", "pytest", "hypothesis", "pandas", "pyyaml", "pydantic", "psutil"),
-        *("pyarrow", "tqdm"),
+        *(*_OURS, "pytest", "hypothesis", "pandas", "pydantic"),
     ],
-    "pyg": ["pyg-lib", "pytorch_geometric", "pytorch=2.7.1=cpu*"],
+    "pyg": ["pyg-lib", "pytorch_geometric", "pytorch=2.7.1=cpu*", *_OURS],
 }
 
 
