@@ -68,8 +68,10 @@ def case(
 
 
 def cases_of(area: str) -> list[Case]:
-    module = importlib.import_module(f"bench.calls.{area}")
-    return [value for value in vars(module).values() if isinstance(value, Case)]
+    """The module's cases, and those in its lists."""
+    values = vars(importlib.import_module(f"bench.calls.{area}")).values()
+    listed = (one for value in values for one in (value if isinstance(value, list) else [value]))
+    return [one for one in listed if isinstance(one, Case)]
 
 
 def report(run: Run, area: str, words: str = "") -> None:
