@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ import torch
 from bench import workloads
 from bench.harness import Run
 
+T = TypeVar("T")
 OURS = "featstore"
 _ROUNDS = 5
 _WARM_UP_CALLS = 2
@@ -38,10 +39,24 @@ class Trial:
     def scaled(self, count: int) -> int:
         return max(int(count * self.scale), min(count, 64))
 
+    def fresh(self, draw: Callable[[], T]) -> Iterator[T]:
+        """Arguments for call after call. Old ones would find their rows in the CPU's cache."""
+        return itertools.cycle([draw() for _ in range(min(max(2**20 // self.size, 4), 2**14))])
+
     def fresh_ids(self, stop: int) -> Iterator[torch.Tensor]:
-        """`size` uniform ids at a time. Old ones would find their rows in the CPU's cache."""
-        lists = min(max((1 << 20) // self.size, 4), 1 << 14)
-        return itertools.cycle(torch.from_numpy(self.rng.integers(stop, size=(lists, self.size))))
+        """`size` uniform ids at a time."""
+        return self.fresh(lambda: torch.from_numpy(self.rng.integers(stop, size=self.size)))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A contender with a step before each call that is not timed."""
+
+    before: Callable[[], object]
+    call: Callable[[], object]
+
+    def __call__(self) -> object:
+        return self.call()
 
 
 @dataclass(frozen=True)
@@ -113,6 +128,8 @@ def _medians(contenders: Contenders, seconds: float) -> dict[str, float]:
     for _, (name, call) in itertools.product(range(_ROUNDS), contenders.items()):
         end = time.perf_counter() + seconds
         while True:
+            if isinstance(call, Prepared):
+                call.before()
             start = time.perf_counter()
             call()
             durations[name].append(time.perf_counter() - start)

@@ -1,0 +1,27 @@
+"""Tables for the cases. No other suite uses their size or width."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bench.calls._cases import Trial
+
+ROWS, WIDTH = 700_000, 96
+FEW_TO_MANY = (1, 100, 3_000, 300_000)
+
+
+def in_ram(trial: Trial, rows: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
+    """On huge pages, which NumPy asks for."""
+    rows = rows or trial.scaled(ROWS)
+    table = torch.from_numpy(np.empty((rows, WIDTH * dtype.itemsize), np.uint8)).view(dtype)
+    return table.copy_(torch.from_numpy(trial.rng.random((rows, WIDTH), np.float32)))
+
+
+def on_disk(trial: Trial, rows: int = 0, name: str = "table.npy") -> Path:
+    """Also in the page cache."""
+    np.save(path := trial.folder / name, in_ram(trial, rows).numpy())
+    return path
