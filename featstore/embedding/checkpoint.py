@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
+import math
 import os
 import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from featstore.device import CPU
@@ -57,7 +59,7 @@ def save(
         if not draft.is_dir():
             raise FileNotFoundError(f"{folder} must be the same, shared folder on every rank")
         extras = [_write_extra(draft, extra)] if is_first and extra is not None else []
-        return [*extras, *(part for name in rows.shapes for part in _write(draft, rows, name))]
+        return [*extras, *(part for span in _spans(rows) for part in _write(draft, rows, span))]
 
     def publish() -> None:
         sync_path(draft)
@@ -91,35 +93,55 @@ def load(
             if part.table == _EXTRA:
                 verify(folder, part)
                 extras[0] = torch.load(folder / part.file, map_location=CPU, weights_only=True)
-            elif part.table in rows.shapes and any(rows.blocks(part.table, part.span)):
+            elif part.table in rows.shapes and _overlap(part.span, rows.span):
                 verify(folder, part)
                 needed.append(part)
         return {"the checkpoint": manifest.checksum}
 
     def take() -> None:
-        for part in needed:
-            with Feature(folder / part.file, 0, 0, CPU) as table:
-                rows.copy(part.table, table, part.first_row)
+        with contextlib.ExitStack() as opened:
+            tables = {}
+            for name in rows.shapes if needed else ():
+                parts = [part for part in needed if part.table == name]
+                files = Feature([folder / part.file for part in parts], 0, 0, CPU)
+                tables[name] = opened.enter_context(files), parts[0].first_row
+            rows.fill(
+                lambda block: {
+                    name: files[block.start - first : block.stop - first]
+                    for name, (files, first) in tables.items()
+                }
+            )
 
     channel.agree("load", check)
     channel.together("load", take)
     return manifests[0].description, extras[0]
 
 
-def _write(draft: Path, rows: OwnRows, name: str) -> Iterator[Part]:
-    shape = torch.Size(rows.shapes[name])
-    step = max(PART_BYTES // (4 * shape.numel()), 1)
-    for first in rows.span[::step]:
-        span = range(first, min(first + step, rows.span.stop))
-        path = draft / f"{name}-{first:012}.npy"
-        offset = npy.create(path, (len(span), *shape), torch.float32)
-        with path.open("r+b") as file:
-            checksum = zlib.crc32(file.read(offset))
-            file.seek(offset)
-            for block in rows.blocks(name, span):
-                file.write(values := rows.get(name, block).numpy().data)
-                checksum = zlib.crc32(values, checksum)
-        yield _finished(path, name, span, checksum)
+def _spans(rows: OwnRows) -> list[range]:
+    widest = max(map(math.prod, rows.shapes.values()))
+    step = max(PART_BYTES // (4 * widest), 1)
+    return [range(first, min(first + step, rows.span.stop)) for first in rows.span[::step]]
+
+
+def _overlap(one: range, other: range) -> bool:
+    return max(one.start, other.start) < min(one.stop, other.stop)
+
+
+def _write(draft: Path, rows: OwnRows, span: range) -> list[Part]:
+    """A part of each table. They are written together, as a row on disk is read with its state."""
+    paths = {name: draft / f"{name}-{span.start:012}.npy" for name in rows.shapes}
+    checksums = dict.fromkeys(paths, 0)
+    headers = {
+        name: npy.header((len(span), *shape), np.dtype(np.float32))
+        for name, shape in rows.shapes.items()
+    }
+    with contextlib.ExitStack() as opened:
+        files = {name: opened.enter_context(path.open("xb")) for name, path in paths.items()}
+        for values in itertools.chain([headers], map(rows.get, rows.blocks(span))):
+            for name, data in values.items():
+                files[name].write(data)
+                checksums[name] = zlib.crc32(data, checksums[name])
+    return [_finished(path, name, span, checksums[name]) for name, path in paths.items()]
 
 
 def _write_extra(draft: Path, extra: Any) -> Part:

@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from featstore.embedding.rows import STATE, WEIGHT
+from featstore.embedding.start import STATE, WEIGHT
 from featstore.storage.atomic import sync_path
 
 NAME = "featstore-embedding.json"

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -23,7 +22,8 @@ from featstore.embedding.gradients import Delivery, Gradients, Lookup
 from featstore.embedding.manifest import Description
 from featstore.embedding.optimizers import SparseOptimizer
 from featstore.embedding.readers import GroupReader, Reader
-from featstore.embedding.rows import WEIGHT, OwnRows, Room
+from featstore.embedding.rows import OwnRows, Room
+from featstore.embedding.start import STATE, WEIGHT, Start
 from featstore.feature import Feature
 from featstore.ids import as_integers, checked_ids
 from featstore.stats import Stats
@@ -33,7 +33,6 @@ from featstore_kernels.random import derive_key
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
-_VALUES_PER_SEED = 1 << 18
 
 
 class Embedding(torch.nn.Module):
@@ -89,12 +88,8 @@ class Embedding(torch.nn.Module):
             shared = self._layout.group_size > 1
             room = _room(budget, self.device, shared, directory)
             moments = len(optimizer.state_names) if optimizer else 0
-            self._rows = OwnRows(self._layout.rows, int(embedding_dim), moments, room, shared)
-            _draw_normal(self._rows, std, first_seed)
-            # Writing zeros makes memory count as taken, for the next "auto" budget.
-            if optimizer and (optimizer.initial_state or not self._rows.on_disk):
-                self._rows.fill_state(optimizer.initial_state)
-            self._rows.settle()
+            start = Start(derive_key(first_seed), float(std), self._first_state, int(embedding_dim))
+            self._rows = OwnRows(self._layout.rows, start, moments, room, shared)
 
         with connecting(group) as channel:
             channel.agree("Embedding", describe)
@@ -182,8 +177,8 @@ class Embedding(torch.nn.Module):
 
         def take() -> None:
             with opened[0] as table:
-                self._rows.copy(WEIGHT, table)
-            self._rows.fill_state(self.optimizer.initial_state if self.optimizer else 0.0)
+                state = self._first_state
+                self._rows.fill(lambda rows: {WEIGHT: table[rows.start : rows.stop], STATE: state})
 
         self._channel.together("assign", check)
         self._channel.together("assign", take)
@@ -244,6 +239,10 @@ class Embedding(torch.nn.Module):
     def __reduce__(self) -> NoReturn:
         raise TypeError("an fs.Embedding cannot be copied or pickled; use its save() and load()")
 
+    @property
+    def _first_state(self) -> float:
+        return self.optimizer.initial_state if self.optimizer else 0.0
+
     def _describe(self) -> Description:
         optimizer = None
         if own := self.optimizer:
@@ -280,13 +279,3 @@ def _room(
         raise ValueError('gpu_cache needs a device, such as device="cuda"')
     gpu = budget.gpu_total(card) if card.is_gpu and not shared else 0
     return Room(budget.cpu_total(), gpu, device or CPU, cache_folder(directory))
-
-
-def _draw_normal(rows: OwnRows, std: float, seed: int) -> None:
-    """Each fixed run of rows has a generator, so that the partition does not matter."""
-    run = _VALUES_PER_SEED // rows.width + 1
-    for first in range(rows.span.start // run * run, rows.span.stop if std else 0, run):
-        block = range(max(first, rows.span.start), min(first + run, rows.span.stop))
-        generator = np.random.default_rng(derive_key(seed, first))
-        values = generator.standard_normal((block.stop - first, rows.width), np.float32)
-        rows.set(WEIGHT, block, torch.from_numpy(values[block.start - first :] * np.float32(std)))

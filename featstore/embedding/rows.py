@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,14 +15,16 @@ from featstore import registry
 from featstore.device import CPU, HOST, open_device
 from featstore.distributed.shared import SharedMemory
 from featstore.dtypes import Ids
+from featstore.embedding.paging import PagedShard, Pager
+from featstore.embedding.start import STATE, WEIGHT, Start, Values
 from featstore.feature import Feature
-from featstore.ids import first_of_each
+from featstore.ids import POSITION_BITS, first_of_each, sort_together
 from featstore.memory import pages
 from featstore.stats import Stats, TierStats
+from featstore.storage.source import SourceLike
 from featstore.store import FeatureStore
 from featstore_kernels.optimize import Coefficients, optimize
 
-WEIGHT, STATE = "weight", "state"
 _BLOCK_BYTES = 4 << 20
 
 
@@ -38,100 +39,118 @@ class Room(NamedTuple):
 class OwnRows:
     """The tables `WEIGHT` and, if the optimizer has any, `STATE`, for the rows `span`.
 
-    Their home is the GPU, host memory or files. The kernel updates a home in place if it is flat
-    and nothing caches it. Otherwise rows are read through the tiers, updated and written through.
+    Their home is the GPU, host memory or a pager. The kernel updates them there, unless a GPU
+    caches them. Then they are read through its cache, updated and written through.
     """
 
-    def __init__(self, span: range, width: int, moments: int, room: Room, shared: bool) -> None:
-        self.span, self.width, self._moments, self._room = span, width, moments, room
+    def __init__(self, span: range, start: Start, moments: int, room: Room, shared: bool) -> None:
+        self.span, self.width, self._room = span, (width := start.width), room
         self.shapes = {WEIGHT: (width,), **({STATE: (moments, width)} if moments else {})}
         self.memory: SharedMemory | None = None
+        self.pager: Pager | None = None
         self.device = open_device(room.device) if room.gpu else HOST
-        size = 4 * len(span) * width * (1 + moments)
+        self._row_bytes = 4 * width * (1 + moments)
+        size = len(span) * self._row_bytes
         on_gpu = self.device.is_gpu and size <= room.gpu
-        self.on_disk = not on_gpu and size > room.cpu
-        held = TierStats(memory_bytes=size, budget_bytes=size)
-        self._held = Stats() if self.on_disk else Stats(gpu=held) if on_gpu else Stats(cpu=held)
+        self.is_cached_by_gpu = self.device.is_gpu and not on_gpu
 
-        homes = {
-            name: self._allocate((len(span), *shape), on_gpu, shared and name == WEIGHT)
-            for name, shape in self.shapes.items()
-            if not self.on_disk
-        }
-        self._in_place = homes if on_gpu or not self.device.is_gpu else {}
-        self.store = FeatureStore(
-            homes or {name: self._create_file(shape) for name, shape in self.shapes.items()},
-            cpu_cache=room.cpu if self.on_disk else 0,
-            gpu_cache=0 if on_gpu else room.gpu,
-        )
+        if on_gpu or size <= room.cpu:
+            held = TierStats(memory_bytes=size, budget_bytes=size)
+            self._held = Stats(gpu=held) if on_gpu else Stats(cpu=held)
+            self._homes = {
+                name: self._allocate((len(span), *shape), on_gpu, shared and name == WEIGHT)
+                for name, shape in self.shapes.items()
+            }
+            sources: dict[str, SourceLike] = {**self._homes}
+        else:
+            self.pager = pager = Pager(
+                room.directory,
+                len(span),
+                self.shapes,
+                room.cpu,
+                lambda rows: start.values(rows + span.start),
+            )
+            self._homes = {name: torch.from_numpy(slots) for name, slots in pager.tables.items()}
+            sources = {name: PagedShard(pager, name) for name in self.shapes}
+        self.store = FeatureStore(sources, cpu_cache=0, gpu_cache=0 if on_gpu else room.gpu)
         for name in self.shapes:
             registry.features.discard(self.store[name])  # Monitors see the embedding instead.
+        if self.pager is None:
+            self.fill(lambda block: start.values(np.arange(block.start, block.stop)))
+        for (
+            name
+        ) in self.shapes:  # Claims the budgets now, so that later "auto" ones allow for them.
+            self._read(name, np.empty(0, np.int64))
 
     def apply(self, rows: Ids, gradients: Tensor, coefficients: Coefficients) -> None:
         """One optimizer step. `rows` count from the start of `span`, and may repeat."""
         if not len(rows):
             return
-        device = self.device
-        order = np.argsort(rows, kind="stable")
-        starts = np.append(np.flatnonzero(first_of_each(rows[order])), len(rows))
-        distinct = rows[order[starts[:-1]]]
-        tables = self._in_place or {name: self._read(name, distinct) for name in self.shapes}
-        places = distinct if self._in_place else np.arange(len(distinct))
-        weights = tables[WEIGHT]
-        state = tables.get(STATE, weights.new_empty(len(weights), 0, self.width))
-        try:
-            device.follow_caller()
-            inputs = [*map(torch.from_numpy, (places, starts, order)), gradients.contiguous()]
-            uploaded = [device.upload(tensor) for tensor in inputs]
-            device.launch(optimize, weights, state, *uploaded, coefficients, device.backend)
-        finally:
-            device.wait()
-        if not self._in_place:
-            for name, values in tables.items():
+        device, gradients = self.device, gradients.contiguous()
+        distinct, starts, order = _grouped(rows)
+
+        def update(tables: dict[str, Tensor], piece: slice, places: Ids) -> None:
+            inputs = places, starts[piece.start : piece.stop + 1], order
+            try:
+                device.follow_caller()
+                uploaded = [*map(device.to_device, inputs), device.upload(gradients)]
+                tensors = tables[WEIGHT], tables.get(STATE), *uploaded
+                device.launch(optimize, *tensors, coefficients, device.backend)
+            finally:
+                device.wait()
+
+        everything = slice(0, len(distinct))
+        if self.is_cached_by_gpu:
+            copies = {name: self._read(name, distinct) for name in self.shapes}
+            update(copies, everything, np.arange(len(distinct)))
+            for name, values in copies.items():
                 self.store[name].update(values, distinct)
-
-    def settle(self) -> None:
-        """Claims the budgets now, so that later "auto" budgets allow for them."""
-        for name in self.shapes:
-            self._read(name, np.empty(0, np.int64))
-
-    def warm(self, rows: Ids) -> None:
-        for name in self.shapes:
-            self._read(name, rows)
-
-    def blocks(self, name: str, among: range | None = None) -> Iterator[range]:
-        """This rank's part of the rows `among`, in pieces that are small enough to hold."""
-        among = self.span if among is None else among
-        start, stop = max(among.start, self.span.start), min(among.stop, self.span.stop)
-        step = _BLOCK_BYTES // (4 * self.width * (self._moments if name == STATE else 1)) + 1
-        return (range(first, min(first + step, stop)) for first in range(start, stop, step))
-
-    def get(self, name: str, block: range) -> Tensor:
-        own = self._within(block)
-        return (self._in_place or self.store)[name][own].cpu()
-
-    def set(self, name: str, block: range, values: Tensor) -> None:
-        own = self._within(block)
-        if self._in_place:
-            self._in_place[name][own].copy_(values)
+        elif self.pager is None:
+            update(self._homes, everything, distinct)
         else:
-            self.store[name].update(values.float(), np.arange(own.start, own.stop))
+            self.pager.visit(distinct, partial(update, self._homes), writes=True)
 
-    def copy(self, name: str, source: Feature, first: int = 0) -> None:
-        """Takes this rank's rows from `source`, whose first row is row `first` of the table."""
-        for block in self.blocks(name, range(first, first + len(source))):
-            self.set(name, block, source[block.start - first : block.stop - first])
+    def blocks(self, among: range) -> Iterator[range]:
+        """The rows `among`, in pieces that are small enough to hold."""
+        step = _BLOCK_BYTES // self._row_bytes + 1
+        return (range(first, min(first + step, among.stop)) for first in among[::step])
 
-    def fill_state(self, value: float) -> None:
-        for block in self.blocks(STATE) if self._moments else ():
-            self.set(STATE, block, torch.full((len(block), *self.shapes[STATE]), value, device=CPU))
+    def get(self, block: range) -> Values:
+        """Arrays that hold until the next step."""
+        own = self._within(block)
+        if self.pager is not None:
+            return self.pager.get(np.arange(own.start, own.stop))
+        return {name: home[own].cpu().numpy() for name, home in self._homes.items()}
+
+    def fill(self, values_of: Callable[[range], Values]) -> None:
+        """Replaces all of this rank's rows, a block at a time."""
+        try:
+            for block in self.blocks(self.span):
+                own, given = self._within(block), values_of(block)
+                values = {
+                    name: torch.as_tensor(given[name], dtype=torch.float32, device=CPU).expand(
+                        len(block), *shape
+                    )
+                    for name, shape in self.shapes.items()
+                }
+                if self.pager is not None:
+                    arrays = {name: tensor.numpy() for name, tensor in values.items()}
+                    self.pager.set(np.arange(own.start, own.stop), arrays)
+                else:
+                    for name, home in self._homes.items():
+                        home[own].copy_(values[name])
+        finally:
+            if self.is_cached_by_gpu:
+                self.store.resize()  # Empties the cache.
 
     def stats(self) -> Stats:
-        return self.store.stats() + self._held
+        return self.store.stats() + (self.pager.stats() if self.pager else self._held)
 
     def close(self) -> None:
-        self._in_place, self.memory, self._held = {}, None, Stats()
+        self._homes, self.memory, self._held = {}, None, Stats()
         self.store.close()
+        if self.pager is not None:
+            self.pager.close()
 
     def _read(self, name: str, rows: Ids) -> Tensor:
         feature: Feature = self.store[name]
@@ -149,10 +168,12 @@ class OwnRows:
         self.memory = SharedMemory(4 * shape[0] * shape[1])
         return torch.from_numpy(self.memory.bytes.view(np.float32).reshape(shape))
 
-    def _create_file(self, row_shape: tuple[int, ...]) -> Feature:
-        """The file loses its name at once, so its space comes back however the process ends."""
-        self._room.directory.mkdir(parents=True, exist_ok=True)
-        path = self._room.directory / f"embedding-{secrets.token_hex(8)}.npy"
-        feature = Feature.create(path, (len(self.span), *row_shape), torch.float32)
-        os.unlink(path)
-        return feature
+
+def _grouped(rows: Ids) -> tuple[Ids, Ids, Ids]:
+    """The distinct rows, where each one's run starts among the sorted rows, and their order."""
+    if len(rows) <= 1 << POSITION_BITS:
+        rows, order = sort_together(rows, np.arange(len(rows)))
+    else:
+        rows = rows[order := np.argsort(rows, kind="stable")]
+    starts = np.flatnonzero(first_of_each(rows))
+    return rows[starts], np.concatenate((starts, (len(rows),))), order

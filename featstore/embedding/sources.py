@@ -10,7 +10,7 @@ import torch
 
 from featstore.embedding.checkpoint import verify
 from featstore.embedding.manifest import Manifest
-from featstore.embedding.rows import WEIGHT
+from featstore.embedding.start import WEIGHT
 from featstore.storage.files import RawFile
 
 

@@ -35,10 +35,15 @@ def problem(moments, width, count, num_rows=40):
     return ids, [weights, state, rows, starts, ids.argsort(stable=True), gradients - 0.5]
 
 
+def step(tensors, backend):
+    weights, state, *rest = tensors
+    optimize(weights, state if state.shape[1] else None, *rest, RULE, backend)
+
+
 def check(device, *size):
     device, (ids, tensors) = open_device(torch.device(device)), problem(*size)
     placed = [device.upload(tensor.clone()) for tensor in tensors]
-    device.launch(optimize, *placed, RULE, device.backend)
+    device.launch(step, placed, device.backend)
     device.wait()
     weights, state, rows = tensors[:3]
     reference(weights, state, ids, tensors[-1])
@@ -58,7 +63,7 @@ def test_threads_share_a_large_step():
 
 
 def launch(moments, width, count=60):
-    optimize(*problem(moments, width, count)[1], RULE, "triton")
+    step(problem(moments, width, count)[1], "triton")
 
 
 CASES = [(80, 0, 128), (90, 1, 100), *((sm, 2, 128) for sm in ARCHITECTURES), (90, 2, 33)]

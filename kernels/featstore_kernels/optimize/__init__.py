@@ -22,7 +22,7 @@ class Coefficients(NamedTuple):
 
 def optimize(
     weights: Tensor,
-    state: Tensor,
+    state: Tensor | None,
     rows: Tensor,
     starts: Tensor,
     order: Tensor,
@@ -36,7 +36,7 @@ def optimize(
 
     Args:
         weights: float32 `[n, width]`.
-        state: float32 `[n, k, width]`, which picks the rule. With `k = 0` it is SGD; with 1,
+        state: float32 `[n, k, width]`, which picks the rule. With None it is SGD; with `k = 1`,
             Adagrad and its sum of squares; with 2, Adam and its two moments.
         rows: int64 `[u]`, distinct, each in `range(n)`.
         starts: int64 `[u + 1]`, increasing.
@@ -46,9 +46,10 @@ def optimize(
     if not (rows.numel() and weights.numel()):
         return
     scalars = tuple(map(float, coefficients))
+    tables = (weights, weights, 0) if state is None else (weights, state, state.shape[1])
     if backend == "numba":
-        numba_kernel.launch(weights, state, rows, starts, order, gradients, scalars)
+        numba_kernel.launch(*tables, rows, starts, order, gradients, scalars)
     else:
         from featstore_kernels.optimize import triton_kernel  # Triton is optional.
 
-        triton_kernel.launch(weights, state, rows, starts, order, gradients, scalars)
+        triton_kernel.launch(*tables, rows, starts, order, gradients, scalars)

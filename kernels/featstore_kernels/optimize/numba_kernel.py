@@ -2,96 +2,110 @@
 
 from __future__ import annotations
 
+from array import array
 from typing import Any
 
 import numpy as np
-import torch
+from numba import types
+from numba.core import cgutils
 from torch import Tensor
 
-from featstore_kernels.intrinsics import address_of, claim, inlined, kernel, prefetch
-from featstore_kernels.threads import run_together
+from featstore_kernels.copying import LINE
+from featstore_kernels.intrinsics import fetch_add, inlined, int64_pointer, intrinsic, prefetch
+from featstore_kernels.openmp import TeamKernel
 
-_LINE = 64
 _ROWS_AHEAD = 4
 _MOST_PREFETCHED = 1024  # The hardware follows a longer row by itself.
-_BLOCK_ROWS = 256
-_BYTES_PER_THREAD = 1 << 19
+_BLOCK_ROWS = 64
+_COLUMNS = 1024
+_BYTES_PER_THREAD = 16 << 10
 
 
 def launch(
     weights: Tensor,
     state: Tensor,
+    moments: int,
     rows: Tensor,
     starts: Tensor,
     order: Tensor,
     gradients: Tensor,
     scalars: tuple[float, ...],
 ) -> None:
-    arrays: Any = [tensor.numpy() for tensor in (weights, state, rows, starts, order, gradients)]
-    coefficients, claimed = np.array(scalars, np.float32), np.zeros(1, np.int64)
-
-    def work() -> None:
-        arguments = [*arrays, coefficients, np.empty(weights.shape[1], np.float32), claimed]
-        _update_rows(*arguments)
-
-    threads = len(rows) * weights[0].nbytes // _BYTES_PER_THREAD
-    run_together(work, max(min(threads, torch.get_num_threads()), 1))
+    count, width, coefficients = rows.numel(), weights.shape[1], array("f", scalars)
+    threads = count * max(4 * width, LINE) * (1 + moments) // _BYTES_PER_THREAD
+    addresses = [tensor.data_ptr() for tensor in (weights, state, gradients, rows, starts, order)]
+    _update_rows(threads, 0, *addresses, coefficients.buffer_info()[0], count, width, moments)
 
 
-@kernel
-def _update_rows(
-    weights: Any,
-    state: Any,
-    rows: Any,
-    starts: Any,
-    order: Any,
-    gradients: Any,
-    coefficients: Any,
-    total: Any,
-    claimed: Any,
-) -> None:
+@intrinsic
+def _floats(typing: Any, address: Any) -> Any:
+    pointer = types.CPointer(types.float32)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(pointer))
+
+    return pointer(types.int64), generate
+
+
+@intrinsic
+def _floats_on_stack(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(types.float32), size=_COLUMNS)
+
+    return types.CPointer(types.float32)(), generate
+
+
+@TeamKernel
+def _update_rows(arguments_at: int) -> None:
+    arguments = int64_pointer(arguments_at)  # The first counts the rows that have been claimed.
+    weights, state, gradients = arguments[1], arguments[2], arguments[3]
+    rows, starts = int64_pointer(arguments[4]), int64_pointer(arguments[5])
+    order, coefficients = int64_pointer(arguments[6]), _floats(arguments[7])
+    count, width, moments = arguments[8], arguments[9], arguments[10]
     step_size, scale, eps = coefficients[0], coefficients[1], coefficients[2]
     first_rate, second_rate = coefficients[3], coefficients[4]
-    moments, width = state.shape[1], len(total)
+    row_bytes, last, total = 4 * width, starts[count] - 1, _floats_on_stack()
 
     while True:
-        first = claim(claimed, _BLOCK_ROWS)
-        if first >= len(rows):
+        first = fetch_add(arguments_at, _BLOCK_ROWS)
+        if first >= count:
             break
-        for i in range(first, min(first + _BLOCK_ROWS, len(rows))):
-            upcoming = min(i + _ROWS_AHEAD, len(rows) - 1)
-            _prefetch_row(weights, rows[upcoming], width)
-            _prefetch_row(state, rows[upcoming], moments * width)
-            _prefetch_row(gradients, order[starts[upcoming]], width)
+        for i in range(first, min(first + _BLOCK_ROWS, count)):
+            upcoming = rows[min(i + _ROWS_AHEAD, count - 1)]
+            _prefetch_row(weights, upcoming, row_bytes)
+            _prefetch_row(state, upcoming, moments * row_bytes)
+            for column in range(0, width, _COLUMNS):
+                columns, offset = min(width - column, _COLUMNS), 4 * column
+                for k in range(starts[i], starts[i + 1]):
+                    _prefetch_row(gradients, order[min(k + _ROWS_AHEAD, last)], row_bytes)
+                    gradient = _floats(gradients + order[k] * row_bytes + offset)
+                    if k == starts[i]:
+                        for j in range(columns):
+                            total[j] = gradient[j] * scale
+                    else:
+                        for j in range(columns):
+                            total[j] += gradient[j] * scale
 
-            gradient = gradients[order[starts[i]]]
-            for j in range(width):
-                total[j] = gradient[j] * scale
-            for k in range(starts[i] + 1, starts[i + 1]):
-                gradient = gradients[order[k]]
-                for j in range(width):
-                    total[j] += gradient[j] * scale
-
-            weight = weights[rows[i]]
-            if moments == 0:
-                for j in range(width):
-                    weight[j] -= step_size * total[j]
-            elif moments == 1:
-                squares = state[rows[i], 0]
-                for j in range(width):
-                    squares[j] += total[j] * total[j]
-                    weight[j] -= step_size * (total[j] / (np.sqrt(squares[j]) + eps))
-            else:
-                mean, squares = state[rows[i], 0], state[rows[i], 1]
-                for j in range(width):
-                    mean[j] += (total[j] - mean[j]) * first_rate
-                    squares[j] += (total[j] * total[j] - squares[j]) * second_rate
-                for j in range(width):
-                    weight[j] -= step_size * (mean[j] / (np.sqrt(squares[j]) + eps))
+                weight = _floats(weights + rows[i] * row_bytes + offset)
+                state_at = state + rows[i] * moments * row_bytes + offset
+                if moments == 0:
+                    for j in range(columns):
+                        weight[j] -= step_size * total[j]
+                elif moments == 1:
+                    squares = _floats(state_at)
+                    for j in range(columns):
+                        squares[j] += total[j] * total[j]
+                        weight[j] -= step_size * (total[j] / (np.sqrt(squares[j]) + eps))
+                else:
+                    mean, squares = _floats(state_at), _floats(state_at + row_bytes)
+                    for j in range(columns):
+                        mean[j] += (total[j] - mean[j]) * first_rate
+                        squares[j] += (total[j] * total[j] - squares[j]) * second_rate
+                    for j in range(columns):
+                        weight[j] -= step_size * (mean[j] / (np.sqrt(squares[j]) + eps))
 
 
 @inlined
-def _prefetch_row(table: Any, row: int, width: int) -> None:
-    start = address_of(table, row * width)
-    for offset in range(0, min(4 * width, _MOST_PREFETCHED), _LINE):
-        prefetch(start + offset)
+def _prefetch_row(table: int, row: int, row_bytes: int) -> None:
+    for offset in range(0, min(row_bytes, _MOST_PREFETCHED), LINE):
+        prefetch(table + row * row_bytes + offset)

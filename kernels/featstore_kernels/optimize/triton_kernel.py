@@ -13,19 +13,20 @@ _TALLEST_TILE = 32 * _WARPS
 def launch(
     weights: Tensor,
     state: Tensor,
+    moments: int,
     rows: Tensor,
     starts: Tensor,
     order: Tensor,
     gradients: Tensor,
     scalars: tuple[float, ...],
 ) -> None:
-    _, moments, width = state.shape
+    width = weights.shape[1]
     tile_columns = min(triton.next_power_of_2(width), _WIDEST_TILE)
     tile_rows = min(_TILE_VALUES // tile_columns, _TALLEST_TILE)
     programs = triton.cdiv(len(rows), tile_rows) * triton.cdiv(width, tile_columns)
     update_rows[(programs,)](
         weights,
-        state if moments else weights,
+        state,
         rows,
         starts,
         order,

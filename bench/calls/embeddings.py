@@ -1,0 +1,190 @@
+"""Trainable tables in memory, and their checkpoints. The suite `embedding` has those on disk."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import featstore as fs
+from bench.calls._cases import OURS, Contenders, Prepared, Trial, case
+from bench.calls._tables import FEW_TO_MANY, WIDTH, in_ram
+from bench.workloads import drop_page_cache
+from featstore.storage.atomic import sync_path
+
+_TABLE_SIZES = (1_000, 300_000)
+_RULES: dict[str, tuple[Any, Any]] = {
+    "SGD": (fs.SparseSGD, torch.optim.SGD),
+    "Adagrad": (fs.SparseAdagrad, torch.optim.Adagrad),
+    "Adam": (fs.SparseAdam, torch.optim.SparseAdam),
+}
+
+
+def _pair(table: Tensor, rule: str) -> tuple[fs.Embedding, torch.nn.Embedding, Any]:
+    """Ours and torch's, with the same rows, and torch's optimizer."""
+    ours = fs.Embedding(*table.shape, _RULES[rule][0](lr=0.01))
+    ours.assign(table)
+    theirs = torch.nn.Embedding.from_pretrained(table, freeze=False, sparse=True)
+    return ours, theirs, _RULES[rule][1](theirs.parameters(), lr=0.01)
+
+
+def _step(embedding: Callable[..., Tensor], optimizer: Any, ids: Tensor, gradient: Tensor) -> None:
+    optimizer.zero_grad()
+    embedding(ids).backward(gradient)
+    optimizer.step()
+
+
+def _steps(rule: str, skew: int, trial: Trial) -> Contenders:
+    import dgl
+
+    table = in_ram(trial)
+    ours, theirs, optimizer = _pair(table, rule)
+    contenders = {OURS: (ours, ours.optimizer), "torch": (theirs, optimizer)}
+    if rule != "SGD":  # DGL has none.
+        nodes = dgl.nn.NodeEmbedding(*table.shape, secrets.token_hex(8), lambda t: t.copy_(table))
+        contenders["DGL"] = nodes, getattr(dgl.optim, f"Sparse{rule}")([nodes], lr=0.01)
+    places = trial.rng.permutation(len(table))
+    ranks = partial(trial.rng.random, trial.size)
+    ids = trial.fresh(lambda: torch.from_numpy(places[(len(table) * ranks() ** skew).astype(int)]))
+    gradient, first = in_ram(trial, trial.size), next(ids)
+    for contender in contenders.values():
+        _step(*contender, first, gradient)
+    torch.testing.assert_close(ours(first), theirs(first), rtol=1e-3, atol=1e-3)
+    return {
+        name: partial(lambda pair: _step(*pair, next(ids), gradient), pair)
+        for name, pair in contenders.items()
+    }
+
+
+STEPS = [
+    case(f"a step of {rule}{kind}", FEW_TO_MANY, "ids", "dgl")(partial(_steps, rule, skew))
+    for rule in _RULES
+    for kind, skew in (("", 1), (", with repeated ids", 12))
+]
+
+
+@case("forward, with no gradient", FEW_TO_MANY, "ids")
+def forward(trial: Trial) -> Contenders:
+    ours, theirs, _ = _pair(table := in_ram(trial), "SGD")
+    ids, infer = trial.fresh_ids(len(table)), torch.no_grad()
+    return {OURS: infer(lambda: ours(next(ids))), "torch": infer(lambda: theirs(next(ids)))}
+
+
+@case("building, to the first step of Adam", _TABLE_SIZES, "rows")
+def build(trial: Trial) -> Contenders:
+    """Torch makes the optimizer's state in that step."""
+    ids, gradient = torch.tensor([0]), torch.ones(1, WIDTH)
+
+    def ours() -> None:
+        with fs.Embedding(trial.size, WIDTH, fs.SparseAdam()) as embedding:
+            _step(embedding, embedding.optimizer, ids, gradient)
+
+    def theirs() -> None:
+        embedding = torch.nn.Embedding(trial.size, WIDTH, sparse=True)
+        _step(embedding, torch.optim.SparseAdam(embedding.parameters()), ids, gradient)
+
+    return {OURS: ours, "torch": theirs}
+
+
+def _trained(trial: Trial) -> tuple[fs.Embedding, torch.nn.Embedding, Any]:
+    """With state that is not zeros, which some disks skip."""
+    ours, theirs, optimizer = _pair(in_ram(trial, trial.size), "Adam")
+    for pair in ((ours, ours.optimizer), (theirs, optimizer)):
+        _step(*pair, torch.arange(trial.size), in_ram(trial, trial.size))
+    return ours, theirs, optimizer
+
+
+def _restart(theirs: torch.nn.Embedding, optimizer: Any, rows: Tensor) -> None:
+    theirs.weight.detach().copy_(rows)
+    for moment in ("exp_avg", "exp_avg_sq"):
+        optimizer.state[theirs.weight][moment].zero_()
+
+
+@case("assign", _TABLE_SIZES, "rows", at_least=0.5)
+def assign(trial: Trial) -> Contenders:
+    (ours, *theirs), rows = _trained(trial), in_ram(trial, trial.size)
+    return {OURS: lambda: ours.assign(rows), "copy_ and zero_": lambda: _restart(*theirs, rows)}
+
+
+@case("assign, from wholegraph_files", _TABLE_SIZES, "rows")
+def assign_from_files(trial: Trial) -> Contenders:
+    ours, *theirs = _trained(trial)
+    paths = [trial.folder / f"saved_embedding_tensor_part_{rank}_of_4" for rank in range(4)]
+    for path, part in zip(paths, in_ram(trial, trial.size).tensor_split(4), strict=True):
+        part.numpy().tofile(path)
+        sync_path(path)
+
+    def by_hand() -> None:
+        rows = np.concatenate([np.fromfile(path, np.float32) for path in paths])
+        _restart(*theirs, torch.from_numpy(rows).view(-1, WIDTH))
+
+    return {
+        OURS: lambda: ours.assign(fs.wholegraph_files(trial.folder / "saved", WIDTH)),
+        "np.fromfile": by_hand,
+    }
+
+
+def _torch_save(trial: Trial, embedding: torch.nn.Embedding, optimizer: Any) -> None:
+    """As ours: all or nothing, and on the disk when it returns."""
+    torch.save([embedding.state_dict(), optimizer.state_dict()], draft := trial.folder / "draft")
+    sync_path(draft)
+    os.replace(draft, trial.folder / "torch.pt")
+    sync_path(trial.folder)
+
+
+@case("save", _TABLE_SIZES, "rows")
+def save(trial: Trial) -> Contenders:
+    ours, *theirs = _trained(trial)
+    return {
+        OURS: lambda: ours.save(trial.folder / "ours"),
+        "torch.save": lambda: _torch_save(trial, *theirs),
+    }
+
+
+def _from_disk(trial: Trial, **calls: Callable[[], object]) -> Contenders:
+    """A run resumes in a new job, whose page cache has none of the checkpoint."""
+
+    def forget() -> None:
+        for path in filter(os.path.isfile, trial.folder.rglob("*")):
+            drop_page_cache(path)
+
+    return {name: Prepared(forget, call) for name, call in calls.items()}
+
+
+@case("load", _TABLE_SIZES, "rows")
+def load(trial: Trial) -> Contenders:
+    """Torch checks no checksum."""
+    ours, theirs, optimizer = _trained(trial)
+    ours.save(trial.folder / "ours")
+    _torch_save(trial, theirs, optimizer)
+
+    def torch_load() -> None:
+        rows, state = torch.load(trial.folder / "torch.pt", weights_only=True)
+        theirs.load_state_dict(rows)
+        optimizer.load_state_dict(state)
+
+    calls = {OURS: lambda: ours.load(trial.folder / "ours"), "torch.load": torch_load}
+    return _from_disk(trial, **calls)
+
+
+@case("reading checkpoint_files", _TABLE_SIZES, "rows")
+def read_checkpoint(trial: Trial) -> Contenders:
+    ours, theirs, optimizer = _trained(trial)
+    ours.save(trial.folder / "ours")
+    _torch_save(trial, theirs, optimizer)
+
+    def torch_load() -> Tensor:
+        rows, _ = torch.load(trial.folder / "torch.pt", weights_only=True, mmap=True)
+        return torch.clone(rows["weight"])
+
+    calls = {
+        OURS: lambda: fs.Feature(fs.checkpoint_files(trial.folder / "ours"), 0).read(),
+        "torch.load": torch_load,
+    }
+    return _from_disk(trial, **calls)

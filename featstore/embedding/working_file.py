@@ -1,0 +1,193 @@
+"""Where the rows go that leave an embedding's cache.
+
+A disk takes many rows in one write for the price of a few scattered ones. So a row is not written
+back to where it was: rows fill the gaps of one segment in memory, which is then written whole, and
+the segment with the most gaps is the next. An index says where each row's latest record is.
+"""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import secrets
+import shutil
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from featstore.dtypes import Ids, index_dtype
+from featstore.embedding.start import Shapes, Values
+from featstore.ids import sort_together
+from featstore.memory import pages
+from featstore.storage import npy
+from featstore.storage.files import LARGEST_SECTOR, FileShard, cut_short, open_file
+from featstore.storage.reader import DiskReader
+
+_NOWHERE = 0
+_LARGEST_SEGMENT = 1 << 20
+_FEWEST_SEGMENTS = 64
+_FEWEST_RECORDS = 16
+_LEAST_SPARE, _AMPLE_SPARE = 0.1, 0.5  # Of the table's size. With fewer gaps, more is rewritten.
+_SMALL_INDEX = 64 << 10
+
+
+class WorkingFile:
+    """For one thread at a time. Whatever fails or is interrupted, no row that it took is lost.
+
+    Args:
+        buffer_bytes: the size of each of its two buffers for reads.
+        index_bytes: the most memory for the index. A larger one is a mapped file.
+        unwritten: gives the rows that were never written.
+        report: is told the requests and the bytes of each read.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        num_rows: int,
+        shapes: Shapes,
+        buffer_bytes: int,
+        index_bytes: int,
+        unwritten: Callable[[Ids], Values],
+        report: Callable[[int, int], None],
+    ) -> None:
+        self._unwritten, self._report = unwritten, report
+        fields = [(name, np.float32, shape) for name, shape in shapes.items()]
+        self._record = record = np.dtype([*fields, ("row", np.int64)])
+        size = num_rows * record.itemsize
+        wanted = min(size // _FEWEST_SEGMENTS, _LARGEST_SEGMENT)
+        sectors = -(-max(wanted, _FEWEST_RECORDS * record.itemsize) // LARGEST_SECTOR)
+        self._segment = pages.zeros(sectors * LARGEST_SECTOR, for_direct_reads=True)
+        self._capacity = len(self._segment) // record.itemsize - 1
+
+        folder.mkdir(parents=True, exist_ok=True)
+        spare = np.clip((shutil.disk_usage(folder).free / size - 1) / 2, _LEAST_SPARE, _AMPLE_SPARE)
+        self._live = np.zeros(math.ceil(num_rows * (1 + spare) / self._capacity), np.int32)
+        """How many rows each segment has. An interrupt can leave a count too high, never low."""
+        num_records = self._first_record(len(self._live))
+        self._file, self._fd = _nameless(folder, (num_records, record.itemsize), _open_for_writes)
+        self._close = weakref.finalize(self, os.close, self._fd)
+        self._close.atexit = False
+        self._reader = DiskReader([(0, self._file)], buffer_bytes, report)
+        self._arrived = pages.zeros(max(buffer_bytes // record.itemsize, 1), record)
+
+        buffers = [self._segment, self._live, self._arrived, self._reader.engine.staging]
+        dtype = np.dtype(index_dtype(num_records))
+        if num_rows * dtype.itemsize <= max(index_bytes, _SMALL_INDEX):
+            buffers.append(index := pages.zeros(num_rows, dtype))
+        else:
+            mapped = _nameless(folder, (num_rows, dtype.itemsize), lambda p: np.load(p, "r+"))
+            index = np.asarray(mapped).view(dtype).reshape(-1)
+        self._index = index
+        self.memory_bytes = sum(buffer.nbytes for buffer in buffers)
+
+        self._open: int | None = None
+        """The segment in memory, whose copy on the disk is out of date."""
+        self._gaps = np.empty(0, np.int64)
+
+    def read(self, rows: Ids, tables: Values, places: Ids) -> None:
+        """`tables[places] = self[rows]`."""
+        records, order = sort_together(self._index[rows].astype(np.int64), np.arange(len(rows)))
+        rows, places = rows[order], places[order]
+        unwritten, step = int(records.searchsorted(_NOWHERE, "right")), len(self._arrived)
+        for start in (*range(0, unwritten, step), *range(unwritten, len(rows), step)):
+            if start < unwritten:
+                part = slice(start, min(start + step, unwritten))
+                values: Any = self._unwritten(rows[part])
+            else:
+                part = slice(start, start + step)
+                values = self._fetch(records[part], rows[part])
+            for name, table in tables.items():
+                table[places[part]] = values[name]
+
+    def write(self, rows: Ids, tables: Values, places: Ids) -> None:
+        """`self[rows] = tables[places]`, for distinct rows."""
+        while len(rows):
+            while self._open is None or not len(self._gaps):
+                self._turn()
+            count = min(len(rows), len(self._gaps))
+            gaps, self._gaps = self._gaps[:count], self._gaps[count:]
+            first, records = self._records_of(self._open)
+            records["row"][gaps] = rows[:count]
+            for name, table in tables.items():
+                records[name][gaps] = table[places[:count]]
+            former = self._index[rows[:count]].astype(np.int64)
+            self._live[self._open] += count
+            self._index[rows[:count]] = first + gaps
+            segments = former[former != _NOWHERE] * self._record.itemsize // len(self._segment)
+            np.subtract.at(self._live, segments, np.int32(1))
+            rows, places = rows[count:], places[count:]
+
+    def close(self) -> None:
+        self._close()
+        self._file.close()
+
+    def _fetch(self, records: Ids, rows: Ids) -> NDArray[Any]:
+        arrived, positions = self._arrived[: len(rows)], np.arange(len(rows))
+        if self._open is not None:
+            first, in_memory = self._records_of(self._open)
+            here = slice(*records.searchsorted([first, first + self._capacity]))
+            arrived[here] = in_memory[records[here] - first]
+            positions = np.delete(positions, here)
+        self._reader.fetch(records[positions], arrived.ctypes.data, positions)
+        if (arrived["row"] != rows).any():
+            raise OSError(errno.EIO, "The disk returned other rows than it took", self._file.name)
+        return arrived
+
+    def _turn(self) -> None:
+        """Writes the open segment, and opens the one with the most gaps."""
+        if self._open is not None:
+            self._transfer(os.pwritev, self._open)
+            self._open = None
+        segment, gaps = int(self._live.argmin()), np.arange(self._capacity)
+        if self._live[segment]:
+            self._transfer(os.preadv, segment)
+            self._report(1, len(self._segment))
+            first, records = self._records_of(segment)
+            gaps = gaps[self._index.take(records["row"], mode="clip") != first + gaps]
+            self._live[segment] = self._capacity - len(gaps)
+        self._gaps, self._open = gaps, segment
+
+    def _transfer(self, call: Callable[..., int], segment: int) -> None:
+        offset, rest = self._file.data_offset + segment * len(self._segment), self._segment
+        while len(rest):
+            try:
+                done = call(self._fd, [rest], offset)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self._file.name) from None
+            if not done:
+                raise cut_short(self._file.name)
+            offset, rest = offset + done, rest[done:]
+
+    def _first_record(self, segment: int) -> int:
+        """Records are numbered as if they filled the file. Those on a segment's edge are unused."""
+        return segment * len(self._segment) // self._record.itemsize + 1
+
+    def _records_of(self, segment: int) -> tuple[int, NDArray[Any]]:
+        """The number of the first, and all of them, while the segment is the one in memory."""
+        first = self._first_record(segment)
+        offset = first * self._record.itemsize - segment * len(self._segment)
+        return first, np.ndarray(self._capacity, self._record, self._segment.data, offset)
+
+
+def _nameless(folder: Path, shape: tuple[int, int], open_it: Callable[[str], Any]) -> Any:
+    """Opens new bytes in a file that has no name, so its space returns however the process ends."""
+    path = str(folder / f"embedding-{secrets.token_hex(8)}.npy")
+    npy.create(path, shape, torch.uint8)
+    try:
+        return open_it(path)
+    finally:
+        os.unlink(path)
+
+
+def _open_for_writes(path: str) -> tuple[FileShard, int]:
+    """Writes are direct where reads are. Elsewhere they wait, to hear of the disk's errors."""
+    file = open_file(path, writable=False)
+    assert isinstance(file, FileShard)
+    return file, os.open(path, os.O_RDWR | (os.O_DIRECT if file.sector > 1 else os.O_DSYNC))
