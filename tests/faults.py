@@ -27,6 +27,12 @@ class Fault(NamedTuple):
 
 
 FAULTS = {
+    "failed-write-back-drops-rows": Fault(
+        "featstore/embedding/paging.py",
+        "ring.publish(self._dirty[dirty], dirty.astype(np.int32), used=False)",
+        "pass",
+        "tests/embedding/test_paging.py -k failed_transfer",
+    ),
     "update-skips-slots": Fault(
         "featstore/cache/tiers.py",
         "if self._holds_copies or len(cached):",

@@ -18,6 +18,7 @@ from bench.calls._tables import FEW_TO_MANY, WIDTH, in_ram
 from bench.workloads import drop_page_cache
 from featstore.storage.atomic import sync_path
 
+_STEP_SIZES = (1, 300, 100_000)
 _TABLE_SIZES = (1_000, 300_000)
 _RULES: dict[str, tuple[Any, Any]] = {
     "SGD": (fs.SparseSGD, torch.optim.SGD),
@@ -43,7 +44,7 @@ def _step(embedding: Callable[..., Tensor], optimizer: Any, ids: Tensor, gradien
 def _steps(rule: str, skew: int, trial: Trial) -> Contenders:
     import dgl
 
-    table = in_ram(trial)
+    table = in_ram(trial, trial.scaled(400_000))
     ours, theirs, optimizer = _pair(table, rule)
     contenders = {OURS: (ours, ours.optimizer), "torch": (theirs, optimizer)}
     if rule != "SGD":  # DGL has none.
@@ -63,9 +64,8 @@ def _steps(rule: str, skew: int, trial: Trial) -> Contenders:
 
 
 STEPS = [
-    case(f"a step of {rule}{kind}", FEW_TO_MANY, "ids", "dgl")(partial(_steps, rule, skew))
-    for rule in _RULES
-    for kind, skew in (("", 1), (", with repeated ids", 12))
+    case(f"a step of {rule}{kind}", _STEP_SIZES, "ids", "dgl")(partial(_steps, rule, skew))
+    for rule, kind, skew in [*((rule, "", 1) for rule in _RULES), ("Adam", ", ids repeated", 12)]
 ]
 
 

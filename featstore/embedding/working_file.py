@@ -27,7 +27,7 @@ from featstore.ids import sort_together
 from featstore.memory import pages
 from featstore.storage import npy
 from featstore.storage.files import LARGEST_SECTOR, FileShard, cut_short, open_file
-from featstore.storage.reader import DiskReader
+from featstore.storage.reader import SMALLEST_MEASURED, DiskReader
 
 _NOWHERE = 0
 _LARGEST_SEGMENT = 1 << 20
@@ -74,6 +74,8 @@ class WorkingFile:
         self._file, self._fd = _nameless(folder, (num_records, record.itemsize), _open_for_writes)
         self._close = weakref.finalize(self, os.close, self._fd)
         self._close.atexit = False
+        for segment in range(len(self._live))[: SMALLEST_MEASURED // len(self._segment)]:
+            self._transfer(os.pwritev, segment)  # For the reader to measure the disk on.
         self._reader = DiskReader([(0, self._file)], buffer_bytes, report)
         self._arrived = pages.zeros(max(buffer_bytes // record.itemsize, 1), record)
 

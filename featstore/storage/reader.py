@@ -16,7 +16,7 @@ from featstore_kernels.disk.blocking import END_OF_FILE, NO_FAILURE
 from featstore_kernels.disk.requests import FILE, REQUEST, merge_rows
 
 _ROWS_PER_ROUND = 1 << 18  # Bounds the request list.
-_SMALLEST_MEASURED_FILE = 64 << 20
+SMALLEST_MEASURED = 64 << 20
 _PROBE_REQUESTS = 512
 _PROBE_BYTES = 16 << 20
 _measured: dict[tuple[int, str], DiskCost] = {}
@@ -68,7 +68,7 @@ class DiskReader:
         """Measured once per device, on a file large enough for the answer to matter."""
         file = max(range(len(self._shards)), key=lambda i: self._shards[i].size)
         key = os.fstat(self._shards[file].fd).st_dev, self.engine.name
-        if key not in _measured and self._shards[file].size >= _SMALLEST_MEASURED_FILE:
+        if key not in _measured and _written(self._shards[file]) >= SMALLEST_MEASURED:
             longest = min(self.engine.longest_request, _PROBE_BYTES)
             _measured[key] = DiskCost(
                 per_request=self._time(file, _PROBE_REQUESTS, LARGEST_SECTOR),
@@ -81,7 +81,7 @@ class DiskReader:
         shard, nothing = self._shards[file], np.empty(0, np.int64)
         length -= length % LARGEST_SECTOR
         places = np.random.default_rng().integers(
-            (shard.size - length) // LARGEST_SECTOR, size=(3, count)
+            (_written(shard) - length) // LARGEST_SECTOR, size=(3, count)
         )
         requests = np.zeros(count, REQUEST)
         requests["file"], requests["fd"] = file, shard.fd
@@ -93,3 +93,11 @@ class DiskReader:
             self._run(requests, nothing, nothing)
             seconds.append(time.perf_counter() - start)
         return min(seconds) / count
+
+
+def _written(shard: FileShard) -> int:
+    """The bytes before its first hole. Reading a hole does not reach the device."""
+    try:
+        return min(os.lseek(shard.fd, 0, os.SEEK_HOLE), shard.size)
+    except OSError:
+        return shard.size

@@ -67,6 +67,7 @@ def prefetch(rank, folder):
     optimizer, batches = fs.SparseAdam(0.1), list(random_ids(40_000, (5, 50), rank))
     options = {"cpu_cache": "1MiB", "directory": folder, "group": dist.group.WORLD}
     with fs.Embedding(40_000, 16, optimizer, **options) as embedding:
+        embedding.assign(torch.ones(40_000, 16))  # Rows that were never written need no read.
         assert len(list(embedding.prefetch(batches, lambda ids: ids))) == 5
         dist.barrier()
         warm = embedding.stats().disk_bytes_read

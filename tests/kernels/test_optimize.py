@@ -62,6 +62,10 @@ def test_threads_share_a_large_step():
     check("cpu", 2, 128, 20_000, 10_000)
 
 
+def test_a_very_wide_row_is_updated_in_parts():
+    check("cpu", 2, 2500, 60)
+
+
 def launch(moments, width, count=60):
     step(problem(moments, width, count)[1], "triton")
 
