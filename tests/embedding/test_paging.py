@@ -116,8 +116,9 @@ def test_an_interrupt_as_slots_are_taken_loses_no_update():
 def test_a_disk_that_drops_writes_is_found_out(monkeypatch):
     with counting() as embedding:
         monkeypatch.setattr(os, "pwritev", lambda fd, buffers, offset: len(buffers[0]))
+        step(embedding, torch.arange(3000))
         with pytest.raises(OSError, match="other rows than it took"):
-            step(embedding, torch.arange(3000).repeat(2))
+            rows_of(embedding)
 
 
 def test_threads_read_while_one_trains_and_prefetches():
