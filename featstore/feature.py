@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from featstore.distributed.partition import Partition
 
 Rows = TypeVar("Rows", Tensor, Aggregated)
+_WORTH_A_THREAD = 2 << 20
 
 
 class Feature:
@@ -113,6 +114,10 @@ class Feature:
             device: where they should go if the feature has no device of its own.
             dtype: `torch.float32` widens float16 or bfloat16 rows as they are gathered.
         """
+        wanted = self.device or device
+        is_usual = type(ids) is Tensor and (wanted is None or wanted == CPU)
+        if is_usual and (rows := self._table.read_in_place(ids, dtype)) is not None:
+            return rows
         read = self._table.read if dtype is None else partial(self._read_as, dtype)
         return self._serve(read, ids, device)
 
@@ -147,9 +152,11 @@ class Feature:
 
     def read_async(self, ids: Any) -> Iterator[PendingRead]:
         """GraphBolt's staged read: yields once, an object whose `wait()` gives the rows."""
-        device = open_device(self._device_for(ids))
-        read = partial(self.read, as_integers(ids, "ids").copy(), device=device.torch_device)
-        yield PendingRead(read, lambda: self.version, device)
+        device, own = open_device(self._device_for(ids)), as_integers(ids, "ids").copy()
+        read = partial(self.read, own, device=device.torch_device)
+        tiers = self._table.tiers
+        is_quick = tiers and tiers.in_place and own.size * tiers.source.row_bytes < _WORTH_A_THREAD
+        yield PendingRead(read, lambda: self.version, device, in_background=not is_quick)
 
     def read_async_num_stages(self, ids_device: torch.device) -> int:
         return 1
@@ -160,24 +167,13 @@ class Feature:
         Without `ids`, the feature becomes `value`, of any shape and dtype, and no file is touched.
         """
         table = self._table
-        if ids is None:
-            with table.lock.alone():
-                table.check_open()
-                table.rebind(Source(value, writable=False))
-            self._budget.release(table)
+        if ids is not None:
+            table.lock.call_alone(self._write, value, ids)
             return
         with table.lock.alone():
             table.check_open()
-            given, value = as_integers(ids, "ids"), torch.as_tensor(value).detach()
-            flat = checked_ids(given, len(self), self.name, "rows")
-            if value.dtype != self.dtype:
-                raise TypeError(f"{self.name} holds {self.dtype}, but the value is {value.dtype}")
-            if value.shape != (expected := (*given.shape, *self.size())):
-                raise ValueError(
-                    f"these ids of {self.name} need a value of shape {expected}, "
-                    f"not {tuple(value.shape)}"
-                )
-            table.write(flat, value.resolve_conj().resolve_neg().reshape(len(flat), *self.size()))
+            table.rebind(Source(value, writable=False))
+        self._budget.release(table)
 
     def __getitem__(self, index: Any) -> Tensor:
         """`read`, which here also takes a slice or a mask, and further indices within a row."""
@@ -185,7 +181,7 @@ class Feature:
             rows = self[index[0]]
             return rows[(slice(None),) * (rows.dim() - len(self.size())) + index[1:]]
         if isinstance(index, slice):
-            return self.read(np.arange(*index.indices(len(self))))
+            return self.read(torch.from_numpy(np.arange(*index.indices(len(self)))))
         if getattr(index, "dtype", None) in (torch.bool, np.bool_):
             if tuple(index.shape) != (len(self),):
                 raise IndexError(f"a mask for {self.name} needs shape ({len(self)},)")
@@ -321,6 +317,23 @@ class Feature:
             other.follow_caller()
             other.wait()
         return rows
+
+    def _write(self, value: Any, ids: Any) -> None:
+        table, source = self._table, self._table.source
+        table.check_open()
+        given = as_integers(ids, "ids")
+        flat = checked_ids(given, source.num_rows, self.name, "rows")
+        value = value if isinstance(value, Tensor) else torch.as_tensor(value)
+        if value.dtype is not source.dtype:
+            raise TypeError(f"{self.name} holds {source.dtype}, but the value is {value.dtype}")
+        if value.shape != (expected := (*given.shape, *source.row_shape)):
+            raise ValueError(
+                f"these ids of {self.name} need a value of shape {expected}, "
+                f"not {tuple(value.shape)}"
+            )
+        if not (value.is_cpu and value.is_contiguous()) or value.is_conj() or value.is_neg():
+            value = value.cpu().resolve_conj().resolve_neg().contiguous()
+        table.write(flat, value)
 
     def _checked(self, ids: Any) -> tuple[Ids, tuple[int, ...]]:
         asked = np.arange(len(self)) if ids is None else as_integers(ids, "ids")

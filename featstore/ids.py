@@ -61,9 +61,22 @@ def sorted_distinct(ids: NDArray[Any]) -> NDArray[Any]:
 
 def sort_together(rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
     """Sorts by row. Sorting the two packed into one integer is several times an argsort's speed."""
-    if (rows[:-1] <= rows[1:]).all():
+    if len(rows) < 2 or (rows[:-1] <= rows[1:]).all():
         return rows, positions
+    if len(rows) > 1 << POSITION_BITS:
+        order = np.argsort(rows, kind="stable")
+        return rows[order], positions[order]
     packed = rows << POSITION_BITS
     packed |= positions
     packed.sort()
     return packed >> POSITION_BITS, packed & ((1 << POSITION_BITS) - 1)
+
+
+def last_of_each(ids: Ids) -> tuple[Ids, Ids]:
+    """The sorted, distinct ids, and where each occurs last."""
+    positions = np.arange(len(ids))
+    if len(ids) < 2 or (ids[:-1] < ids[1:]).all():
+        return ids, positions
+    rows, positions = sort_together(ids, positions)
+    is_last = first_of_each(rows[::-1])[::-1]
+    return (rows, positions) if is_last.all() else (rows[is_last], positions[is_last])

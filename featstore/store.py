@@ -68,15 +68,16 @@ class FeatureStore:
         self.device = None if device is None else torch.device(device)
         self._writable = writable
         self._features: dict[FeatureKey, Any] = {}
-        self._changes: dict[FeatureKey, int] = {}
+        self._changes: dict[tuple[str, str | None, str], int] = {}
         for key, feature in (features or {}).items():
             self[key] = feature
 
     def __getitem__(self, key: KeyLike) -> Any:
-        if key not in self:
+        try:
+            return self._features[key if type(key) is tuple else _full(key)]  # type: ignore[index]
+        except KeyError:
             known = ", ".join(str(tuple(key)) for key in self._features) or "none"
-            raise KeyError(f"no feature {tuple(_full(key))}; the store has {known}")
-        return self._features[_full(key)]
+            raise KeyError(f"no feature {tuple(_full(key))}; the store has {known}") from None
 
     def __setitem__(self, key: KeyLike, value: SourceLike | FeatureLike) -> None:
         key = _full(key)
@@ -114,7 +115,7 @@ class FeatureStore:
     def update(
         self, domain: str, type_name: str | None, feature_name: str, value: Tensor, ids: Any = None
     ) -> None:
-        key = FeatureKey(domain, type_name, feature_name)
+        key = domain, type_name, feature_name
         self[key].update(value, ids)
         self._changes[key] += 1
 

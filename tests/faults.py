@@ -35,8 +35,8 @@ FAULTS = {
     ),
     "update-skips-slots": Fault(
         "featstore/cache/tiers.py",
-        "if self._holds_copies or len(cached):",
-        "if self._holds_copies:",
+        "if self.memory.holds_copies or len(cached):",
+        "if self.memory.holds_copies:",
         "tests/test_feature.py::test_read_update_read",
     ),
     "failed-write-keeps-cache": Fault(
@@ -53,41 +53,45 @@ FAULTS = {
     ),
     "writer-does-not-wait": Fault(
         "featstore/cache/shared_lock.py",
-        "while self._readers - {threading.get_ident()}:",
+        "while self._readers and self._readers - {threading.get_ident()}:",
         "while False:",
         "tests/test_feature_sharing.py",
+    ),
+    "unlocked-read-ignores-writers": Fault(
+        "featstore/cache/table.py",
+        "if rows is None or self.lock.stamp is not stamp:",
+        "if rows is None:",
+        "tests/test_in_place.py",
     ),
     "read-takes-no-lease": Fault(
         "featstore/cache/tiers.py",
         """        try:
-            self._run(gather, plan.locations, out)
-        finally:
-            self.slots.release(plan.leased)
-""",
+            if len(plan.missed) < len(ids)""",
         """        self.slots.release(plan.leased)
-        self._run(gather, plan.locations, out)
-""",
+        plan = plan._replace(leased=plan.leased[:0])
+        try:
+            if len(plan.missed) < len(ids)""",
         "tests/stress/test_leases.py",
     ),
     "aggregate-takes-no-lease": Fault(
         "featstore/cache/tiers.py",
-        """            yield table, locations
-        finally:
-            self.slots.release(plan.leased)
+        """                memory.run(work, table, locations)
+            finally:
+                self.slots.release(plan.leased)
 """,
-        """        finally:
-            self.slots.release(plan.leased)
-        yield table, locations
+        """            finally:
+                self.slots.release(plan.leased)
+            memory.run(work, table, locations)
 """,
         "tests/stress/test_leases.py",
     ),
     "published-before-filled": Fault(
         "featstore/cache/tiers.py",
-        """            self._fill(rows[unfilled], slots[unfilled].astype(np.int64))
+        """            self.memory.fill(rows[unfilled], slots[unfilled].astype(np.int64))
             self.slots.publish(rows[unfilled], slots[unfilled], used=False)
 """,
         """            self.slots.publish(rows[unfilled], slots[unfilled], used=False)
-            self._fill(rows[unfilled], slots[unfilled].astype(np.int64))
+            self.memory.fill(rows[unfilled], slots[unfilled].astype(np.int64))
 """,
         "tests/storage/test_reader.py -k failed_read",
     ),
@@ -123,8 +127,8 @@ FAULTS = {
     ),
     "id-past-the-end": Fault(
         f"{KERNELS}/bounds.py",
-        "largest >= np.uint64(stop)",
-        "largest > np.uint64(stop)",
+        "largest < np.uint64(stop)",
+        "largest <= np.uint64(stop)",
         "tests/test_feature.py -k out_of_range",
     ),
     "leased-slot-recycled": Fault(
@@ -140,7 +144,7 @@ FAULTS = {
         "tests/stress/test_leases.py",
     ),
     "segment-starts-a-row-late": Fault(
-        f"{KERNELS}/gather/numba_kernel.py",
+        f"{KERNELS}/gather/locating.py",
         "entries[segment + half] - 1 - row",
         "entries[segment + half] - row",
         "tests/kernels/test_gather.py",

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import featstore as fs
+from featstore.cache import row_memory
 from featstore.cache import table as table_module
-from featstore.cache import tiers
 from tests.support.layers import assert_aggregated, random_layer, random_numbers
 from tests.support.tables import assert_same, random_ids, stored
 
@@ -84,7 +84,7 @@ def test_a_host_row_crosses_the_bus_once(tmp_path, strict):
     feature.read(ids[15:45])
     on_gpu = feature.stats().gpu.hits
     with (
-        mock.patch.object(tiers, "gather", wraps=tiers.gather) as gather,
+        mock.patch.object(row_memory, "gather", wraps=row_memory.gather) as gather,
         mock.patch.object(table_module, "aggregate", wraps=table_module.aggregate) as aggregate,
     ):
         assert_aggregated(feature.aggregate(ids, *layer), TABLE[ids], *layer)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import threading
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -10,11 +12,14 @@ from torch import Tensor
 
 from featstore.cache.capacity import STAGING_FLOOR
 from featstore.cache.counters import Counters
-from featstore.device import Device
+from featstore.device import HOST, Device
 from featstore.dtypes import Ids
 from featstore.memory import pages
 from featstore.storage.source import Source
 from featstore_kernels.gather import SegmentTable, scatter
+
+LOADING_STAGING = 8 << 20
+_LOADING_ROWS = 1 << 18
 
 
 class HostRows:
@@ -62,3 +67,25 @@ class Fetcher:
                     device.launch(scatter, table, targets, staging)
                 finally:
                     device.wait()
+
+
+def load_rows(
+    source: Source,
+    parts: Mapping[int, Tensor],
+    counters: Counters,
+    device: Device = HOST,
+    staging_bytes: int = LOADING_STAGING,
+) -> None:
+    """Fills each of `parts`, which are in the memory of `device`, with the rows from its key on."""
+    staging_bytes = min(staging_bytes, LOADING_STAGING)
+    fetcher = functools.cache(lambda: Fetcher(source, device, staging_bytes, counters))
+    for first, out in parts.items() if source.row_bytes else ():
+        done = 0 if device.is_gpu else source.read_at_hand(first, out)
+        counters.count_requests(min(done, 1), done * source.row_bytes)
+        for start in range(done, len(out), _LOADING_ROWS):
+            positions = np.arange(start, min(start + _LOADING_ROWS, len(out)))
+            if device.is_gpu:
+                table = device.segment_table([out], source.row_bytes)
+                fetcher().to_device(positions + first, table, positions)
+            else:
+                fetcher().to_host(positions + first, out, positions)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 
 class SharedLock:
@@ -15,9 +16,10 @@ class SharedLock:
     """
 
     def __init__(self) -> None:
+        self.stamp: object | None = object()
+        """None while there is a writer, and new after each. Readers may check it and not lock."""
         self._turn = threading.Lock()
         self._readers: set[int] = set()
-        self._writing = False
         self._reader_left = threading.Event()
 
     def __enter__(self) -> None:
@@ -26,17 +28,29 @@ class SharedLock:
 
     def __exit__(self, *exception: object) -> None:
         self._readers.discard(threading.get_ident())
-        if self._writing:
+        if self.stamp is None:
             self._reader_left.set()
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         with self._turn:
-            self._writing = True
             try:
-                while self._readers - {threading.get_ident()}:
-                    self._reader_left.wait()
-                    self._reader_left.clear()
+                self._wait_for_readers()
                 yield
             finally:
-                self._writing = False
+                self.stamp = object()
+
+    def call_alone(self, write: Callable[..., None], *args: Any) -> None:
+        """As `alone`, whose generator takes a microsecond."""
+        with self._turn:
+            try:
+                self._wait_for_readers()
+                write(*args)
+            finally:
+                self.stamp = object()
+
+    def _wait_for_readers(self) -> None:
+        self.stamp = None
+        while self._readers and self._readers - {threading.get_ident()}:
+            self._reader_left.wait()
+            self._reader_left.clear()

@@ -85,7 +85,8 @@ class SlotTable:
         self.ring.publish(rows, slots - self.fixed, used)
 
     def release(self, slots: Slots) -> None:
-        self.ring.add_leases(slots - self.fixed, -1)
+        if len(slots):
+            self.ring.add_leases(slots - self.fixed if self.fixed else slots, -1)
 
     def cold(self, rows: Ids) -> Ids:
         """Those of `rows` that are not hot."""

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import math
 import threading
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -15,24 +12,23 @@ from torch import Tensor
 from featstore.aggregation import Aggregated, Edges
 from featstore.cache.capacity import STAGING_FLOOR, Capacity, Share, capacity_of
 from featstore.cache.counters import CPU, DISK, GPU, Counters
+from featstore.cache.outputs import Outputs
 from featstore.cache.placement import Profile, place
 from featstore.cache.residence import Residence
+from featstore.cache.row_memory import Work
 from featstore.cache.shared_lock import SharedLock
 from featstore.cache.tiers import Tiers
-from featstore.device import Device
-from featstore.dtypes import Ids, carrier_dtype
+from featstore.device import HOST, Device
+from featstore.dtypes import Ids
 from featstore.forking import reset_in_children
-from featstore.ids import POSITION_BITS, first_of_each
-from featstore.memory.pool import BufferPool
+from featstore.ids import POSITION_BITS, last_of_each
 from featstore.stats import Stats, TierStats
 from featstore.storage.arrays import as_bytes
 from featstore.storage.cost import DiskCost
 from featstore.storage.source import Source
 from featstore_kernels.aggregate import WIDENED, aggregate
-from featstore_kernels.gather import SegmentTable, gather
+from featstore_kernels.gather import SegmentTable, assign, gather
 
-_IDLE_OUTPUTS = 6
-_SMALLEST_POOLED = 1 << 20  # For less, malloc is quicker than the pool's bookkeeping.
 # Bounds a read's scratch, and the leases that one slot can have.
 _ROWS_PER_PLAN = 1 << POSITION_BITS
 
@@ -59,12 +55,12 @@ class Table:
         self.disk_cost = DiskCost()
         self.tiers: Tiers | None = None
         self.counters = Counters()
-        self._outputs = BufferPool(_IDLE_OUTPUTS)
+        self._outputs = Outputs()
         reset_in_children(self)
 
     def read(self, tiers: Tiers, ids: Ids | Tensor, shape: tuple[int, ...]) -> Tensor:
         source, device = self.source, tiers.device
-        out = self._empty(device, (*shape, *source.row_shape), source.dtype)
+        out = self._outputs.tensor(device, (*shape, *source.row_shape), source.dtype)
         if len(ids) > _ROWS_PER_PLAN and source.row_bytes:
             parts = as_bytes(out, source.row_bytes).split(_ROWS_PER_PLAN)
             for i, part in enumerate(parts):
@@ -74,47 +70,74 @@ class Table:
         device.hand_over(out)
         return out
 
+    def read_in_place(self, ids: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+        """A read that needs no lock: it is thrown away if a writer has come meanwhile."""
+        stamp = self.lock.stamp
+        tiers = None if stamp is None or self.source.has_moved else self.tiers
+        if tiers is None or tiers.in_place is None:
+            return None
+        rows = tiers.in_place.read(ids, dtype)
+        if rows is None or self.lock.stamp is not stamp:
+            return None
+        self.counters.count_hits(CPU, ids.numel(), tiers.source.row_bytes)
+        return rows
+
     def read_widened(self, tiers: Tiers, ids: Ids | Tensor, shape: tuple[int, ...]) -> Tensor:
         source, device = self.source, tiers.device
-        out = self._empty(device, (len(ids), *source.row_shape), WIDENED[source.dtype])
+        out = self._outputs.tensor(device, (*shape, *source.row_shape), WIDENED[source.dtype])
+
+        def widen(table: SegmentTable, rows: Tensor) -> None:
+            device.launch(aggregate, table, source.dtype, rows, out)
+
         if out.numel():
-            with self._located(tiers, ids) as (table, rows):
-                device.launch(aggregate, table, source.dtype, rows, out)
+            self._work_on(tiers, ids, widen)
         device.hand_over(out)
-        return out.view((*shape, *source.row_shape))
+        return out
 
     def aggregate(self, tiers: Tiers, ids: Ids | Tensor, edges: Edges, mean: bool) -> Aggregated:
-        device, dtype, count = tiers.device, self.source.dtype, len(edges.indptr) - 1
-        shape = (count, *self.source.row_shape)
-        own, neighbors = (self._empty(device, shape, WIDENED[dtype]) for _ in range(2))
+        device, dtype, count = tiers.device, self.source.dtype, edges.indptr.numel() - 1
+        shape, wide = (count, *self.source.row_shape), WIDENED[dtype]
+        own, neighbors = (
+            self._outputs.tensor(device, shape, wide),
+            self._outputs.tensor(device, shape, wide),
+        )
+
+        def add_up(table: SegmentTable, rows: Tensor) -> None:
+            if wide is dtype:
+                device.launch(gather, table, rows[:count], own)
+            else:
+                device.launch(aggregate, table, dtype, rows, own)
+            indptr, indices = (t if device.holds(t) else device.upload(t) for t in edges)
+            device.launch(aggregate, table, dtype, rows, neighbors, indptr, indices, mean)
+
         if own.numel():
-            with self._located(tiers, ids) as (table, rows):
-                if own.dtype == dtype:
-                    device.launch(gather, table, rows[:count], own)
-                else:
-                    device.launch(aggregate, table, dtype, rows, own)
-                indptr, indices = (t if device.holds(t) else device.upload(t) for t in edges)
-                device.launch(aggregate, table, dtype, rows, neighbors, indptr, indices, mean)
+            self._work_on(tiers, ids, add_up)
         device.hand_over(own)
         device.hand_over(neighbors)
         return Aggregated(own, neighbors)
 
     def write(self, ids: Ids, values: Tensor) -> None:
-        """Writes through to the source. Of repeated ids the last wins."""
+        """Writes contiguous host `values` through to the source. Of repeated ids the last wins."""
         self.follow_tensors()
-        order = np.argsort(ids, kind="stable")[::-1]
-        order = order[first_of_each(ids[order])][::-1].copy()
-        rows = ids[order]
-        self.source.check_writable(rows)
+        source, tiers = self.source, self.tiers
+        is_only_copy = tiers is None or tiers.in_place is not None
+        if is_only_copy and source.flat is not None and not source.flat.overlaps(values):
+            self.version += 1
+            assign(source.flat, ids, values)
+            return
+        rows, positions = last_of_each(ids)
+        source.check_writable(rows)
         if not values.numel():
             return
-        # Indexing copies, which also protects against values that alias the source.
-        values = as_bytes(values.cpu().contiguous(), self.source.row_bytes)[torch.from_numpy(order)]
+        # Always a copy, as the values may be the source's own memory.
+        given = as_bytes(values.detach(), source.row_bytes)
+        values = self._outputs.tensor(HOST, (len(rows), source.row_bytes), torch.uint8)
+        torch.index_select(given, 0, torch.from_numpy(positions), out=values)
         self.version += 1
         try:
-            self.source.write(rows, values)
-            if self.tiers is not None:
-                self.tiers.refresh(rows, values)
+            source.write(rows, values)
+            if tiers is not None:
+                tiers.refresh(rows, values)
         except BaseException:
             self.tiers = None  # Some copies may now differ from the source.
             raise
@@ -154,7 +177,7 @@ class Table:
             capacity = capacity.with_hot(placement.hot_rows)
             kept = profile.ranking[: capacity.slots].copy()
             self.profile = dataclasses.replace(profile, ranking=kept)
-        self.tiers = Tiers(self.residence, capacity, hot_rows, self.counters)
+        self.tiers = Tiers(self.residence, capacity, hot_rows, self.counters, self._outputs)
 
     def follow_tensors(self) -> None:
         if self.source.has_moved:
@@ -200,25 +223,16 @@ class Table:
         elif self.tiers is not None and self.tiers.slots is not None:
             self.tiers = None
 
-    @contextlib.contextmanager
-    def _located(self, tiers: Tiers, ids: Ids | Tensor) -> Iterator[tuple[SegmentTable, Tensor]]:
-        """`Tiers.lend` for any number of ids. It waits for the work that the block queues."""
+    def _work_on(self, tiers: Tiers, ids: Ids | Tensor, work: Work) -> None:
+        """`Tiers.work_on` for any number of ids."""
         device, row_bytes = tiers.device, self.source.row_bytes
-        with contextlib.ExitStack() as stack:
-            if len(ids) > _ROWS_PER_PLAN:
-                table = device.segment_table([self.read(tiers, ids, ids.shape)], row_bytes)
-                locations: Ids | Tensor = np.arange(len(ids))
-            else:
-                lent = tiers.lend(ids, lambda n: self._empty(device, (n, row_bytes), torch.uint8))
-                table, locations = stack.enter_context(lent)
-            stack.callback(device.wait)
-            yield table, device.to_device(locations)
-
-    def _empty(self, device: Device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if device.is_gpu or math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:
-            return device.empty(shape, dtype)
-        out = torch.from_numpy(self._outputs.empty(shape, carrier_dtype(dtype)))
-        return out if out.dtype == dtype else out.view(dtype)
+        if len(ids) > _ROWS_PER_PLAN:
+            table = device.segment_table([self.read(tiers, ids, ids.shape)], row_bytes)
+            tiers.memory.run(work, table, np.arange(len(ids)))
+        else:
+            tiers.work_on(
+                ids, lambda n: self._outputs.tensor(device, (n, row_bytes), torch.uint8), work
+            )
 
     def _forget(self) -> None:
         self.tiers = self.residence = self.profile = None

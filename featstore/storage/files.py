@@ -20,10 +20,11 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from featstore.dtypes import Ids, stored_dtype, torch_dtype
-from featstore.storage import descriptors, npy
+from featstore.storage import descriptors, npy, page_cache
 from featstore.storage.arrays import StridedShard
+from featstore.storage.mapping import RewriteWatch
 from featstore.storage.shard import Shard
-from featstore_kernels.disk.blocking import write_rows
+from featstore.storage.writer import write_rows
 
 _READ_ONLY = "it was opened without writable=True"
 LARGEST_SECTOR = 4096
@@ -99,18 +100,34 @@ class FileShard(Shard):
         with contextlib.ExitStack() as opened:
             self.fd, self.sector = _open_direct(path) or (os.dup(file.fileno()), 1)
             opened.callback(os.close, self.fd)
-            # Writes are buffered, as rows need not fill sectors. A direct read flushes them first.
+            # Writes are buffered. A direct read flushes them first.
             self._write_fd = os.dup(file.fileno()) if file.writable() else None
             if self._write_fd is not None:
                 opened.callback(os.close, self._write_fd)
             self._close = weakref.finalize(self, opened.pop_all().close)
         self._close.atexit = False
         self._written, self._sync = False, _Sync(path)
+        self._watch = RewriteWatch(file.fileno(), path)
+
+    def read_at_hand(self, first: int, out: Tensor) -> int:
+        try:
+            buffered = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
+        except OSError:
+            return 0
+        try:
+            offset = self.data_offset + first * self.row_bytes
+            return page_cache.read_cached(buffered, offset, out.numpy().ravel()) // self.row_bytes
+        finally:
+            os.close(buffered)
+
+    def check_current(self) -> None:
+        self._watch.check()
 
     def write(self, rows: Ids, values: Tensor) -> None:
         assert self._write_fd is not None
         if os.fstat(self._write_fd).st_size < self.data_offset + self.size:
             raise cut_short(self.name)  # Writing would fill the lost rows with zeros.
+        self.check_current()
         self._written = True
         failure = write_rows(
             self._write_fd, self.data_offset, rows, values.data_ptr(), self.row_bytes
@@ -128,6 +145,7 @@ class FileShard(Shard):
             self.flush()
         finally:
             self._close()
+            self._watch.close()
 
 
 class MappedFileShard(StridedShard):
@@ -143,7 +161,10 @@ class MappedFileShard(StridedShard):
             array.reshape(layout.shape, order="F" if layout.fortran_order else "C"), path, dtype
         )
         self.refusal = None if file.writable() else _READ_ONLY
-        self._sync = _Sync(path)
+        self._sync, self._watch = _Sync(path), RewriteWatch(file.fileno(), path)
+
+    def check_current(self) -> None:
+        self._watch.check()
 
     def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
         self._check_size()
@@ -151,6 +172,7 @@ class MappedFileShard(StridedShard):
 
     def write(self, rows: Ids, values: Tensor) -> None:
         self._check_size()
+        self.check_current()
         super().write(rows, values)
 
     def flush(self) -> None:

@@ -58,6 +58,16 @@ class Shard(ABC):
         """The whole allocation around `segment`, if it may be page-locked."""
         return None
 
+    def read_at_hand(self, first: int, out: Tensor) -> int:
+        """Fills the start of `out` with rows from `first` on, if that is quicker than fetching.
+
+        Returns how many.
+        """
+        return 0
+
+    def check_current(self) -> None:  # noqa: B027
+        """Raises OSError if the rows fetched so far may be of another table."""
+
     @abstractmethod
     def write(self, rows: Ids, values: Tensor) -> None:
         """Stores host `values` at the sorted, distinct `rows`."""

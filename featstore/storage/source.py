@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from featstore.dtypes import Ids
-from featstore.storage.arrays import shard_of_array, shard_of_tensor
+from featstore.storage.arrays import FlatShard, shard_of_array, shard_of_tensor
 from featstore.storage.files import FileShard, RawFile, open_file
 from featstore.storage.reader import DiskReader
 from featstore.storage.shard import MemoryShard, Shard, check_shape
+from featstore_kernels.gather import SegmentTable
 
 ShardLike = str | os.PathLike[str] | RawFile | Tensor | NDArray[Any] | Shard
 SourceLike = ShardLike | Sequence[ShardLike]
@@ -51,6 +52,8 @@ class Source:
             for i, part in enumerate(kept)
             if isinstance(part, Tensor)
         }
+        self.flat = self._flat_table()
+        """All the shards, if the CPU's kernels can write them in place."""
 
     @property
     def has_moved(self) -> bool:
@@ -64,6 +67,7 @@ class Source:
         for i, (tensor, _) in self._tensors.items():
             self.shards[i] = shard_of_tensor(tensor, self.shards[i].name)
             self._tensors[i] = tensor, tensor.data_ptr()
+        self.flat = self._flat_table()
 
     def open_reader(
         self, staging_bytes: int, report: Callable[[int, int], None]
@@ -77,15 +81,28 @@ class Source:
 
     def fetch(self, rows: Ids, out: Tensor, positions: Ids, reader: DiskReader | None) -> None:
         """`out[positions] = table[rows]`, for sorted `rows` and `out` on the host."""
-        in_files = np.ones(len(rows), np.bool_)
-        for shard, start, span in self._split(rows):
-            if isinstance(shard, MemoryShard):
-                shard.fetch(rows[span] - start, out, positions[span])
+        parts = self._split(rows)
+        in_memory = [part for part in parts if isinstance(part[0], MemoryShard)]
+        if in_memory:
+            in_files = np.ones(len(rows), np.bool_)
+            for shard, start, span in in_memory:
+                cast(MemoryShard, shard).fetch(rows[span] - start, out, positions[span])
                 in_files[span] = False
-        if not in_files.all():
             rows, positions = rows[in_files], positions[in_files]
         if reader is not None:
             reader.fetch(rows, out.data_ptr(), positions)
+        for shard, _, _ in parts:
+            shard.check_current()
+
+    def read_at_hand(self, first: int, out: Tensor) -> int:
+        """`Shard.read_at_hand`, for rows of any shards."""
+        done = 0
+        for shard, start in zip(self.shards, self.bounds.tolist(), strict=False):
+            if done < len(out) and start <= first + done < start + shard.num_rows:
+                rest = out[done : start + shard.num_rows - first]
+                done += shard.read_at_hand(first + done - start, rest)
+                shard.check_current()
+        return done
 
     def check_writable(self, rows: Ids) -> None:
         for shard, _, _ in self._split(rows):
@@ -102,13 +119,29 @@ class Source:
 
     def close(self) -> None:
         shards, self.shards, self.parts, self._tensors = self.shards, [], [], {}
+        self.flat = None
         _call_all(shard.close for shard in shards)
 
-    def _split(self, rows: Ids) -> Iterator[tuple[Shard, int, slice]]:
+    def _split(self, rows: Ids) -> list[tuple[Shard, int, slice]]:
         """Each shard that holds some of the sorted `rows`, its first row, and which ones."""
+        if len(self.shards) == 1 and len(rows):
+            return [(self.shards[0], 0, slice(None))]
         cuts = rows.searchsorted(self.bounds)
-        for i in np.flatnonzero(cuts[1:] > cuts[:-1]):
-            yield self.shards[i], int(self.bounds[i]), slice(cuts[i], cuts[i + 1])
+        return [
+            (self.shards[i], int(self.bounds[i]), slice(cuts[i], cuts[i + 1]))
+            for i in np.flatnonzero(cuts[1:] > cuts[:-1])
+        ]
+
+    def _flat_table(self) -> SegmentTable | None:
+        flat = [
+            shard.segment
+            for shard in self.shards
+            # Values could share a mapped file's memory at another address.
+            if type(shard) is FlatShard
+            and not (shard.refusal or isinstance(shard.array, np.memmap))
+        ]
+        is_flat = len(flat) == len(self.shards) and self.row_bytes
+        return SegmentTable(flat, self.row_bytes) if is_flat else None
 
 
 def _call_all(calls: Iterable[Callable[[], None]]) -> None:

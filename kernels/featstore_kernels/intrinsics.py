@@ -79,6 +79,12 @@ def address_of(array: Any, index: Any) -> Any:
     return numba.int64(array.ctypes.data) + numba.int64(index) * array.itemsize
 
 
+@kernel
+def address(array: Any) -> Any:
+    """For Python, where `array.ctypes.data` takes a microsecond."""
+    return address_of(array, 0)
+
+
 @intrinsic
 def int64_pointer(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:

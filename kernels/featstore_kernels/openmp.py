@@ -28,6 +28,10 @@ def limit_threads(count: int) -> None:
     _local.limit = count
 
 
+def team_size() -> int:
+    return getattr(_local, "limit", None) or torch.get_num_threads()
+
+
 class TeamKernel:
     """A kernel that every thread of a team calls, with the address of the same int64 arguments."""
 
@@ -40,8 +44,7 @@ class TeamKernel:
         # A forked child has lost the team's threads, and would wait for them for ever.
         if most_threads > 1 and os.getpid() == _IMPORTING_PROCESS and (start := _start_team()):
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-            threads = getattr(_local, "limit", None) or torch.get_num_threads()
-            start(kernel.address, block.buffer_info()[0], threads, 0)
+            start(kernel.address, block.buffer_info()[0], team_size(), 0)
         else:
             kernel.ctypes(block.buffer_info()[0])
 

@@ -25,6 +25,8 @@ def run_together(work: Callable[[], T], threads: int) -> list[T]:
     The calls must claim their share from a common counter: a helper that starts late does less,
     and one that has not started by the end is called off.
     """
+    if threads <= 1:
+        return [work()]
     helpers: list[Future[T]] = []
     try:
         with contextlib.suppress(RuntimeError):  # No thread can start, so this one does it all.

@@ -84,7 +84,8 @@ def test_a_file_cut_short_is_named_and_leaves_no_wrong_row(store, loader, rest, 
     with pytest.raises(OSError, match=r"cut short.*feat\.npy"):
         check(rest)
     world.assert_at_rest(store)
-    path.write_bytes(whole)
+    with path.open("r+b") as file:
+        file.write(whole)
     assert torch.equal(store["feat"].read(), rows(range(NODES)))
     with counting(store) as spent:
         assert check(loader) == 100

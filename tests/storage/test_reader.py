@@ -100,7 +100,8 @@ def test_a_file_cut_short_while_open(tmp_path, kind, cache, lost_bytes):
         with pytest.raises(OSError, match=f"cut short.*{path.name}"):
             attempt()
     assert path.stat().st_size == len(whole) - lost_bytes
-    path.write_bytes(whole)
+    with path.open("r+b") as file:
+        file.write(whole)
     assert_same(feature.read(ids), TABLE[ids])
 
 

@@ -8,6 +8,7 @@ import functools
 import numpy as np
 import torch
 
+from featstore.cache import table as table_module
 from featstore.storage.files import FileShard
 from featstore.storage.source import Source
 from featstore_kernels import gather
@@ -17,6 +18,7 @@ from featstore_kernels.aggregate import numba_kernel as aggregate
 def enforce(patch):
     for owner, name, check in [
         (gather, "_move", _check_move),
+        (table_module, "assign", _check_assign),
         (aggregate, "launch", _check_aggregate),
         (Source, "fetch", _check_fetch),
         (FileShard, "write", _check_write),
@@ -41,6 +43,11 @@ def _ids(values, stop):
     return ids
 
 
+def _flat(rows):
+    assert rows.is_contiguous()
+    return rows.view(-1)
+
+
 def _rows_in(batch, row_bytes):
     assert batch.is_contiguous()
     return batch.nbytes // row_bytes
@@ -49,6 +56,7 @@ def _rows_in(batch, row_bytes):
 def _check_move(table, rows, batch, positions, into_table):
     if not (rows.numel() and table.row_bytes):
         return
+    rows = _flat(rows)
     room = _rows_in(batch, table.row_bytes)
     in_table = _ids(rows, table.num_rows)
     in_batch = _ids(np.arange(len(rows)) if positions is None else positions, room)
@@ -57,16 +65,21 @@ def _check_move(table, rows, batch, positions, into_table):
     assert (written[1:] > written[:-1]).all(), "a row is written twice"
 
 
+def _check_assign(table, rows, values):
+    assert len(_ids(rows, table.num_rows)) == _rows_in(values, table.row_bytes)
+
+
 def _check_aggregate(table, dtype, rows, out, indptr, indices, mean):
+    rows = _flat(rows)
     starts, addresses = table.entries.numpy()
     segments = starts.searchsorted(_ids(rows, table.num_rows), side="right") - 1
     assert addresses[segments].all(), "a row is in an absent segment"
-    assert _rows_in(out, table.row_bytes // dtype.itemsize * out.element_size()) == len(out)
+    count = _rows_in(out, table.row_bytes // dtype.itemsize * out.element_size())
     if indptr is None:
-        assert len(out) <= len(rows)
+        assert count <= len(rows)
     else:
         steps = np.diff(_ids(indptr, len(_ids(indices, len(rows))) + 1))
-        assert len(steps) == len(out)
+        assert len(steps) == count
         assert (steps >= 0).all()
 
 

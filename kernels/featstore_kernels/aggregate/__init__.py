@@ -34,7 +34,7 @@ def aggregate(
     Args:
         dtype: what the table holds. On a GPU its segments are aligned to it.
         rows: int64 `[n]`, each in a segment that is present.
-        out: `[m, ...]` of `WIDENED[dtype]`, with as many values a row as the table.
+        out: `m` rows of `WIDENED[dtype]`, each with as many values as the table's, in any shape.
         indptr: int64 `[m + 1]`, never decreasing, each in `range(e + 1)`.
         indices: int64 `[e]`, each in `range(n)`.
     """

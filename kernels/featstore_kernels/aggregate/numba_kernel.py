@@ -7,7 +7,7 @@ from torch import Tensor
 
 from featstore_kernels.aggregate.lanes import FORMAT_CODES, sum_rows
 from featstore_kernels.gather import SegmentTable
-from featstore_kernels.gather.numba_kernel import locate, rows_ahead, threads_for
+from featstore_kernels.gather.locating import locate, rows_ahead, threads_for
 from featstore_kernels.intrinsics import fetch_add, int64_pointer, stack_int64, zero_bytes
 from featstore_kernels.openmp import TeamKernel
 
@@ -24,19 +24,19 @@ def launch(
     indices: Tensor | None,
     mean: bool,
 ) -> None:
+    width = table.row_bytes // dtype.itemsize
+    count = out.numel() // width
     _add_rows(
-        threads_for(len(out if indices is None else indices), table.row_bytes),
+        threads_for(count if indices is None else indices.numel(), table.row_bytes),
         0,
-        table.entries.data_ptr(),
-        table.num_segments,
+        *table.layout,
         rows.data_ptr(),
         0 if indptr is None else indptr.data_ptr(),
         0 if indices is None else indices.data_ptr(),
-        len(out),
+        count,
         out.data_ptr(),
-        table.row_bytes,
-        out.nbytes // len(out),
-        table.row_bytes // dtype.itemsize,
+        out.nbytes // count,
+        width,
         FORMAT_CODES[dtype],
         mean,
     )
@@ -45,11 +45,11 @@ def launch(
 @TeamKernel
 def _add_rows(arguments_at: int) -> None:
     arguments = int64_pointer(arguments_at)  # The first counts the outputs that have been claimed.
-    entries, num_segments = int64_pointer(arguments[1]), arguments[2]
-    rows, has_edges = int64_pointer(arguments[3]), arguments[4] != 0
-    indptr, indices = int64_pointer(arguments[4]), int64_pointer(arguments[5])
-    count, out_at, row_bytes, out_bytes = arguments[6], arguments[7], arguments[8], arguments[9]
-    width, code, mean = arguments[10], arguments[11], arguments[12] != 0
+    entries, num_segments, row_bytes = int64_pointer(arguments[1]), arguments[2], arguments[3]
+    rows, has_edges = int64_pointer(arguments[5]), arguments[6] != 0
+    indptr, indices = int64_pointer(arguments[6]), int64_pointer(arguments[7])
+    count, out_at, out_bytes = arguments[8], arguments[9], arguments[10]
+    width, code, mean = arguments[11], arguments[12], arguments[13] != 0
     ahead, block = rows_ahead(row_bytes), _BLOCK_BYTES // out_bytes + 1
     last_edge = (indptr[count] if has_edges else count) - 1
     sources = stack_int64(_LOCATED_ROWS)  # The addresses for the edges in `range(low, high)`.

@@ -30,16 +30,17 @@ def launch(
     mean: bool,
 ) -> None:
     width = table.row_bytes // dtype.itemsize
+    count = out.numel() // width
     tile_columns = min(triton.next_power_of_2(width), _WIDEST_TILE)
     tile_rows = min(_TILE_VALUES // tile_columns, _TALLEST_TILE)
-    programs = triton.cdiv(len(out), tile_rows) * triton.cdiv(width, tile_columns)
+    programs = triton.cdiv(count, tile_rows) * triton.cdiv(width, tile_columns)
     add_rows[(programs,)](
         table.entries,
         table.num_segments,
         rows,
         rows if indptr is None else indptr,
         rows if indices is None else indices,
-        len(out),
+        count,
         out,
         STORED=_STORED[dtype],
         ALIGNMENT=table.alignment,

@@ -47,4 +47,16 @@ class SegmentTable:
             dtype=torch.int64,
             device=device,
         )
+        self.layout = self.entries.data_ptr(), self.num_segments, row_bytes, self.num_rows
+        """As the CPU's kernels take it."""
         self.backend: Backend = backend or ("triton" if self.entries.is_cuda else "numba")
+        self._spans = [(addresses[i], addresses[i] + counts[i] * row_bytes) for i in filled]
+
+    def overlaps(self, tensor: Tensor) -> bool:
+        """Does a contiguous tensor share memory with a segment?"""
+        start = tensor.data_ptr()
+        stop = start + tensor.nbytes
+        for low, high in self._spans:  # noqa: SIM110 (this is on every update)
+            if low < stop and start < high:
+                return True
+        return False

@@ -1,0 +1,44 @@
+"""The usual reads of a table whose rows are all in host memory, in as few steps as can be."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from featstore.cache.outputs import Outputs
+from featstore.device import HOST
+from featstore.storage.source import Source
+from featstore_kernels.aggregate import WIDENED, aggregate
+from featstore_kernels.bounds import all_inside
+from featstore_kernels.gather import SegmentTable, gather
+from featstore_kernels.gather.in_order import move_alone
+from featstore_kernels.gather.locating import fewest_for_a_team
+
+
+class InPlace:
+    """Returns None for whatever is unusual or wrong, and leaves that to the tiers."""
+
+    def __init__(self, source: Source, table: SegmentTable, outputs: Outputs) -> None:
+        self._table, self._outputs = table, outputs
+        self._dtype, self._row_shape = source.dtype, tuple(source.row_shape)
+        self._like = HOST.empty((0,), source.dtype)
+        self._many = fewest_for_a_team(source.row_bytes)
+
+    def read(self, ids: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+        if not (ids.dtype is torch.int64 and ids.is_cpu and ids.is_contiguous()):
+            return None
+        count, shape = ids.numel(), (*ids.shape, *self._row_shape)
+        if dtype is None and count < self._many:
+            out = self._like.new_empty(size=shape)
+            is_done = move_alone(*self._table.layout, ids.data_ptr(), count, out.data_ptr(), False)
+            return out if is_done else None
+        if not all_inside(ids.data_ptr(), count, self._table.num_rows):
+            return None
+        if dtype is None or dtype is self._dtype:
+            gather(self._table, ids, out := self._outputs.tensor(HOST, shape, self._dtype))
+        elif dtype is WIDENED.get(self._dtype):
+            out = self._outputs.tensor(HOST, shape, dtype)
+            aggregate(self._table, self._dtype, ids, out)
+        else:
+            return None
+        return out

@@ -1,0 +1,47 @@
+"""Writes sorted rows to a file, through the page cache, as rows need not fill sectors."""
+
+from __future__ import annotations
+
+from mmap import PAGESIZE
+
+import numpy as np
+
+from featstore.dtypes import Ids
+from featstore.ids import sorted_distinct
+from featstore.storage import page_cache
+from featstore.storage.mapping import store_rows
+from featstore_kernels.disk import blocking
+
+_ROWS_PER_ROUND = 4096
+_FEW_RUNS = 16
+_PROBES = 8
+_MAPPED_BYTES_PER_RUN = 2 * PAGESIZE  # With more, page faults cost more than a call for each run.
+_LONG_RUN = 256 << 10
+
+
+def write_rows(fd: int, data_offset: int, rows: Ids, values_at: int, row_bytes: int) -> int:
+    """Writes the distinct `rows` in order. Returns 0 or an errno."""
+    for first in range(0, len(rows), _ROWS_PER_ROUND):
+        part, part_at = rows[first : first + _ROWS_PER_ROUND], values_at + first * row_bytes
+        runs, done = len(part), 0
+        if runs > _FEW_RUNS:
+            runs = 1 + int(np.count_nonzero(part[1:] - part[:-1] != 1))
+        if runs > _FEW_RUNS:
+            offsets = data_offset + part * row_bytes
+            _load_pages(fd, offsets, row_bytes)
+            if offsets[-1] - offsets[0] <= runs * _MAPPED_BYTES_PER_RUN:
+                done = store_rows(fd, offsets, part_at, row_bytes)
+        rest = part[done:], part_at + done * row_bytes, row_bytes
+        if failure := blocking.write_rows(fd, data_offset, *rest):
+            return failure
+        if runs == 1 and (size := len(part) * row_bytes) >= _LONG_RUN:
+            page_cache.start_writing(fd, data_offset + int(part[0]) * row_bytes, size)
+    return 0
+
+
+def _load_pages(fd: int, offsets: Ids, row_bytes: int) -> None:
+    """Asks at once for the pages that rows fill in part. Each write would wait for its own."""
+    probes = offsets[:: len(offsets) // _PROBES].tolist()
+    if not all(page_cache.has(fd, offset) for offset in probes):
+        ends = np.concatenate([offsets, offsets + row_bytes])
+        page_cache.ask_for(fd, sorted_distinct(ends[ends % PAGESIZE != 0] // PAGESIZE))

@@ -1,0 +1,97 @@
+"""The short ways that reads and updates take when every row is in host memory."""
+
+import numpy as np
+import pytest
+import torch
+
+import featstore as fs
+from featstore.cache.in_place import InPlace
+from tests.support.tables import assert_same, random_ids, random_table
+
+ROWS = 5000
+FEW_AND_MANY = pytest.mark.parametrize("count", [0, 1, 70, 1500, 20_000])
+
+
+def opened(table):
+    feature = fs.Feature(list(table.split([1, 0, 999, ROWS - 1000])))
+    feature.read([0])
+    return feature
+
+
+@FEW_AND_MANY
+@pytest.mark.parametrize(("row_shape", "dtype"), [((), torch.bool), ((3, 11), torch.float32)])
+def test_reads_are_exact_and_counted(count, row_shape, dtype):
+    table = random_table((ROWS, *row_shape), dtype)
+    feature, ids = opened(table), random_ids(ROWS, (count, 2))
+    for index in (ids, ids[:, 0], ids.int(), ids.t(), torch.tensor(7)):
+        before = feature.stats().cpu.hits
+        assert_same(feature.read(index), table[index.long()])
+        assert feature.stats().cpu.hits - before == index.numel()
+
+
+@pytest.mark.parametrize("count", [1, 20_000])
+@pytest.mark.parametrize("bad", [-1, ROWS, -(2**63)])
+@pytest.mark.parametrize("dtype", [None, torch.float32])
+def test_a_bad_id_is_named(count, bad, dtype):
+    feature, ids = opened(torch.zeros(ROWS, 4).half()), random_ids(ROWS, count)
+    ids[-1] = bad
+    with pytest.raises(IndexError, match=f"id {bad} at position {count - 1}"):
+        feature.read(ids, dtype=dtype)
+
+
+def test_widening_keeps_the_shape_of_the_ids_and_refuses_other_types():
+    table, ids = torch.randn(ROWS, 5).half(), random_ids(ROWS, (4, 3))
+    feature = opened(table)
+    assert_same(feature.read(ids, dtype=torch.float32), table[ids].float())
+    assert_same(feature.read(ids, dtype=torch.float16), table[ids])
+    with pytest.raises(TypeError, match=r"not to torch\.float64"):
+        feature.read(ids, dtype=torch.float64)
+
+
+def test_a_read_that_an_update_overtakes_is_made_again(monkeypatch):
+    feature, ids, read = opened(torch.zeros(ROWS, 4)), torch.arange(2), InPlace.read
+
+    def half_before_an_update(self, ids, dtype):
+        first = read(self, ids[:1], dtype)
+        feature.update(torch.ones(2, 4), ids)
+        return torch.cat([first, read(self, ids[1:], dtype)])
+
+    monkeypatch.setattr(InPlace, "read", half_before_an_update)
+    assert_same(feature.read(ids), torch.ones(2, 4))
+
+
+def test_no_read_starts_unlocked_during_an_update():
+    feature = opened(torch.zeros(ROWS, 4))
+    with feature._table.lock.alone():
+        assert feature._table.read_in_place(torch.arange(2), None) is None
+    assert feature._table.read_in_place(torch.arange(2), None) is not None
+
+
+@FEW_AND_MANY
+@pytest.mark.parametrize("width", [1, 33])
+@pytest.mark.parametrize("distinct", [3, ROWS])
+def test_of_repeated_ids_the_last_wins(count, width, distinct):
+    table, values = random_table((ROWS, width)), random_table((count, width), seed=1)
+    ids, expected = random_ids(distinct, count) * (ROWS // distinct), table.clone()
+    last = {row: position for position, row in enumerate(ids.tolist())}
+    expected[list(last)] = values[list(last.values())]
+    opened(table).update(values, ids)
+    assert_same(table, expected)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_values_may_be_the_table_itself(tmp_path, mapped):
+    table = source = random_table((ROWS, 33))
+    expected = table.flip(0)
+    if mapped:
+        np.save(path := tmp_path / "x.npy", table.numpy())
+        source, table = np.load(path, "r+"), torch.from_numpy(np.load(path, "r+"))
+    fs.Feature(source).update(table, np.arange(ROWS)[::-1])
+    assert_same(table, expected)
+
+
+def test_an_update_follows_a_tensor_that_has_moved():
+    feature = opened(table := torch.zeros(ROWS, 4))
+    table.share_memory_()
+    feature.update(torch.ones(1, 4, requires_grad=True), [2000])
+    assert table.sum() == feature.read(torch.arange(ROWS)).sum() == 4
