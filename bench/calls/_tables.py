@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import mmap
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bench import workloads
 from bench.calls._cases import Trial
 
 ROWS, WIDTH = 700_000, 96
@@ -25,3 +27,18 @@ def on_disk(trial: Trial, rows: int = 0, name: str = "table.npy") -> Path:
     """Also in the page cache."""
     np.save(path := trial.folder / name, in_ram(trial, rows).numpy())
     return path
+
+
+class Mapped:
+    """An `np.memmap` at its best for random rows: no read-ahead, and no subclass to pay for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, layout = path, np.load(path, mmap_mode="r")
+        with path.open("r+b") as file:
+            self.pages = mmap.mmap(file.fileno(), 0)
+        self.pages.madvise(mmap.MADV_RANDOM)
+        self.array = np.ndarray(layout.shape, layout.dtype, self.pages, layout.offset)
+
+    def evict(self) -> None:
+        self.pages.madvise(mmap.MADV_DONTNEED)
+        workloads.drop_page_cache(self._path)

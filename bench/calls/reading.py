@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,9 +9,8 @@ import torch
 from torch import Tensor
 
 import featstore as fs
-from bench import workloads
 from bench.calls._cases import OURS, Contenders, Prepared, Trial, case
-from bench.calls._tables import FEW_TO_MANY, WIDTH, in_ram, on_disk
+from bench.calls._tables import FEW_TO_MANY, WIDTH, Mapped, in_ram, on_disk
 
 
 def _beside_index_select(trial: Trial, table: Tensor) -> Contenders:
@@ -123,20 +121,14 @@ def read_cached(trial: Trial) -> Contenders:
 
 @case("read of a file's uncached rows", (1, 100, 3_000), "rows")
 def read_cold(trial: Trial) -> Contenders:
-    layout = np.load(path := on_disk(trial), mmap_mode="r")
-    feature, ids = fs.Feature(path, cpu_cache=layout.nbytes // 100), trial.fresh_ids(len(layout))
-    with path.open("rb") as file:
-        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    pages.madvise(mmap.MADV_RANDOM)
-    mapped = np.ndarray(layout.shape, layout.dtype, pages, layout.offset)
-
-    def evict() -> None:
-        pages.madvise(mmap.MADV_DONTNEED)
-        workloads.drop_page_cache(path)
-
+    mapped = Mapped(path := on_disk(trial))
+    feature = fs.Feature(path, cpu_cache=mapped.array.nbytes // 100)
+    ids = trial.fresh_ids(len(feature))
     return {
         OURS: lambda: feature.read(next(ids)),
-        "np.memmap": Prepared(evict, lambda: torch.from_numpy(mapped.take(next(ids).numpy(), 0))),
+        "np.memmap": Prepared(
+            mapped.evict, lambda: torch.from_numpy(mapped.array.take(next(ids).numpy(), 0))
+        ),
     }
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 import featstore as fs
-from bench.calls._cases import OURS, Contenders, Trial, case
-from bench.calls._tables import FEW_TO_MANY, WIDTH, in_ram, on_disk
+from bench import workloads
+from bench.calls._cases import OURS, Contenders, Prepared, Trial, case
+from bench.calls._tables import FEW_TO_MANY, WIDTH, Mapped, in_ram, on_disk
 
 
 @case("update, in RAM", FEW_TO_MANY, "rows")
@@ -36,9 +37,9 @@ def update_store(trial: Trial) -> Contenders:
     }
 
 
-def _update_file(trial: Trial, flush: bool) -> Contenders:
-    feature = fs.Feature(on_disk(trial), cpu_cache=0, writable=True)
-    mapped = np.load(on_disk(trial, name="theirs.npy"), mmap_mode="r+")
+def _update_file(trial: Trial, flush: bool = False, cold: bool = False) -> Contenders:
+    feature = fs.Feature(path := on_disk(trial), cpu_cache=0, writable=True)
+    mapped = Mapped(on_disk(trial, name="theirs.npy"))
     values, ids = in_ram(trial, trial.size), trial.fresh_ids(len(feature))
 
     def ours() -> None:
@@ -47,21 +48,29 @@ def _update_file(trial: Trial, flush: bool) -> Contenders:
             feature.flush()
 
     def theirs() -> None:
-        mapped[next(ids).numpy()] = values.numpy()
+        mapped.array[next(ids).numpy()] = values.numpy()
         if flush:
-            mapped.flush()
+            mapped.pages.flush()
 
+    if cold:
+        ours = Prepared(lambda: workloads.drop_page_cache(path), ours)
+        theirs = Prepared(mapped.evict, theirs)
     return {OURS: ours, "np.memmap": theirs}
 
 
-@case("update of a file", FEW_TO_MANY, "rows")
+@case("update of a file in the page cache", FEW_TO_MANY, "rows")
 def update_file(trial: Trial) -> Contenders:
-    return _update_file(trial, flush=False)
+    return _update_file(trial)
 
 
-@case("update of a file, and flush", FEW_TO_MANY, "rows")
+@case("update of a file in the page cache, and flush", FEW_TO_MANY, "rows")
 def update_and_flush(trial: Trial) -> Contenders:
     return _update_file(trial, flush=True)
+
+
+@case("update of a file on the disk", (1, 100, 3_000), "rows")
+def update_cold(trial: Trial) -> Contenders:
+    return _update_file(trial, cold=True)
 
 
 @case("create a file, fill it in batches and close it", (1_000, 500_000), "rows")
