@@ -17,6 +17,7 @@ from ctypes import c_int, c_long, c_size_t, c_void_p
 import numpy as np
 
 from featstore.dtypes import Ids
+from featstore.memory.pages import HUGE_PAGE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
@@ -41,10 +42,11 @@ class Mapping:
 
 def store_rows(fd: int, offsets: Ids, values_at: int, row_bytes: int) -> int:
     """Copies rows to ascending `offsets` of a file, many to a call. Returns how many it could."""
-    start = int(offsets[0]) & -mmap.PAGESIZE
+    start = int(offsets[0]) & -HUGE_PAGE  # So that one fault can map a huge page.
+    size = (int(offsets[-1]) + row_bytes - start + HUGE_PAGE - 1) & -HUGE_PAGE
     try:
         copy = _libc.process_vm_readv
-        pages = Mapping(fd, start, int(offsets[-1]) + row_bytes - start, mmap.MAP_SHARED)
+        pages = Mapping(fd, start, size, mmap.MAP_SHARED)
     except (AttributeError, OSError):
         return 0
     pieces = np.full((len(offsets), 2), row_bytes)

@@ -73,17 +73,14 @@ def read_requests(
 
 
 @kernel
-def write_rows(
-    fd: int, data_offset: int, rows: NDArray[np.int64], values: int, row_bytes: int
-) -> int:
+def write_rows(fd: int, offsets: NDArray[np.int64], values: int, row_bytes: int) -> int:
     """Writes the rows at address `values`, one call per consecutive run. Returns 0 or an errno."""
     first = 0
-    while first < len(rows):
+    while first < len(offsets):
         stop = first + 1
-        while stop < len(rows) and rows[stop] == rows[stop - 1] + 1:
+        while stop < len(offsets) and offsets[stop] == offsets[stop - 1] + row_bytes:
             stop += 1
-        source, end = values + first * row_bytes, values + stop * row_bytes
-        offset = data_offset + rows[first] * row_bytes
+        source, end, offset = values + first * row_bytes, values + stop * row_bytes, offsets[first]
         while source < end:
             wrote = _pwrite(np.int32(fd), source, end - source, offset)
             if wrote >= 0:
