@@ -20,6 +20,8 @@ from featstore.ids import sorted_distinct
 from featstore_kernels.slots import Slots
 
 _MOST_SWEPT_GROUPS = 3
+_ROWS_PER_TURN = 2048  # With fewer, planning a turn takes longer than reading it.
+_ALWAYS_WORTHWHILE = 16  # Stripes. With fewer, the swept groups would reach far past the window.
 
 
 class Group(NamedTuple):
@@ -48,7 +50,8 @@ class Sweep:
         ]
         for track, stripes in zip(tracks, affordable, strict=True):
             track.reads_ahead &= stripes > 0
-        in_equal_groups = ahead // math.ceil(ahead / MOST_STRIPES)
+        worthwhile = max(ahead * sum(map(len, sample)) // _ROWS_PER_TURN, _ALWAYS_WORTHWHILE)
+        in_equal_groups = ahead // math.ceil(ahead / min(worthwhile, MOST_STRIPES))
         self.stripes = min([in_equal_groups, *filter(None, affordable)])
         self.announced = start
         """The number of the first batch that is in no group."""
