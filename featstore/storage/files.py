@@ -96,7 +96,7 @@ class FileShard(Shard):
 
     def __init__(self, path: str, file: io.FileIO, layout: npy.Layout, dtype: torch.dtype) -> None:
         super().__init__(path, layout.shape, dtype, None if file.writable() else _READ_ONLY)
-        self.data_offset = layout.data_offset
+        self.data_offset, self._watch = layout.data_offset, RewriteWatch(file.fileno(), path)
         with contextlib.ExitStack() as opened:
             self.fd, self.sector = _open_direct(path) or (os.dup(file.fileno()), 1)
             opened.callback(os.close, self.fd)
@@ -107,7 +107,6 @@ class FileShard(Shard):
             self._close = weakref.finalize(self, opened.pop_all().close)
         self._close.atexit = False
         self._written, self._sync = False, _Sync(path)
-        self._watch = RewriteWatch(file.fileno(), path)
 
     def read_at_hand(self, first: int, out: Tensor) -> int:
         try:
@@ -154,6 +153,7 @@ class MappedFileShard(StridedShard):
     on_disk = True
 
     def __init__(self, path: str, file: io.FileIO, layout: npy.Layout, dtype: torch.dtype) -> None:
+        self._sync, self._watch = _Sync(path), RewriteWatch(file.fileno(), path)
         access = mmap.ACCESS_WRITE if file.writable() else mmap.ACCESS_READ
         self._map = mmap.mmap(file.fileno(), layout.file_size, access=access)
         array = np.frombuffer(self._map, layout.dtype, offset=layout.data_offset)
@@ -161,7 +161,6 @@ class MappedFileShard(StridedShard):
             array.reshape(layout.shape, order="F" if layout.fortran_order else "C"), path, dtype
         )
         self.refusal = None if file.writable() else _READ_ONLY
-        self._sync, self._watch = _Sync(path), RewriteWatch(file.fileno(), path)
 
     def check_current(self) -> None:
         self._watch.check()

@@ -71,13 +71,18 @@ class RewriteWatch:
     def __init__(self, fd: int, path: str) -> None:
         self._path = path
         self._page: Mapping | None = None
-        with contextlib.suppress(OSError):  # Some file systems cannot map.
+        try:
             page = Mapping(fd, 0, len(_MARK), mmap.MAP_PRIVATE)
-            output, entry = os.pipe()
-            with open(output, "rb"), open(entry, "wb", buffering=0) as pipe:
-                pipe.write(_MARK)
-                if _libc.read(output, c_void_p(page.address), len(_MARK)) == len(_MARK):
-                    self._page = page
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                return  # Some file systems cannot map.
+            cause = "Each shard takes a memory map. Raise vm.max_map_count, or use fewer shards"
+            raise OSError(error.errno, cause, path) from None
+        output, entry = os.pipe()
+        with open(output, "rb"), open(entry, "wb", buffering=0) as pipe:
+            pipe.write(_MARK)
+            if _libc.read(output, c_void_p(page.address), len(_MARK)) == len(_MARK):
+                self._page = page
 
     def check(self) -> None:
         if (page := self._page) and _libc.access(c_void_p(page.address), os.F_OK):

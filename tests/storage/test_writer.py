@@ -1,5 +1,6 @@
 """Updates of files, by each way that they can take, and files that change under a feature."""
 
+import errno
 import os
 import shutil
 
@@ -101,6 +102,18 @@ def test_a_file_that_is_saved_anew_is_not_loaded_whole(tmp_path):
     np.save(path, OTHER.double().numpy())
     with pytest.raises(OSError, match="saved anew"):
         feature.read([0])
+
+
+def test_only_a_lack_of_memory_maps_keeps_a_file_from_opening(tmp_path, monkeypatch):
+    path, failures = stored(TABLE, tmp_path), [errno.ENOMEM, errno.ENODEV]
+
+    def fail(*arguments):
+        raise OSError(failures.pop(), "cannot map")
+
+    monkeypatch.setattr("featstore.storage.mapping.Mapping", fail)
+    assert_same(fs.Feature(path).read(), TABLE)
+    with pytest.raises(OSError, match=f"max_map_count.*{path.name}"):
+        fs.Feature(path)
 
 
 def test_other_changes_to_a_file_are_not_taken_for_that(tmp_path):
