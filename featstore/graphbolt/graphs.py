@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from featstore.sampling.foreign import read_dgl, read_fused
 from featstore.sampling.graph import Graph
+from featstore.sampling.subgraph import plain_indptr
+from featstore_kernels.csc import expand_columns
 
 
 def fused_csc_sampling_graph(
@@ -41,5 +44,9 @@ def expand_indptr(
     output_size: int | None = None,
 ) -> Tensor:
     """Each edge's column, or that column's entry in `node_ids`."""
-    columns = torch.repeat_interleave(indptr.diff(), output_size=output_size)
+    if (plain := plain_indptr(indptr, output_size)) is None:
+        columns = torch.repeat_interleave(indptr.diff(), output_size=output_size)
+    else:
+        expand_columns(plain, 0, expanded := np.empty(plain[-1], plain.dtype))
+        columns = torch.from_numpy(expanded)
     return (columns if node_ids is None else node_ids[columns]).to(dtype=dtype)

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from featstore.dtypes import index_dtype
 from featstore.ids import MOST_ROWS, as_integers
 from featstore.memory import pages
+from featstore.sampling.sorting import copied, sort_by_column
 from featstore_kernels.bounds import first_outside
-from featstore_kernels.csc import count_columns, place_edges
-
-Integers = NDArray[np.integer[Any]]
+from featstore_kernels.csc import Integers, first_fall
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +39,8 @@ class Adjacency:
                 f"indptr must run from 0 to the number of edges, {len(indices)}, "
                 f"but runs from {indptr[0]} to {indptr[-1]}"
             )
-        if len(falls := np.flatnonzero(indptr[1:] < indptr[:-1])):
-            raise ValueError(f"indptr must not decrease, but does after node {falls[0]}")
+        if (node := first_fall(np.asarray(indptr))) >= 0:
+            raise ValueError(f"indptr must not decrease, but does after node {node}")
         if (edge := first_outside(np.asarray(indices), num_sources)) >= 0:
             target = np.searchsorted(indptr, edge, side="right") - 1
             raise _bad_edge(edge, indices[edge], target, indices[edge], num_sources)
@@ -65,15 +63,7 @@ class Adjacency:
         for ends, count in ((src, num_sources), (dst, num_targets)):
             if (edge := first_outside(ends, count)) >= 0:
                 raise _bad_edge(edge, src[edge], dst[edge], ends[edge], count)
-
-        cursors = pages.zeros(num_targets + 1, np.int64)
-        count_columns(src, dst, undirected, cursors[1:])
-        num_edges = int(np.cumsum(cursors, out=cursors)[-1])
-        indptr = _keep(cursors, num_edges)
-        indices = pages.zeros(num_edges, index_dtype(num_sources))
-        edge_ids = pages.zeros(num_edges, index_dtype(len(src)))
-        place_edges(src, dst, undirected, cursors, indices, edge_ids)
-        return cls(indptr, indices, edge_ids)
+        return cls(*sort_by_column(src, dst, num_sources, num_targets, undirected))
 
     def only(self, positions: Integers) -> Adjacency:
         """The edges at these ascending positions, under the ids that they have here."""
@@ -94,14 +84,17 @@ class Adjacency:
         return Adjacency, tuple(map(_portable, (self.indptr, self.indices, self.edge_ids)))
 
 
-def in_memory(array: Integers) -> Integers:
-    """One of an `Adjacency`'s arrays, or a copy of it if it is a file's."""
-    if _mapping(array) is None:
+def lockable(array: Integers) -> Integers:
+    """One of an `Adjacency`'s arrays, or a copy of it if it is a file's or may share its pages."""
+    whole = _mapping(array)
+    if whole is None and array.nbytes >= pages.HUGE_PAGE:
         return array
-    _mapping(array).base.madvise(mmap.MADV_SEQUENTIAL)
     copy = pages.zeros(len(array), np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
+    if whole is not None:
+        whole.base.madvise(mmap.MADV_SEQUENTIAL)
     copy[:] = array
-    _for_random_reads(array)
+    if whole is not None:
+        _for_random_reads(array)
     return copy
 
 
@@ -111,7 +104,7 @@ def vector(values: Any, name: str) -> Integers:
         array = values
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, but has shape {array.shape}")
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _check_counts(*counts: int) -> None:
@@ -123,12 +116,10 @@ def _check_counts(*counts: int) -> None:
 
 
 def _keep(array: Integers, largest: int) -> Integers:
-    """A mapped file as it is. Otherwise a narrow copy on huge pages, safe from later edits."""
+    """A mapped file as it is. Otherwise a narrow copy, safe from later edits."""
     if isinstance(array, np.memmap) and array.flags.c_contiguous and _mapping(array) is not None:
         return _for_random_reads(array)
-    copy = pages.zeros(len(array), index_dtype(largest))
-    copy[:] = array
-    return copy
+    return copied(array, index_dtype(largest))
 
 
 def _mapping(array: Any) -> Any:

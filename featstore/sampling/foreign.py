@@ -8,10 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from featstore.ids import as_integers
 from featstore.sampling.adjacency import Adjacency, vector
+from featstore.sampling.sorting import sort_by_column
 from featstore.sampling.types import Kind, endpoints, etype_tuple_to_str
+from featstore_kernels.bounds import first_outside
+from featstore_kernels.csc import first_fall
 
 ORIGINAL_EDGE_ID = "_ORIGINAL_EDGE_ID"
+_UNTYPED_EDGES = "type_per_edge must give every edge a type from edge_type_to_id"
 
 
 class Attribute(NamedTuple):
@@ -44,20 +49,22 @@ def read_pyg(data: Any) -> Parts:
     edges = {}
     for store in data.edge_stores:
         kind = etype_tuple_to_str(store._key) if typed else None
-        if "edge_index" not in store:
+        if "edge_index" not in (held := store.to_dict()):
             raise ValueError(f"{kind or 'the data'} has no edge_index; adj_t is not supported")
-        edges[kind] = store["edge_index"].as_subclass(torch.Tensor), store
+        ends = held["edge_index"].as_subclass(torch.Tensor)
+        edges[kind] = as_integers(ends, "edge_index"), held
     return _from_edge_lists(edges, counts)
 
 
 def count_pyg_nodes(store: Any) -> int:
     """PyG does not know that a feature has a length, and would guess from the edges."""
-    tables = [key for key, value in store.items() if hasattr(value, "read") and "edge" not in key]
-    if "num_nodes" not in store and tables:
-        return len(store["x" if "x" in store else tables[0]])
-    if store.num_nodes is None:
+    held = store.to_dict()
+    tables = [key for key, value in held.items() if hasattr(value, "read") and "edge" not in key]
+    if "num_nodes" not in held and tables:
+        return len(held["x" if "x" in held else tables[0]])
+    if (count := store.num_nodes) is None:
         raise ValueError(f"set num_nodes for {store._key or 'the data'}")
-    return int(store.num_nodes)
+    return int(count)
 
 
 def read_fused(
@@ -87,21 +94,28 @@ def read_fused(
             "edge_type_to_id"
         )
     offsets = vector(node_type_offset, "node_type_offset").tolist()
-    edge_types = vector(type_per_edge, "type_per_edge")
+    edge_types = np.asarray(vector(type_per_edge, "type_per_edge"))
     ranges: dict[Kind, range] = {k: range(*offsets[i : i + 2]) for k, i in _by_id(node_type_to_id)}
     relations: dict[Kind, Adjacency] = {}
     attributes = {name: Attribute({}, True) for name in given}
+    # With each edge's type as its column, the columns are the relations.
+    types = max(edge_type_to_id.values(), default=-1) + 1
+    if len(edge_types) != len(whole.indices) or first_outside(edge_types, types) >= 0:
+        raise ValueError(_UNTYPED_EDGES)
+    starts, rows, places = sort_by_column(whole.indices, edge_types, total, types, False)
     for kind, number in _by_id(edge_type_to_id):
-        positions = np.flatnonzero(edge_types == number)
-        own, (sources, targets) = whole.only(positions), (ranges[end] for end in endpoints(kind))
-        indptr = own.indptr[targets.start : targets.stop + 1]
+        sources, targets = (ranges[end] for end in endpoints(kind))
+        own = slice(*starts[number : number + 2])
+        positions = places[own]
+        indptr = positions.searchsorted(whole.indptr[targets.start : targets.stop + 1])
+        ids = positions if whole.edge_ids is None else whole.edge_ids.take(positions)
         relations[kind] = Adjacency.from_csc(
-            indptr, own.indices - sources.start, own.edge_ids, len(sources), len(targets)
+            indptr, rows[own] - sources.start, ids, len(sources), len(targets)
         )
         for name, values in given.items():
-            attributes[name].values[kind] = values[positions]
+            attributes[name].values[kind] = values[positions.astype(np.int64)]
     if sum(len(own.indices) for own in relations.values()) != len(whole.indices):
-        raise ValueError("type_per_edge must give every edge a type from edge_type_to_id")
+        raise ValueError(_UNTYPED_EDGES)
     return relations, {kind: len(nodes) for kind, nodes in ranges.items()}, attributes
 
 
@@ -113,11 +127,11 @@ def _from_edge_lists(edges: Mapping[Kind, tuple[Any, Any]], counts: dict[Kind, i
     relations = {}
     attributes: dict[str, Attribute] = {}
     for kind, ((src, dst), data) in edges.items():
-        if missing := set(endpoints(kind)) - counts.keys():
-            raise ValueError(f"{kind} names the node type {missing.pop()!r}, which has no nodes")
         source, target = endpoints(kind)
+        if missing := {source, target} - counts.keys():
+            raise ValueError(f"{kind} names the node type {missing.pop()!r}, which has no nodes")
         own = Adjacency.from_edges(src, dst, counts[source], counts[target], False)
-        in_order = own.edge_ids is not None and (own.edge_ids[1:] > own.edge_ids[:-1]).all()
+        in_order = own.edge_ids is not None and first_fall(own.edge_ids) < 0
         relations[kind] = Adjacency(own.indptr, own.indices, None) if in_order else own
         for name, values in data.items():
             if tuple(getattr(values, "shape", ())) in ((len(src),), (len(src), 1)):

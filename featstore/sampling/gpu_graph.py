@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from featstore.device import Device
-from featstore.sampling.adjacency import Adjacency, in_memory
+from featstore.sampling.adjacency import Adjacency, lockable
 
 
 class GpuEdges(NamedTuple):
@@ -41,7 +41,7 @@ class GpuGraph:
         with self._placing:
             placed = self._placed.setdefault(edges, {})
             if device not in placed:
-                tensors = [torch.from_numpy(in_memory(array)) for array in edges.arrays]
+                tensors = [torch.from_numpy(lockable(array)) for array in edges.arrays]
                 placed[device] = (_upload if self.memory == "cuda" else _lock)(tensors, device)
             return placed[device]
 

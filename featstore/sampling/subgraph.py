@@ -13,11 +13,15 @@ from torch import Tensor
 
 from featstore.dtypes import Ids
 from featstore.ids import as_integers, flat_ids
+from featstore.sampling.dgl_block import create_block
 from featstore.sampling.types import Kind, as_given, by_type, endpoints, etype_str_to_tuple
 from featstore_kernels.bounds import first_outside
+from featstore_kernels.csc import Integers, expand_columns, first_fall
 from featstore_kernels.sample.pairs import drop_pairs
 
 TypedIds = Tensor | dict[str, Tensor]
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # 2.2
+_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def as_tensors(typed: Mapping[Kind, Any]) -> TypedIds:
@@ -31,6 +35,19 @@ def as_pairs(values: Any, name: str) -> Ids:
     return flat_ids(pairs).reshape(-1, 2)
 
 
+def plain_indptr(indptr: Tensor, edges: int | None) -> Integers | None:
+    """Checked, for a kernel on the CPU. None if it is elsewhere, or being traced."""
+    if _is_compiling() or _is_tracing() or type(indptr) is not Tensor or not indptr.is_cpu:
+        return None
+    array = as_integers(indptr, "indptr")
+    if array.ndim != 1 or not len(array) or array[0] < 0 or first_fall(array) >= 0:
+        raise ValueError("indptr must be a list of places that never decrease")
+    array = array - array[0] if array[0] else array
+    if edges is not None and array[-1] != edges:
+        raise ValueError(f"indptr spans {array[-1]} edges, but there are {edges}")
+    return array
+
+
 @dataclass
 class CSCFormatBase:
     """The edges into destination `v` come from the sources `indices[indptr[v] : indptr[v + 1]]`."""
@@ -39,8 +56,13 @@ class CSCFormatBase:
     indices: Tensor
 
     def edge_index(self) -> Tensor:
-        targets = torch.repeat_interleave(self.indptr.diff(), output_size=self.indices.size(0))
-        return torch.stack([self.indices.long(), targets.long()])
+        if (indptr := plain_indptr(self.indptr, self.indices.size(0))) is None:
+            targets = torch.repeat_interleave(self.indptr.diff(), output_size=self.indices.size(0))
+            return torch.stack([self.indices.long(), targets.long()])
+        edges = np.empty((2, indptr[-1]), np.int64)
+        edges[0] = self.indices.numpy()
+        expand_columns(indptr, 0, edges[1])
+        return torch.from_numpy(edges)
 
 
 class PyGLayerData(NamedTuple):
@@ -126,33 +148,17 @@ class SampledSubgraph:
 
     def to_dgl(self) -> Any:
         """A DGL block, with the graph's ids as its `dgl.NID` and `dgl.EID`."""
-        try:
-            import dgl
-        except ModuleNotFoundError as error:
-            advice = "blocks need DGL; for PyG's layers, use batch.sampled_subgraphs[i].to_pyg(x)"
-            raise ModuleNotFoundError(f"{error}: {advice}", name=error.name) from error
 
         def named(typed: Any, untyped: str) -> dict[str, Any]:
             return {kind or untyped: value for kind, value in by_type(typed).items()}
 
-        columns = named(self.sampled_csc, "_N:_E:_N")
-        sources = named(self.original_row_node_ids, "_N")
-        targets = named(self.original_column_node_ids, "_N")
-        block = dgl.create_block(
-            {
-                etype_str_to_tuple(kind): ("csc", (csc.indptr, csc.indices, csc.indices[:0]))
-                for kind, csc in columns.items()
-            },
-            num_src_nodes={kind: len(ids) for kind, ids in sources.items()},
-            num_dst_nodes={kind: len(ids) for kind, ids in targets.items()},
+        edge_ids = self.original_edge_ids
+        return create_block(
+            named(self.sampled_csc, "_N:_E:_N"),
+            named(self.original_row_node_ids, "_N"),
+            named(self.original_column_node_ids, "_N"),
+            {} if edge_ids is None else named(edge_ids, "_N:_E:_N"),
         )
-        for nodes, typed in ((block.srcnodes, sources), (block.dstnodes, targets)):
-            for kind, ids in typed.items():
-                nodes[kind].data[dgl.NID] = ids
-        if self.original_edge_ids is not None:
-            for kind, ids in named(self.original_edge_ids, "_N:_E:_N").items():
-                block.edges[etype_str_to_tuple(kind)].data[dgl.EID] = ids
-        return block
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_edge_ids": self.original_edge_ids}  # Or the graph would go along.

@@ -9,8 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from featstore.ids import checked_ids
-from featstore.memory import pages
 from featstore.sampling.adjacency import Adjacency
+from featstore.sampling.sorting import copied, taken
+from featstore_kernels.bounds import first_outside
+
+_TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 class Weighted(NamedTuple):
@@ -23,22 +26,24 @@ class Weighted(NamedTuple):
 
 def weigh(edges: Adjacency, values: Any, by_position: bool, name: str) -> Weighted:
     """`values` has a number for each edge id, or `by_position` for each entry of `indices`."""
-    given = _numbers(values, name)
+    given, lowest = _numbers(values, name)
     if edges.edge_ids is not None and not by_position:
-        given = given[checked_ids(edges.edge_ids, len(given), name, "entries")]
-    elif len(given) != len(edges.indices):
+        if first_outside(edges.edge_ids, len(given)) >= 0:
+            checked_ids(edges.edge_ids, len(given), name, "entries")
+        weights = taken(given, edges.edge_ids)
+    elif len(given) == len(edges.indices):
+        weights = copied(given, np.float32)
+    else:
         raise ValueError(f"{name} has {len(given)} entries, for {len(edges.indices)} edges")
-    if not given.all():
-        kept = np.flatnonzero(given)
-        edges, given = edges.only(kept), given[kept]
-    if (given == 1).all():
-        return Weighted(edges)
-    weights = pages.zeros(len(given), np.float32)
-    weights[:] = given
-    return Weighted(edges, np.maximum(weights, np.finfo(np.float32).tiny, out=weights))
+    if not lowest and not weights.all():
+        kept = np.flatnonzero(weights)
+        edges, weights = edges.only(kept), taken(weights, kept)
+    is_mask = not len(weights) or (weights[0] == 1 and (weights == 1).all())
+    return Weighted(edges, None if is_mask else weights)
 
 
-def _numbers(values: Any, name: str) -> NDArray[Any]:
+def _numbers(values: Any, name: str) -> tuple[NDArray[np.float32], float]:
+    """The values, of which no positive one is rounded to zero, and the lowest."""
     values = values[:]  # Which reads a feature.
     if isinstance(values, torch.Tensor):
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
@@ -46,8 +51,11 @@ def _numbers(values: Any, name: str) -> NDArray[Any]:
     if array.dtype.kind not in "biuf" or array.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} needs one number per edge, but is {array.dtype} {array.shape}")
     array = array.reshape(-1)
-    if len(bad := np.flatnonzero(~((array >= 0) & (array <= np.finfo(np.float32).max)))):
-        raise ValueError(
-            f"{name} must be finite and not negative, but entry {bad[0]} is {array[bad[0]]}"
-        )
-    return array
+    lowest, highest = float(array.min(initial=1)), float(array.max(initial=1))
+    if not 0 <= lowest <= highest <= _HUGE:
+        bad = np.argmin((array >= 0) & (array <= np.float32(_HUGE)) & np.isfinite(array))
+        raise ValueError(f"{name} must be finite and not negative, but entry {bad} is {array[bad]}")
+    numbers = array.astype(np.float32, copy=False)
+    if lowest < _TINY and array.dtype.kind == "f":
+        numbers = np.maximum(numbers, np.float32(_TINY)) * (array > 0)
+    return numbers, lowest
