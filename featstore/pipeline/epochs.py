@@ -47,6 +47,11 @@ class Epochs:
         self.shuffle, self.drop_last = shuffle, drop_last
         self.seed = int(torch.randint(2**62, ())) if seed is None else operator.index(seed)
         self.deal = deal or Deal()
+        whole, rest = divmod(len(items), self.batch_size)
+        batches = whole + (bool(rest) and not drop_last)
+        self._batches = self.deal.count(batches)
+        self._rounds = self.deal._replace(rank=0).count(batches)
+        """The most batches that any rank has in an epoch."""
         self.upcoming = 0
         """The epoch that the next `iter()` starts."""
         self._skipped = 0
@@ -54,7 +59,7 @@ class Epochs:
         """An epoch, and how many of its batches have been delivered."""
 
     def __len__(self) -> int:
-        return self._count(self.deal)
+        return self._batches
 
     def begin(self) -> range:
         """Starts the next epoch, and returns the numbers of its batches."""
@@ -63,7 +68,7 @@ class Epochs:
         return range(epoch * len(self) + skipped, self.upcoming * len(self))
 
     def mark_delivered(self, number: int) -> None:
-        epoch, turn = divmod(number, len(self))
+        epoch, turn = divmod(number, self._batches)
         self._place = (epoch + 1, 0) if turn + 1 == self._rounds else (epoch, turn + 1)
 
     def end(self) -> None:
@@ -97,28 +102,19 @@ class Epochs:
         self.set_epoch(epoch)
 
     def jobs(self, numbers: range) -> Iterator[Job]:
-        order, ordered_epoch = None, None
+        order, ordered_epoch, count = None, None, len(self.items)
         for number in numbers:
-            epoch, turn = divmod(number, len(self))
+            epoch, turn = divmod(number, self._batches)
             index = turn * self.deal.ranks + self.deal.rank
             if self.shuffle and epoch != ordered_epoch:
                 generator = np.random.default_rng(derive_key(self.seed, epoch))
-                order, ordered_epoch = generator.permutation(len(self.items)), epoch
+                order, ordered_epoch = generator.permutation(count), epoch
             start = index * self.batch_size
-            stop = min(start + self.batch_size, len(self.items))
-            positions = np.arange(start, stop) if order is None else order[start:stop]
+            stop = min(start + self.batch_size, count)
+            positions = range(start, stop) if order is None else order[start:stop]
             batch = MiniBatch()
-            vars(batch).update(self.items.take(torch.from_numpy(positions)))
+            vars(batch).update(self.items.take(positions))
             yield Job(number, derive_key(self.seed, epoch, index), batch)
-
-    @property
-    def _rounds(self) -> int:
-        """The most batches that any rank has in an epoch."""
-        return self._count(self.deal._replace(rank=0))
-
-    def _count(self, deal: Deal) -> int:
-        whole, rest = divmod(len(self.items), self.batch_size)
-        return deal.count(whole + (bool(rest) and not self.drop_last))
 
     def _layout(self) -> dict[str, int]:
         """What must be equal for a place to mean the same items."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from featstore.dtypes import Ids
+from featstore.ids import as_integers
+
+Positions = Ids | range | int
+"""A range has a step of one, and is not empty."""
+_ITERATED_AT_ONCE = 1024
 
 
 class ItemSet:
@@ -25,7 +33,6 @@ class ItemSet:
                 raise ValueError(f"an ItemSet cannot have {items} items")
             items = range(int(items))
         columns = items if isinstance(items, tuple) else (items,)
-        self._columns = tuple(c if isinstance(c, range) else _as_tensor(c) for c in columns)
         if names is None:
             names = ("seeds", "labels", "indexes")[: len(columns)]
         self.names = (names,) if isinstance(names, str) else tuple(names)
@@ -35,36 +42,28 @@ class ItemSet:
             or len(self.names) != len(columns)
         ):
             raise ValueError(f"{len(columns)} columns need a name each, but names is {self.names}")
-        lengths = {name: len(c) for name, c in zip(self.names, self._columns, strict=True)}
+        self._columns = dict(zip(self.names, map(_as_column, columns), strict=True))
+        lengths = {name: len(column) for name, column in self._columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"the columns must be of one length, but have {lengths}")
+        self._count = lengths[self.names[0]]
 
     def __len__(self) -> int:
-        return len(self._columns[0])
+        return self._count
 
     def __getitem__(self, index: Any) -> Any:
         """A tensor for one column, and a tuple of them for several."""
-        if isinstance(index, slice):
-            index = torch.from_numpy(np.arange(*index.indices(len(self))))
-        index = torch.as_tensor(index)
-        if index.is_floating_point() or index.dtype == torch.bool:
-            raise TypeError(f"an ItemSet is indexed by integers or a slice, not by {index.dtype}")
-        if ((index < -len(self)) | (index >= len(self))).any():
-            raise IndexError(f"index out of range for {len(self)} items")
-        values = tuple(self.take(index % max(len(self), 1)).values())
-        return values if len(values) > 1 else values[0]
+        return _as_item(self.take(_positions(index, self._count)))
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[i] for i in range(len(self)))
+        for start in range(0, len(self), _ITERATED_AT_ONCE):
+            part = self[start : start + _ITERATED_AT_ONCE]
+            yield from zip(*part, strict=True) if len(self.names) > 1 else part
 
-    def take(self, positions: Tensor) -> dict[str, Any]:
+    def take(self, positions: Positions) -> dict[str, Any]:
         """Copies of the columns at valid `positions`, by name."""
-        return {
-            name: column.start + column.step * positions
-            if isinstance(column, range)
-            else column[positions]
-            for name, column in zip(self.names, self._columns, strict=True)
-        }
+        index = torch.from_numpy(positions) if isinstance(positions, np.ndarray) else positions
+        return {name: _taken(column, index) for name, column in self._columns.items()}
 
     def __repr__(self) -> str:
         return f"ItemSet({len(self)} items, names={self.names})"
@@ -79,38 +78,79 @@ class HeteroItemSet:
         if len(names) != 1:
             raise ValueError(f"the item sets must all have the same names, but have {names}")
         self.names = names.pop()
+        self._starts = [0, *itertools.accumulate(map(len, self.itemsets.values()))]
 
     def __len__(self) -> int:
-        return sum(map(len, self.itemsets.values()))
+        return self._starts[-1]
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
-        positions = ItemSet(len(self))[index]
-        return {
-            kind: self.itemsets[kind][own if positions.ndim else own[0]]
-            for kind, own in self._split(positions.reshape(-1))
-        }
+        typed = self._take_by_type(_positions(index, len(self)))
+        return {kind: _as_item(columns) for kind, columns in typed.items()}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (self[i] for i in range(len(self)))
+        return ({kind: item} for kind, items in self.itemsets.items() for item in items)
 
-    def take(self, positions: Tensor) -> dict[str, Any]:
-        typed = {kind: self.itemsets[kind].take(own) for kind, own in self._split(positions)}
+    def take(self, positions: Positions) -> dict[str, Any]:
+        typed = self._take_by_type(positions)
         return {name: {kind: typed[kind][name] for kind in typed} for name in self.names}
 
-    def _split(self, positions: Tensor) -> Iterator[tuple[str, Tensor]]:
-        start = 0
-        for kind, items in self.itemsets.items():
-            own = positions[(positions >= start) & (positions < start + len(items))]
+    def _take_by_type(self, positions: Positions) -> dict[str, dict[str, Any]]:
+        typed = {}
+        for (kind, items), start in zip(self.itemsets.items(), self._starts, strict=False):
+            own: Positions
+            if isinstance(positions, int):
+                if 0 <= positions - start < len(items):
+                    return {kind: items.take(positions - start)}
+                continue
+            if isinstance(positions, range):
+                own = range(
+                    max(positions.start - start, 0), min(positions.stop - start, len(items))
+                )
+            else:
+                own = positions.ravel() - start
+                own = own.compress(own.view(np.uint64) < len(items))  # Negatives wrap upwards.
             if len(own):
-                yield kind, own - start
-            start += len(items)
+                typed[kind] = items.take(own)
+        return typed
 
     def __repr__(self) -> str:
         return f"HeteroItemSet({self.itemsets})"
 
 
-def _as_tensor(column: Any) -> Tensor:
-    if isinstance(column, Tensor):
+def _as_item(columns: dict[str, Any]) -> Any:
+    values = tuple(columns.values())
+    return values if len(values) > 1 else values[0]
+
+
+def _positions(index: Any, count: int) -> Positions:
+    """Checked, and counted from the start."""
+    if isinstance(index, slice):
+        run = range(count)[index]
+        return run if run.step == 1 and run else np.arange(run.start, run.stop, run.step)
+    if type(index) is int and 0 <= index < count:
+        return index
+    given = as_integers(index, "an ItemSet's index").astype(np.int64)
+    if ((given < -count) | (given >= count)).any():
+        raise IndexError(f"index out of range for {count} items")
+    return given % max(count, 1) if given.ndim else int(given) % count
+
+
+def _taken(column: Tensor | range, positions: Tensor | range | int) -> Tensor:
+    if isinstance(column, range):
+        if isinstance(positions, range):
+            own = column[positions.start : positions.stop]
+            return torch.from_numpy(np.arange(own.start, own.stop, own.step))
+        return torch.from_numpy(np.asarray(column.start + column.step * np.asarray(positions)))
+    if isinstance(positions, Tensor):
+        # `index_select` is quicker, but copies a strided column whole.
+        is_plain = column.is_cpu and positions.ndim == 1 and column.is_contiguous()
+        return column.index_select(0, positions) if is_plain else column[positions]
+    part = positions if isinstance(positions, int) else slice(positions.start, positions.stop)
+    return column[part].clone(memory_format=torch.contiguous_format)
+
+
+def _as_column(column: Any) -> Tensor | range:
+    if isinstance(column, Tensor | range):
         return column
     array = np.asarray(column)
     is_wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1  # Torch cannot index those.

@@ -30,11 +30,20 @@ def test_every_form_of_column_gives_the_same_items(items):
     assert epoch(fs.ItemSampler(items, 2)) == [[0, 1], [2, 3], [4]]
 
 
-@pytest.mark.parametrize("index", [2, -1, slice(1, 4), slice(None, None, -2), slice(9, 9), [4, 0]])
-def test_indexing_is_numpys(index):
-    seeds, labels = np.arange(10, 15), np.arange(10.0).reshape(5, 2)
-    got = fs.ItemSet((seeds, labels))[index]
-    assert [column.tolist() for column in got] == [seeds[index].tolist(), labels[index].tolist()]
+@pytest.mark.parametrize(
+    "index", [2, -1, slice(1, 4), slice(None, None, -2), slice(9, 9), [4, 0], [[1], [-2]]]
+)
+def test_indexing_is_numpys_but_always_copies(index):
+    columns = np.arange(10, 15), torch.arange(10.0).view(2, 5).T, range(20, 5, -3)
+    items = fs.ItemSet(columns)
+    for _ in range(2):
+        for got, column in zip(items[index], columns, strict=True):
+            assert got.tolist() == np.asarray(column)[index].tolist()
+            got.fill_(-1)
+
+
+def test_iterating_gives_each_item():
+    assert [int(item) for item in fs.ItemSet(2500)] == [*range(2500)]
 
 
 @pytest.mark.parametrize(
