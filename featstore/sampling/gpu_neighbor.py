@@ -84,8 +84,9 @@ class GpuNeighborSampler:
 
     def _pick_all(self, draws: list[Draw], targets: _Nodes, key: int) -> dict[Kind, _Picks]:
         picks: dict[Kind, _Picks] = {}
-        for draw, own_key in self._sampler.picker.keyed(draws, key):
-            picks |= self._pick(draw, targets[endpoints(draw.relations[0])[1]].buffer, own_key)
+        for number, draw in enumerate(draws):
+            own_key = self._sampler.picker.key_of(number, key)
+            picks |= self._pick(draw, targets[draw.target].buffer, own_key)
         return {kind: picks[kind] for kind in self._relations}
 
     def _pick(self, draw: Draw, nodes: Tensor, key: int) -> dict[Kind, _Picks]:

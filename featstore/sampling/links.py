@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,41 +12,48 @@ from featstore.sampling.graph import Graph
 from featstore.sampling.minibatch import MiniBatch
 from featstore.sampling.seeds import count_of, seeds_by_type
 from featstore.sampling.subgraph import TypedIds, as_pairs, as_tensors
-from featstore.sampling.types import Kind, as_given, by_type, endpoints
+from featstore.sampling.types import Kind, by_type, endpoints
+from featstore_kernels.sample.pairs import draw_negatives
 
 
 def add_negatives(batch: MiniBatch, graph: Graph, ratio: int, key: int) -> None:
     """Appends `ratio` pairs for each pair of seeds, with its source and a uniform destination."""
-    generator = np.random.default_rng(key)
     seeds, labels, indexes = {}, {}, {}
-    for kind, given in seeds_by_type(batch.seeds).items():
+    for number, (kind, given) in enumerate(seeds_by_type(batch.seeds).items()):
         positives = as_pairs(given, "the seeds of sample_uniform_negative")
-        count = len(positives)
-        indexes[kind] = np.concatenate([np.arange(count), np.arange(count).repeat(ratio)])
-        seeds[kind] = positives[indexes[kind]]
-        num_targets = count_of(graph, endpoints(kind)[1])
-        seeds[kind][count:, 1] = generator.integers(num_targets, size=count * ratio)
-        labels[kind] = (np.arange(len(indexes[kind])) < count).astype(np.float32)
-    batch.seeds, batch.labels, batch.indexes = map(as_tensors, (seeds, labels, indexes))
+        count, num_targets = len(positives) * (1 + ratio), count_of(graph, endpoints(kind)[1])
+        if count and not num_targets:
+            raise ValueError(f"{kind or 'the graph'} has no destination nodes to draw from")
+        seeds[kind], indexes[kind] = np.empty((count, 2), np.int64), np.empty(count, np.int64)
+        labels[kind] = np.empty(count, np.float32)
+        draw_negatives(
+            positives, num_targets, key, number, seeds[kind], labels[kind], indexes[kind]
+        )
+    batch.seeds, batch.indexes = as_tensors(seeds), as_tensors(indexes)
+    batch.labels = as_tensors(labels)
 
 
 def add_reverse_edges(
     edges: TypedIds, reverse_etypes_mapping: Mapping[str, str] | None = None
 ) -> TypedIds:
     """`[n, 2]` pairs and their reverses. Typed pairs need to be told each reverse's edge type."""
-    if isinstance(edges, Mapping) and not reverse_etypes_mapping:
+    if isinstance(edges, Tensor):
+        return _with_reverses(edges, edges)
+    if not reverse_etypes_mapping:
         raise ValueError("the reverses of typed edges need a reverse_etypes_mapping")
-    given: dict[Any, Tensor] = by_type(edges)
-    reverse_of: Any = reverse_etypes_mapping if isinstance(edges, Mapping) else {None: None}
-    both = dict(given)
-    for kind, pairs in given.items():
-        if kind in reverse_of:
-            if endpoints(reverse_of[kind]) != endpoints(kind)[::-1]:
-                raise ValueError(f"{reverse_of[kind]!r} cannot be the reverse of {kind!r}")
-            as_pairs(pairs, "edges")
-            earlier = both.get(reverse_of[kind], pairs[:0])
-            both[reverse_of[kind]] = torch.cat([earlier, pairs.flip(1)])
-    return as_given(both)
+    both = dict(edges)
+    for kind, pairs in edges.items():
+        if (reverse := reverse_etypes_mapping.get(kind)) is not None:
+            if endpoints(reverse) != endpoints(kind)[::-1]:
+                raise ValueError(f"{reverse!r} cannot be the reverse of {kind!r}")
+            both[reverse] = _with_reverses(both.get(reverse, pairs[:0]), pairs)
+    return both
+
+
+def _with_reverses(earlier: Tensor, pairs: Tensor) -> Tensor:
+    if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.is_floating_point():
+        as_pairs(pairs, "edges")
+    return torch.cat([earlier, pairs.flip(1)])
 
 
 def exclude_seed_edges(

@@ -14,7 +14,7 @@ from featstore.sampling.picks import Draw, Picker, Picks
 from featstore.sampling.scratch import Numbering
 from featstore.sampling.seeds import checked_nodes
 from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph, TypedIds, as_tensors
-from featstore.sampling.types import Kind, as_given, endpoints
+from featstore.sampling.types import Kind, as_given
 from featstore_kernels.random import derive_key
 
 
@@ -24,9 +24,10 @@ class Appending:
     def __init__(self, seeds: Ids) -> None:
         self.nodes = seeds
 
-    def extend(self, ids: Ids) -> None:
-        known, self.nodes = len(self.nodes), np.concatenate([self.nodes, ids])
-        ids[:] = np.arange(known, len(self.nodes))
+    def extend(self, *parts: Ids) -> None:
+        known, self.nodes = len(self.nodes), np.concatenate([self.nodes, *parts])
+        for ids in parts:
+            ids[:] = np.arange(known, known := known + len(ids))
 
 
 class NeighborSampler:
@@ -69,37 +70,36 @@ class NeighborSampler:
     def _sample(
         self, numberings: Mapping[Kind, Numbering | Appending], key: int
     ) -> list[SampledSubgraph]:
-        return [self._sample_layer(numberings, *layer) for layer in self.outwards(key)][::-1]
-
-    def _sample_layer(
-        self, numberings: Mapping[Kind, Numbering | Appending], draws: list[Draw], key: int
-    ) -> SampledSubgraph:
-        targets = {kind: numbering.nodes for kind, numbering in numberings.items()}
-        picks = self.picker.pick(draws, targets, key)
-        sources = {}
-        for kind, own in picks.items():
-            sources[kind] = self.picker.sources(kind, own)
-            numberings[endpoints(kind)[0]].extend(sources[kind])
+        picker, layers = self.picker, []
         nodes = {kind: numbering.nodes for kind, numbering in numberings.items()}
-        return as_layer(self.picker, picks, sources, targets, nodes)
+        for draws, own_key in self.outwards(key):
+            targets, picks = nodes, picker.pick(draws, nodes, own_key)
+            nodes = number_sources(picker, picks, numberings)
+            columns = {}
+            for kind, (_, target) in picker.ends.items():
+                offsets, _, sources = picks.get(kind) or _no_picks(len(targets[target]))
+                columns[kind] = CSCFormatBase(torch.from_numpy(offsets), torch.from_numpy(sources))
+            ids = as_tensors(targets), as_tensors(nodes), partial(_edge_ids, picker, picks)
+            layers.append(SampledSubgraph(as_given(columns), *ids))
+        return layers[::-1]
 
 
-def as_layer(
-    picker: Picker,
-    picks: Mapping[Kind, Picks],
-    sources: Mapping[Kind, Ids],
-    targets: Mapping[Kind, Ids],
-    nodes: Mapping[Kind, Ids],
-) -> SampledSubgraph:
-    """`targets` made `picks`, whose `sources` are positions in `nodes`."""
-    columns = {
-        kind: CSCFormatBase(torch.from_numpy(own.offsets), torch.from_numpy(sources[kind]))
-        for kind, own in picks.items()
-    }
-    return SampledSubgraph(
-        as_given(columns), as_tensors(targets), as_tensors(nodes), partial(_edge_ids, picker, picks)
-    )
+def number_sources(
+    picker: Picker, picks: Mapping[Kind, Picks], numberings: Mapping[Kind, Numbering | Appending]
+) -> dict[Kind, Ids]:
+    """Replaces the picks' sources by their positions in the nodes that it returns."""
+    parts: dict[Kind, list[Ids]] = {}
+    for kind, own in picks.items():
+        parts.setdefault(picker.ends[kind][0], []).append(own.sources)
+    for kind, sources in parts.items():
+        numberings[kind].extend(*sources)
+    return {kind: numbering.nodes for kind, numbering in numberings.items()}
+
+
+def _no_picks(nodes: int) -> Picks:
+    return Picks(np.zeros(nodes + 1, np.int64), np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 def _edge_ids(picker: Picker, picks: Mapping[Kind, Picks]) -> TypedIds:
-    return as_tensors({kind: picker.edge_ids(kind, own) for kind, own in picks.items()})
+    edges = {kind: (picks.get(kind) or _no_picks(0)).edges for kind in picker.relations}
+    return as_tensors({kind: picker.edge_ids(kind, own) for kind, own in edges.items()})

@@ -24,6 +24,8 @@ class Picks(NamedTuple):
 
     offsets: Ids
     edges: Ids
+    sources: Ids
+    """Those edges' sources, which a sampler replaces by their numbers."""
 
 
 class Draw(NamedTuple):
@@ -31,6 +33,7 @@ class Draw(NamedTuple):
 
     relations: list[Kind]
     fanout: int
+    target: Kind
 
 
 class Picker:
@@ -52,7 +55,9 @@ class Picker:
         self.graph, self._replace, self._by_source = graph, replace, by_source
         weighted = graph.weighted(prob_name)
         self.relations = {kind: own.edges for kind, own in weighted.items()}
+        self.ends = {kind: endpoints(kind) for kind in weighted}
         self._weights = {k: own.weights for k, own in weighted.items() if own.weights is not None}
+        self.is_uniform = not (by_source or self._weights)
 
     def draws(self, fanout: Any) -> list[Draw]:
         """A number is the total over a node's relations. A sequence has one for each relation."""
@@ -65,64 +70,61 @@ class Picker:
         if len(numbers) == 1:
             by_target: dict[Kind, list[Kind]] = {}
             for kind in relations:
-                by_target.setdefault(endpoints(kind)[1], []).append(kind)
-            return [Draw(kinds, numbers[0]) for kinds in by_target.values()]
+                by_target.setdefault(self.ends[kind][1], []).append(kind)
+            return [Draw(kinds, numbers[0], target) for target, kinds in by_target.items()]
         if len(numbers) != len(relations):
             raise ValueError(f"the graph has {len(relations)} relations, but a fanout is {fanout}")
-        return [Draw([kind], number) for kind, number in zip(relations, numbers, strict=True)]
-
-    @property
-    def is_uniform(self) -> bool:
-        return not (self._by_source or self._weights)
+        return [Draw([k], n, self.ends[k][1]) for k, n in zip(relations, numbers, strict=True)]
 
     def replaces(self, fanout: int) -> bool:
         return self._replace and fanout >= 0
 
-    def keyed(self, draws: list[Draw], key: int) -> list[tuple[Draw, int]]:
-        return [(d, key if self._by_source else derive_key(key, i)) for i, d in enumerate(draws)]
+    def key_of(self, number: int, key: int) -> int:
+        """For a layer's draw with that number."""
+        return key if self._by_source else derive_key(key, number)
 
     def pick(self, draws: list[Draw], targets: dict[Kind, Ids], key: int) -> dict[Kind, Picks]:
+        """In the order of `relations`, less those that have no node or no fanout to pick with."""
         picks: dict[Kind, Picks] = {}
-        for draw, own_key in self.keyed(draws, key):
-            picks |= self._pick(draw, targets[endpoints(draw.relations[0])[1]], own_key)
-        return {kind: picks[kind] for kind in self.relations}
+        for number, draw in enumerate(draws):
+            if draw.fanout and len(nodes := targets[draw.target]):
+                self._pick(draw, nodes, self.key_of(number, key), picks)
+        return {k: picks[k] for k in self.relations if k in picks} if len(picks) > 1 else picks
 
-    def sources(self, kind: Kind, picks: Picks) -> Ids:
-        return self._load(self.relations[kind].indices, picks.edges)
-
-    def edge_ids(self, kind: Kind, picks: Picks) -> Ids:
+    def edge_ids(self, kind: Kind, edges: Ids) -> Ids:
         ids = self.relations[kind].edge_ids
-        return picks.edges if ids is None else self._load(ids, picks.edges)
+        return edges if ids is None else self._load(ids, edges)
 
     def _load(self, values: Any, edges: Ids) -> Ids:
         loaded = self.graph.scratch.empty(len(edges))
         kernels.load_neighbors(values, edges, loaded)
         return loaded
 
-    def _pick(self, draw: Draw, nodes: Ids, key: int) -> dict[Kind, Picks]:
-        empty = self.graph.scratch.empty
-        spans = empty(len(draw.relations), len(nodes), 2)
-        for kind, span in zip(draw.relations, spans, strict=True):
-            kernels.find_spans(self.relations[kind].indptr, nodes, span)
+    def _pick(self, draw: Draw, nodes: Ids, key: int, picks: dict[Kind, Picks]) -> None:
+        empty, kinds = self.graph.scratch.empty, draw.relations
+        spans = empty(len(kinds), len(nodes), 2)
+        for number, kind in enumerate(kinds):
+            kernels.find_spans(self.relations[kind].indptr, nodes, spans[number])
         # Several relations are drawn from as if their edges were laid end to end.
-        joined = spans[0] if len(spans) == 1 else spans.sum(axis=0) * np.array([0, 1])
+        joined = spans[0] if len(kinds) == 1 else spans.sum(axis=0) * np.array([0, 1])
         replace = self.replaces(draw.fanout)
         offsets = empty(len(nodes) + 1)
         edges = empty(kernels.count_picks(joined, draw.fanout, replace, offsets))
-        if draw.fanout > 0 and (self._by_source or self._weights.keys() & draw.relations):
-            self._race(draw, spans, joined, key, Picks(offsets, edges))
+        races = not self.is_uniform and (self._by_source or self._weights.keys() & kinds)
+        if races and draw.fanout > 0:
+            self._race(draw, spans, joined, key, offsets, edges)
         else:
             kernels.pick_edges(joined, offsets, draw.fanout, replace, key, edges)
-        if len(spans) == 1:
-            return {draw.relations[0]: Picks(offsets, edges)}
-        picks = {}
-        for kind, span in zip(draw.relations, spans, strict=True):
-            own_offsets, own_edges = empty(len(offsets)), empty(len(edges))
-            count = kernels.take_picks(span, offsets, edges, own_offsets, own_edges)
-            picks[kind] = Picks(own_offsets, own_edges[:count])
-        return picks
+        for number, kind in enumerate(kinds):
+            own_offsets, own = offsets, edges
+            if len(kinds) > 1:
+                own_offsets, own = empty(len(offsets)), empty(len(edges))
+                own = own[: kernels.take_picks(spans[number], offsets, edges, own_offsets, own)]
+            picks[kind] = Picks(own_offsets, own, self._load(self.relations[kind].indices, own))
 
-    def _race(self, draw: Draw, spans: Ids, joined: Ids, key: int, picks: Picks) -> None:
+    def _race(
+        self, draw: Draw, spans: Ids, joined: Ids, key: int, offsets: Ids, edges: Ids
+    ) -> None:
         degrees = joined[:, 1]
         entrants = degrees if self._replace else degrees * (degrees > draw.fanout)
         starts = np.concatenate([[0], np.cumsum(entrants)])
@@ -132,11 +134,11 @@ class Picker:
         for low, high in pairwise(dict.fromkeys([0, *cuts.tolist(), len(degrees)])):
             own = starts[low : high + 1]
             entered = self._enter(draw, spans[:, low:high], own, key)
-            common = joined[low:high], picks.offsets[low : high + 1], own - own[0], *entered
+            common = joined[low:high], offsets[low : high + 1], own - own[0], *entered
             if self._replace:
-                race.pick_arrivals(*common, work.view(np.float64), winners, picks.edges)
+                race.pick_arrivals(*common, work.view(np.float64), winners, edges)
             else:
-                race.pick_earliest(*common, work, picks.edges)
+                race.pick_earliest(*common, work, edges)
 
     def _enter(
         self, draw: Draw, spans: Ids, starts: Ids, key: int
@@ -152,7 +154,7 @@ class Picker:
         for kind, span in zip(draw.relations, spans, strict=True):
             cursors[idle] = -1
             if self._by_source:
-                own_key = derive_key(key, endpoints(kind)[0] or "")
+                own_key = derive_key(key, self.ends[kind][0] or "")
                 race.draw_by_source(self.relations[kind].indices, span, cursors, own_key, times)
             if kind in weighted:
                 race.load_rates(self._weights[kind], span, cursors, rates)

@@ -31,15 +31,17 @@ class Numbering:
         self.nodes = seeds
         number_seeds(seeds, self.numbers, self._base)
 
-    def extend(self, ids: Ids) -> None:
-        """Replaces `ids` by their numbers."""
+    def extend(self, *parts: Ids) -> None:
+        """Replaces the ids in `parts` by their numbers."""
         known = len(self.nodes)
-        most = known + min(len(ids), len(self.numbers))
+        most = known + min(sum(map(len, parts)), len(self.numbers))
         if most > MOST_NODES_PER_BATCH:
             raise ValueError(f"a batch can have at most {MOST_NODES_PER_BATCH:,} nodes of a type")
         nodes = self._pool.empty((most + 1,), _INT64)
         nodes[:known] = self.nodes
-        self.nodes = nodes[: number_nodes(ids, self.numbers, self._base, nodes, known)]
+        for ids in parts:
+            known = number_nodes(ids, self.numbers, self._base, nodes, known)
+        self.nodes = nodes[:known]
 
     def finish(self) -> None:
         self._base += len(self.nodes)

@@ -30,6 +30,8 @@ def compact(graph: Graph, seeds: Any) -> tuple[Any, TypedIds | None]:
 
     A plain list of nodes is returned as it is, with None.
     """
+    if getattr(seeds, "ndim", None) == 1:
+        return seeds, None
     typed = seeds_by_type(seeds)
     if any(rows.ndim != 2 for rows in typed.values()):
         return seeds, None

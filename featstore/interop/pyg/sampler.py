@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbors, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
 from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
@@ -17,8 +15,8 @@ from featstore.interop.pyg.stores import GraphStore
 from featstore.sampling.graph import Graph
 from featstore.sampling.hops import Hops, HopSampler
 from featstore.sampling.picks import Picker
-from featstore.sampling.types import Kind, by_type, endpoints
-from featstore_kernels.sample.pairs import repeat_columns
+
+_FIELDS = "node", "row", "col", "edge", "num_sampled_nodes", "num_sampled_edges"
 
 
 class NeighborSampler(BaseSampler):
@@ -45,6 +43,7 @@ class NeighborSampler(BaseSampler):
         self.graph = _graph_of(data)
         self.is_bidirectional = SubgraphType(subgraph_type) == SubgraphType.bidirectional
         self.disjoint = disjoint
+        self.edge_types = {kind: pyg_edge_type(kind) for kind in self.graph.relations}
         picker = Picker(self.graph, replace, weight_attr)
         self.hops = HopSampler(picker, _fanouts(self.graph, num_neighbors), disjoint)
 
@@ -60,44 +59,27 @@ class NeighborSampler(BaseSampler):
     def finish(self, output: Any) -> Any:
         return output.to_bidirectional() if self.is_bidirectional else output
 
-    def output(self, hops: Hops) -> tuple[Any, dict[Any, Tensor]]:
-        """The sample in PyG's form, and the `edge_index` that each `row` and `col` are part of."""
-        nodes = {
-            "node": {kind: torch.from_numpy(ids) for kind, ids in hops.nodes.items()},
-            "num_sampled_nodes": {k: np.diff(own).tolist() for k, own in hops.bounds.items()},
-        }
+    def output(self, hops: Hops) -> Any:
+        """The sample in PyG's form."""
+        fields: dict[str, Any] = {name: {} for name in _FIELDS}
+        for kind, ids in hops.nodes.items():
+            fields["node"][kind] = torch.from_numpy(ids)
+            fields["num_sampled_nodes"][kind] = hops.counts(kind)
+        for kind, key in self.edge_types.items():
+            ends, ids, fields["num_sampled_edges"][key] = hops.edges[kind]
+            for name, own in (("row", ends[0]), ("col", ends[1]), ("edge", ids)):
+                fields[name][key] = torch.from_numpy(own)
         if hops.trees is not None:
-            nodes["batch"] = {kind: torch.from_numpy(ids) for kind, ids in hops.trees.items()}
-        joined = {pyg_edge_type(kind): self._join(hops, kind) for kind in self.graph.relations}
-        parts = {kind: (*pairs, ids, counts) for kind, (pairs, ids, counts) in joined.items()}
-        fields: dict[str, Any] = nodes | {
-            name: {kind: own[i] for kind, own in parts.items()}
-            for i, name in enumerate(["row", "col", "edge", "num_sampled_edges"])
-        }
-        edge_indices = {kind: own[0] for kind, own in joined.items()}
+            fields["batch"] = {kind: torch.from_numpy(ids) for kind, ids in hops.trees.items()}
         if None in hops.nodes:
-            return SamplerOutput(**{name: own[None] for name, own in fields.items()}), edge_indices
-        return HeteroSamplerOutput(**fields), edge_indices
+            return SamplerOutput(**{name: own[None] for name, own in fields.items()})
+        return HeteroSamplerOutput(**fields)
 
     def _sample(self, seeds: Any, seed_time: Any = None) -> Any:
         if seed_time is not None:
             raise NotImplementedError("input_time and edge_label_time are not supported")
         # Torch's generator, because that is what its loader seeds in each worker.
-        return self.output(self.hops.sample(seeds, int(torch.randint(2**62, ()))))[0]
-
-    def _join(self, hops: Hops, kind: Kind) -> tuple[Tensor, Tensor, list[int]]:
-        """One relation's `edge_index` and edge ids through all hops, and each hop's count."""
-        columns = [by_type(layer.sampled_csc)[kind] for layer in hops.layers]
-        counts = [len(csc.indices) for csc in columns]
-        edge_index, edge = (self.graph.scratch.empty(*rows, sum(counts)) for rows in ([2], []))
-        row, col = edge_index
-        bounds, start = hops.bounds[endpoints(kind)[1]], 0
-        for hop, (layer, csc) in enumerate(zip(hops.layers, columns, strict=True)):
-            part, start = slice(start, start + counts[hop]), start + counts[hop]
-            ids: Any = by_type(layer.original_edge_ids)[kind]
-            row[part], edge[part] = csc.indices.numpy(), ids.numpy()
-            repeat_columns(csc.indptr.numpy(), np.arange(bounds[hop], bounds[hop + 1]), col[part])
-        return torch.from_numpy(edge_index), torch.from_numpy(edge), counts
+        return self.output(self.hops.sample(seeds, int(torch.randint(2**62, ()))))
 
 
 def _graph_of(data: Any) -> Graph:

@@ -2,67 +2,143 @@
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch_geometric.loader import NodeLoader
+from torch_geometric.loader.utils import index_select
 
-from featstore.interop.pyg.names import part_of, pyg_edge_type
+from featstore.interop.pyg.names import pyg_edge_type
 from featstore.interop.pyg.sampler import NeighborSampler
 from featstore.pipeline.stages import Job, Sampling, Stage
 from featstore.sampling.hops import HopSampler
-from featstore.sampling.subgraph import as_tensors
-from featstore.sampling.types import Kind
+from featstore.sampling.subgraph import SampledSubgraph, as_tensors
+from featstore.sampling.types import Kind, by_type
 
 
 class SampleHops(Sampling):
+    """With `with_edges`, the batch has the ids of all its edges as one layer, for the fetch."""
+
     name = "sample_neighbor"
 
-    def __init__(self, sampler: HopSampler, input_type: Kind) -> None:
-        self.graph, self._sampler, self._input_type = sampler.graph, sampler, input_type
+    def __init__(self, sampler: HopSampler, input_type: Kind, with_edges: bool) -> None:
+        self.graph, self._sampler = sampler.graph, sampler
+        self._input_type, self._with_edges = input_type, with_edges
 
     def __call__(self, job: Job) -> None:
         batch = job.batch
         seeds = batch.seeds if self._input_type is None else {self._input_type: batch.seeds}
         batch.hops = self._sampler.sample(seeds, job.key)
-        batch.sampled_subgraphs, batch.input_nodes = batch.hops.layers, as_tensors(batch.hops.nodes)
+        batch.input_nodes = as_tensors(batch.hops.nodes)
+        if self._with_edges:
+            ids = as_tensors({kind: own.ids for kind, own in batch.hops.edges.items()})
+            batch.sampled_subgraphs = [SampledSubgraph({}, original_edge_ids=ids)]
+
+
+class _Column(NamedTuple):
+    """An attribute with an entry for each node, or each edge, along `dim`."""
+
+    name: str
+    values: Any
+    dim: int
+
+    def at(self, ids: Tensor) -> Any:
+        is_elsewhere = isinstance(self.values, Tensor) and not self.values.is_cpu
+        return index_select(
+            self.values, ids.to(self.values.device) if is_elsewhere else ids, self.dim
+        )
 
 
 class Assemble(Stage):
-    """Has PyG's own loader build the batch, but for the features."""
+    """Builds the batch as PyG's `NodeLoader.filter_fn` does, but for the features.
+
+    That function would work out again for every batch what each attribute is.
+    """
 
     name = "assemble"
 
-    def __init__(self, sampler: NeighborSampler, loader: Any) -> None:
-        self._sampler, self._loader = sampler, loader
+    def __init__(self, sampler: NeighborSampler, data: Any, input_type: Kind) -> None:
+        self._data, self._input_type = data, input_type
+        self._edge_types, parts = sampler.edge_types, _parts(data)
+        self._columns = {}
+        for key in sampler.graph.node_counts:
+            self._columns["node", key] = _columns(data, parts[key], parts[key].is_node_attr)
+        for key in sampler.edge_types.values():
+            self._columns["edge", key] = _columns(data, parts[key], parts[key].is_edge_attr)
+
+    def __call__(self, job: Job) -> None:
+        batch, hops = job.batch, job.batch.hops
+        batch.data = copy.copy(self._data)
+        parts = _parts(batch.data)
+        for kind, ids in by_type(batch.input_nodes).items():
+            held = self._select(parts[kind], self._columns["node", kind], "n_id", ids)
+            held["num_nodes"], held["num_sampled_nodes"] = ids.size(0), hops.counts(kind)
+            if hops.trees is not None:
+                held["batch"] = torch.from_numpy(hops.trees[kind])
+            elif kind is None:
+                held.pop("batch", None)
+        for kind, (ends, ids, counts) in hops.edges.items():
+            key = self._edge_types[kind]
+            held = self._select(
+                parts[key], self._columns["edge", key], "e_id", torch.from_numpy(ids)
+            )
+            given, held["edge_index"] = held["edge_index"], torch.from_numpy(ends)
+            if not given.is_cpu:
+                held["edge_index"] = held["edge_index"].to(given.device)
+            held["num_sampled_edges"] = counts
+        held = parts[self._input_type]._mapping
+        held["input_id"], held["batch_size"] = batch.input_id, batch.input_id.size(0)
+
+    def _select(self, part: Any, columns: list[_Column], name: str, ids: Tensor) -> dict[str, Any]:
+        held: dict[str, Any] = part._mapping
+        for column in columns:
+            held[column.name] = column.at(ids)
+        held.setdefault(name, ids)
+        return held
+
+
+class AssembleBothWays(Stage):
+    """Has PyG add the reverse edges, and its own loader build the batch."""
+
+    name = "assemble"
+
+    def __init__(self, sampler: NeighborSampler, data: Any, input_type: Kind) -> None:
+        seeds = torch.empty(0, dtype=torch.int64)
+        self._sampler = sampler
+        self._loader = NodeLoader(data, sampler, (input_type, seeds) if input_type else seeds)
         # PyG adds a cache to a store at its first use, which breaks another thread's copy of it.
-        for part in loader.data.node_stores:
+        for part in data.node_stores:
             part.node_attrs()
-        for part in loader.data.edge_stores:
+        for part in data.edge_stores:
             part.edge_attrs()
 
     def __call__(self, job: Job) -> None:
-        output, edge_indices = self._sampler.output(job.batch.hops)
+        output = self._sampler.output(job.batch.hops)
         output.metadata = job.batch.input_id, None
-        if self._sampler.is_bidirectional:
-            job.batch.data = self._loader.filter_fn(self._sampler.finish(output))
-            return
-        # PyG would copy `row` and `col` into fresh memory, so it is given empty ones.
-        empty = torch.empty(0, dtype=torch.int64)
-        output.row = output.col = (
-            empty if None in edge_indices else dict.fromkeys(output.row, empty)
-        )
-        data = job.batch.data = self._loader.filter_fn(output)
-        for kind, edge_index in edge_indices.items():
-            part = part_of(data, kind)
-            part.edge_index = edge_index.to(part.edge_index.device)
+        job.batch.data = self._loader.filter_fn(self._sampler.finish(output))
 
 
 def with_features(batch: Any, device: torch.device | None) -> Any:
-    data, layers = batch.data, batch.edge_features or [{}]
+    data, parts = batch.data, _parts(batch.data)
     for key, rows in (batch.node_features or {}).items():
         kind, name = key if isinstance(key, tuple) else (None, key)
-        part_of(data, kind)[name] = rows
-    for key in layers[0]:
+        parts[kind]._mapping[name] = rows
+    for key, rows in batch.edge_features[0].items() if batch.edge_features else ():
         kind, name = key if isinstance(key, tuple) else (None, key)
-        part_of(data, pyg_edge_type(kind))[name] = torch.cat([layer[key] for layer in layers])
+        parts[pyg_edge_type(kind)]._mapping[name] = rows
     return data if device is None else data.to(device)
+
+
+def _parts(data: Any) -> dict[Any, Any]:
+    """The stores by PyG's type. A `Data`'s only one has None."""
+    return {part._key: part for part in data.stores}
+
+
+def _columns(data: Any, part: Any, is_column: Any) -> list[_Column]:
+    return [
+        _Column(name, values, data.__cat_dim__(name, values, part))
+        for name, values in part.items()
+        if name not in ("num_nodes", "edge_index") and is_column(name)
+    ]

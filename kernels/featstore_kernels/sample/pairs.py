@@ -1,4 +1,4 @@
-"""Kernels on pairs of nodes: edges to leave out, and nodes that belong to one seed each."""
+"""Kernels on pairs of nodes: negatives, edges to leave out, and nodes that belong to one seed."""
 
 from __future__ import annotations
 
@@ -8,11 +8,34 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
+from featstore_kernels.csc import expand_columns
 from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch
-from featstore_kernels.random import random_below
+from featstore_kernels.random import random_below, random_bits
+from featstore_kernels.sample.numba_kernel import load_neighbors
 
 Integers = NDArray[np.integer[Any]]
 _AHEAD = 16
+
+
+@kernel
+def draw_negatives(
+    given: Integers,
+    num_targets: int,
+    key: int,
+    relation: int,
+    pairs: Integers,
+    labels: NDArray[np.float32],
+    origins: Integers,
+) -> None:
+    """Fills `pairs` with `given` `[n, 2]`, and then as many of each one's source to anywhere."""
+    stream, place = random_bits(key, relation), len(given)
+    ratio = len(pairs) // max(len(given), 1) - 1
+    for i in range(len(given)):
+        pairs[i, 0], pairs[i, 1], labels[i], origins[i] = given[i, 0], given[i, 1], 1, i
+        for _ in range(ratio):
+            pairs[place, 0], pairs[place, 1] = given[i, 0], random_below(stream, place, num_targets)
+            labels[place], origins[place] = 0, i
+            place += 1
 
 
 @kernel
@@ -93,3 +116,28 @@ def repeat_columns(offsets: Integers, values: Integers, repeated: Integers) -> N
     for i in range(len(values)):
         for edge in range(offsets[i], offsets[i + 1]):
             repeated[uint64(edge)] = values[i]
+
+
+@kernel
+def append_hop(
+    offsets: Integers,
+    edges: Integers,
+    sources: Integers,
+    known_ids: Integers | None,
+    first: int,
+    start: int,
+    ends: Integers,
+    ids: Integers,
+) -> int:
+    """Writes the picks of the nodes from number `first` to `ends` `[2, n]` and `ids`, at `start`.
+
+    `known_ids` has the graph's edge ids, where those are not positions. Returns where it stopped.
+    """
+    stop = start + len(edges)
+    rows, own_ids = ends[0, start:stop], ids[start:stop]
+    for i in range(len(edges)):
+        rows[i], own_ids[i] = sources[i], edges[i]
+    expand_columns(offsets, first, ends[1, start:stop])
+    if known_ids is not None:
+        load_neighbors(known_ids, edges, own_ids)
+    return stop
