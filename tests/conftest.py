@@ -43,6 +43,13 @@ def _bounds_checks_cover_raw_addresses():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _threads_take_even_tiny_batches(monkeypatch):
+    """Or the batches of tests would seldom reach a loader's threads."""
+    monkeypatch.setattr("featstore.pipeline.pace.Pace.on_threads", True)
+    monkeypatch.setattr("featstore.pipeline.pace.Pace.left", sys.maxsize)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public datasets that FEATSTORE_TEST_DATA names."""

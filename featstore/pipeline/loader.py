@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -17,6 +18,7 @@ from featstore.cache.lookahead import Lookahead
 from featstore.memory.limits import format_bytes
 from featstore.pipeline import tuning
 from featstore.pipeline.fetch import FetchFeature
+from featstore.pipeline.pace import Pace
 from featstore.pipeline.pipe import Pipe
 from featstore.pipeline.planner import Planner
 from featstore.pipeline.route import Route, runs
@@ -28,7 +30,7 @@ _FEWEST_WORKERS, _MOST_WORKERS = 2, 4
 
 
 class DataLoader:
-    """Yields the same batches as iterating `datapipe`, prepared ahead of time.
+    """Yields the same batches as iterating `datapipe`, prepared ahead of time where that gains.
 
     Args:
         num_workers: threads that each prepare a whole batch. 0 chooses for the machine.
@@ -58,6 +60,7 @@ class DataLoader:
         automatic = min(max(torch.get_num_threads(), _FEWEST_WORKERS), _MOST_WORKERS)
         self.num_workers = num_workers or automatic
         self._planner = Planner(datapipe.epochs, ahead, self.num_workers)
+        self._pace = Pace()
         self._batches = 0
         self._wait_seconds: dict[str, float] = {}
         registry.loaders.add(self)
@@ -95,11 +98,27 @@ class DataLoader:
         try:
             # The lookahead stops first, which frees any worker that is waiting for it.
             with contextlib.ExitStack() as workers, self._planner.plan(route, numbers) as planned:
-                prepared = self._start(route, *planned, workers)
+                jobs, lookahead = planned
+                if lookahead or route.gpus:  # Training must not wait for a disk or a stream.
+                    prepared = self._start(route, jobs, lookahead, workers)
+                else:
+                    prepared = self._pace.timed(self._paced(route, jobs, workers))
                 for _ in numbers:
                     yield self._next(route, prepared)
         except out_of_memory as error:
             raise type(error)(f"{error}\n{self._memory_advice()}") from error
+
+    def _paced(
+        self, route: Route, jobs: Iterator[Job], workers: contextlib.ExitStack
+    ) -> Iterator[Job]:
+        stages = route.middle + route.sampling + route.fetching
+        while True:
+            if self._pace.on_threads:
+                stretch = itertools.islice(jobs, self._pace.left)
+                yield from self._start(route, stretch, None, workers)
+                workers.close()
+            else:
+                yield next(jobs).run(stages)
 
     def _start(
         self,
@@ -141,10 +160,10 @@ class DataLoader:
         job = next(prepared)
         # A wait is shared out among the stages by the time that each spent on this batch.
         share = (time.perf_counter() - start) / (sum(job.seconds.values()) or 1)
-        job.seconds = {name: seconds * share for name, seconds in job.seconds.items()}
-        batch = route.deliver(job)
         for name, seconds in job.seconds.items():
-            self._wait_seconds[name] = self._wait_seconds.get(name, 0.0) + seconds
+            self._wait_seconds[name] = self._wait_seconds.get(name, 0.0) + seconds * share
+        job.seconds = self._wait_seconds  # What is left to do is waited for in full.
+        batch = route.deliver(job)
         self._batches += 1
         self.datapipe.epochs.mark_delivered(job.number)
         return batch

@@ -141,9 +141,9 @@ class Pipe:
         return self._run(Route(self.stages), self.epochs.begin())
 
     def _run(self, route: Route, numbers: range) -> Iterator[Any]:
+        early, late = route.head + route.middle, route.sampling + route.fetching
         for job in self.epochs.jobs(numbers):
-            route.run_here(job, route.head + route.middle)
-            batch = route.deliver(job.run(route.sampling + route.fetching))
+            batch = route.deliver(route.run_here(job, early).run(late))
             self.epochs.mark_delivered(job.number)
             yield batch
         self.epochs.end()

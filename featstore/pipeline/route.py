@@ -78,13 +78,17 @@ class Route:
         """The last steps, on the thread that trains."""
         for gpu in self.gpus if self.head or self.middle else ():
             gpu.follow_transforms()
-        if any(fetch.is_stale(job) for fetch in self.fetches):
-            self._hand_over(job)
-            job.run(self.fetching)
+        for fetch in self.fetches:
+            if fetch.is_stale(job):
+                self._hand_over(job)
+                job.run(self.fetching)
+                break
         return self.run_here(job, self.tail).batch
 
     def run_here(self, job: Job, stages: Sequence[Stage]) -> Job:
         """Runs stages on a thread where the user's code may see the batch between them."""
+        if not self.gpus:
+            return job.run(stages)
         self._hand_over(job)
         for stage in stages:
             job.run([stage])
