@@ -14,25 +14,28 @@ import re
 import secrets
 import shutil
 import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from featstore.device import CPU
 from featstore.distributed.channel import Channel
 from featstore.embedding.manifest import CheckpointError, Description, Manifest, Part
+from featstore.embedding.part_file import PartFile
 from featstore.embedding.rows import OwnRows
 from featstore.feature import Feature
-from featstore.storage import npy
 from featstore.storage.atomic import Draft, drafting, sync_path
+from featstore_kernels.threads import run_together
 
 PART_BYTES = 256 << 20
 """A rank must check the whole of each part that it needs, so this bounds what it reads in vain."""
 _EXTRA = "extra"
 _GENERATION = re.compile(r"rows-[0-9a-f]{16}")
-_READ_BYTES = 4 << 20
+_READ_BYTES = 1 << 20
+_MOST_THREADS = 8
 
 
 def save(
@@ -91,11 +94,11 @@ def load(
         manifest.description.check_fits(expected, folder)
         for part in manifest.parts:
             if part.table == _EXTRA:
-                verify(folder, part)
+                verify(folder, [part])
                 extras[0] = torch.load(folder / part.file, map_location=CPU, weights_only=True)
             elif part.table in rows.shapes and _overlap(part.span, rows.span):
-                verify(folder, part)
                 needed.append(part)
+        verify(folder, needed)
         return {"the checkpoint": manifest.checksum}
 
     def take() -> None:
@@ -119,7 +122,7 @@ def load(
 
 def _spans(rows: OwnRows) -> list[range]:
     widest = max(map(math.prod, rows.shapes.values()))
-    step = max(PART_BYTES // (4 * widest), 1)
+    step = rows.in_sectors(PART_BYTES // (4 * widest))
     return [range(first, min(first + step, rows.span.stop)) for first in rows.span[::step]]
 
 
@@ -129,19 +132,22 @@ def _overlap(one: range, other: range) -> bool:
 
 def _write(draft: Path, rows: OwnRows, span: range) -> list[Part]:
     """A part of each table. They are written together, as a row on disk is read with its state."""
-    paths = {name: draft / f"{name}-{span.start:012}.npy" for name in rows.shapes}
-    checksums = dict.fromkeys(paths, 0)
-    headers = {
-        name: npy.header((len(span), *shape), np.dtype(np.float32))
-        for name, shape in rows.shapes.items()
-    }
     with contextlib.ExitStack() as opened:
-        files = {name: opened.enter_context(path.open("xb")) for name, path in paths.items()}
-        for values in itertools.chain([headers], map(rows.get, rows.blocks(span))):
-            for name, data in values.items():
-                files[name].write(data)
-                checksums[name] = zlib.crc32(data, checksums[name])
-    return [_finished(path, name, span, checksums[name]) for name, path in paths.items()]
+        files = {
+            name: opened.enter_context(
+                PartFile(draft / f"{name}-{span.start:012}.npy", (len(span), *shape))
+            )
+            for name, shape in rows.shapes.items()
+        }
+        for values in map(rows.get, rows.blocks(span)):
+            jobs = itertools.product(reversed(files), (PartFile.write, PartFile.add_up))
+            _at_once([partial(job, files[name], values[name]) for name, job in jobs])
+    return [_finished(file.path, name, span, file.checksum) for name, file in files.items()]
+
+
+def _at_once(jobs: Sequence[Callable[[], object]]) -> None:
+    waiting = iter(jobs)
+    run_together(lambda: [job() for job in waiting], min(len(jobs), _MOST_THREADS))
 
 
 def _write_extra(draft: Path, extra: Any) -> Part:
@@ -162,7 +168,11 @@ def _finished(path: Path, table: str, span: range, checksum: int) -> Part:
     return Part(table, name, span.start, len(span), path.stat().st_size, checksum)
 
 
-def verify(folder: Path, part: Part) -> None:
+def verify(folder: Path, parts: list[Part]) -> None:
+    _at_once([partial(_verify, folder, part) for part in parts])
+
+
+def _verify(folder: Path, part: Part) -> None:
     path, checksum = folder / part.file, 0
     if not os.path.isfile(path):
         raise CheckpointError(f"{path} is missing from the checkpoint")

@@ -45,7 +45,9 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:
-        values = gradients[0].detach().reshape(len(context.ids), gradients[0].shape[-1])
+        values = gradients[0].detach()
+        if values.dim() != 2:
+            values = values.reshape(len(context.ids), values.shape[-1])
         context.pending.append(Gradients(context.ids, values))
         return None, None, None, None
 
@@ -65,8 +67,6 @@ class Delivery:
         They come in rank order, so the copies in different reader groups stay equal bit for bit.
         """
         layout, (ids, values) = self._layout, self._gradients
-        if channel.size == 1:
-            return self._gradients
         copies = layout.world_size // layout.group_size
         order = np.tile(np.argsort(self._members, kind="stable"), copies)
         sizes = self.counts * copies, [own[layout.member] for own in counts]

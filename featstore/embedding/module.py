@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -25,7 +26,7 @@ from featstore.embedding.readers import GroupReader, Reader
 from featstore.embedding.rows import OwnRows, Room
 from featstore.embedding.start import STATE, WEIGHT, Start
 from featstore.feature import Feature
-from featstore.ids import as_integers, checked_ids
+from featstore.ids import as_integers, flat_ids
 from featstore.stats import Stats
 from featstore.storage.cache_folder import cache_folder
 from featstore.storage.source import SourceLike
@@ -102,6 +103,7 @@ class Embedding(torch.nn.Module):
         self._channel = channel
         kind = Reader if self._layout.group_size == 1 else GroupReader
         self._reader = kind(self._rows, channel, self._layout)
+        self._reader.feature.name = self.name
         if optimizer:
             optimizer.embeddings.append(self)
         registry.features.add(self)
@@ -113,17 +115,15 @@ class Embedding(torch.nn.Module):
     def forward(self, ids: Any) -> Tensor:
         """The rows `ids` as they are now, of shape `ids.shape + (embedding_dim,)`."""
         self._check_open()
-        device = self.device or (ids.device if isinstance(ids, Tensor) else CPU)
-        given = as_integers(ids, "ids")
-        flat = checked_ids(given, self.num_embeddings, self.name, "rows").copy()
-
-        def read() -> Tensor:
-            return self._reader.feature.read(flat.reshape(given.shape), device=device)
-
-        if not (self.optimizer and self._requires_grad and torch.is_grad_enabled()):
-            return read()
+        feature, device = self._reader.feature, self.device
+        if not isinstance(ids, Tensor):
+            ids = as_integers(ids, "ids")
+        if not (self._requires_grad and torch.is_grad_enabled() and self.optimizer):
+            return feature.read(ids, device=device)
+        kept = as_integers(ids, "ids").copy()  # The caller may change them before the step.
+        read = partial(feature.read, ids, device=device)
         anchor = torch.empty(0, requires_grad=True)
-        rows: Tensor = Lookup.apply(anchor, read, flat, self._pending)  # type: ignore[no-untyped-call]
+        rows: Tensor = Lookup.apply(anchor, read, flat_ids(kept), self._pending)  # type: ignore[no-untyped-call]
         return rows
 
     def prefetch(
@@ -144,17 +144,21 @@ class Embedding(torch.nn.Module):
         optimizer, channel = self.optimizer, self._channel
         if optimizer is None:
             raise RuntimeError(f"{self.name} is frozen: it was built with no optimizer")
-        delivery = Delivery(Gradients.joined(self._pending, self.embedding_dim), self._layout)
+        gradients = Gradients.joined(self._pending, self.embedding_dim)
+        if channel.size == 1:
+            if self._pending:
+                self._pending.clear()
+                self._apply(optimizer, gradients)
+            return
+        delivery = Delivery(gradients, self._layout)
         # Once this has returned, no rank is still reading the old rows.
         reports = channel.gather("step", (bool(self._pending), delivery.counts, optimizer.settings))
         had_gradients, counts, settings = zip(*reports, strict=True)
         channel.check_equal("the optimizer's settings", settings)
         self._pending.clear()
         if any(had_gradients):
-            self.steps += 1
-            rule = optimizer.coefficients(self.steps)._replace(gradient_scale=1 / channel.size)
             own = delivery.send(channel, list(counts))
-            channel.together("step", lambda: self._rows.apply(own.ids, own.values, rule))
+            channel.together("step", lambda: self._apply(optimizer, own))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._pending.clear()
@@ -238,6 +242,10 @@ class Embedding(torch.nn.Module):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an fs.Embedding cannot be copied or pickled; use its save() and load()")
+
+    def _apply(self, optimizer: SparseOptimizer, gradients: Gradients) -> None:
+        self.steps += 1
+        self._rows.apply(*gradients, optimizer.coefficients(self.steps, 1 / self._channel.size))
 
     @property
     def _first_state(self) -> float:

@@ -57,7 +57,7 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
         return 0.0
 
     @abstractmethod
-    def coefficients(self, step: int) -> Coefficients:
+    def coefficients(self, step: int, gradient_scale: float) -> Coefficients:
         """For the step with this number, counted from 1."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -81,8 +81,8 @@ class SparseSGD(SparseOptimizer):
     def __init__(self, lr: float = 1e-3) -> None:
         super().__init__(lr=lr)
 
-    def coefficients(self, step: int) -> Coefficients:
-        return Coefficients(self.settings["lr"])
+    def coefficients(self, step: int, gradient_scale: float) -> Coefficients:
+        return Coefficients(self.settings["lr"], gradient_scale)
 
 
 class SparseAdagrad(SparseOptimizer):
@@ -107,9 +107,11 @@ class SparseAdagrad(SparseOptimizer):
     def initial_state(self) -> float:
         return float(self.settings["initial_accumulator_value"])
 
-    def coefficients(self, step: int) -> Coefficients:
+    def coefficients(self, step: int, gradient_scale: float) -> Coefficients:
         now = self.settings
-        return Coefficients(now["lr"] / (1 + (step - 1) * now["lr_decay"]), eps=now["eps"])
+        return Coefficients(
+            now["lr"] / (1 + (step - 1) * now["lr_decay"]), gradient_scale, now["eps"]
+        )
 
 
 class SparseAdam(SparseOptimizer):
@@ -123,8 +125,8 @@ class SparseAdam(SparseOptimizer):
     ) -> None:
         super().__init__(lr=lr, betas=betas, eps=eps)
 
-    def coefficients(self, step: int) -> Coefficients:
+    def coefficients(self, step: int, gradient_scale: float) -> Coefficients:
         now = self.settings
         first, second = now["betas"]
         size = now["lr"] * math.sqrt(1 - second**step) / (1 - first**step)
-        return Coefficients(size, eps=now["eps"], first_rate=1 - first, second_rate=1 - second)
+        return Coefficients(size, gradient_scale, now["eps"], 1 - first, 1 - second)

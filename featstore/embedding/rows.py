@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,12 +19,13 @@ from featstore.dtypes import Ids
 from featstore.embedding.paging import PagedShard, Pager
 from featstore.embedding.start import STATE, WEIGHT, Start, Values
 from featstore.feature import Feature
-from featstore.ids import POSITION_BITS, first_of_each, sort_together
 from featstore.memory import pages
 from featstore.stats import Stats, TierStats
+from featstore.storage.files import LARGEST_SECTOR
 from featstore.storage.source import SourceLike
 from featstore.store import FeatureStore
 from featstore_kernels.optimize import Coefficients, optimize
+from featstore_kernels.optimize.grouping import group
 
 _BLOCK_BYTES = 4 << 20
 
@@ -87,7 +89,7 @@ class OwnRows:
         if not len(rows):
             return
         device, gradients = self.device, gradients.contiguous()
-        distinct, starts, order = _grouped(rows)
+        distinct, starts, order = group(rows)
 
         def update(tables: dict[str, Tensor], piece: slice, places: Ids) -> None:
             inputs = places, starts[piece.start : piece.stop + 1], order
@@ -112,8 +114,13 @@ class OwnRows:
 
     def blocks(self, among: range) -> Iterator[range]:
         """The rows `among`, in pieces that are small enough to hold."""
-        step = _BLOCK_BYTES // self._row_bytes + 1
+        step = self.in_sectors(_BLOCK_BYTES // self._row_bytes)
         return (range(first, min(first + step, among.stop)) for first in among[::step])
+
+    def in_sectors(self, count: int) -> int:
+        """About `count` rows that fill whole sectors, if there is such a number."""
+        fewest = LARGEST_SECTOR // math.gcd(LARGEST_SECTOR, 4 * self.width)
+        return count - count % fewest or max(count, 1)
 
     def get(self, block: range) -> Values:
         """Arrays that hold until the next step."""
@@ -167,13 +174,3 @@ class OwnRows:
             return torch.from_numpy(pages.zeros(shape, np.float32))
         self.memory = SharedMemory(4 * shape[0] * shape[1])
         return torch.from_numpy(self.memory.bytes.view(np.float32).reshape(shape))
-
-
-def _grouped(rows: Ids) -> tuple[Ids, Ids, Ids]:
-    """The distinct rows, where each one's run starts among the sorted rows, and their order."""
-    if len(rows) <= 1 << POSITION_BITS:
-        rows, order = sort_together(rows, np.arange(len(rows)))
-    else:
-        rows = rows[order := np.argsort(rows, kind="stable")]
-    starts = np.flatnonzero(first_of_each(rows))
-    return rows[starts], np.concatenate((starts, (len(rows),))), order

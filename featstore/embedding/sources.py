@@ -18,8 +18,7 @@ def checkpoint_files(path: str | os.PathLike[str]) -> list[Path]:
     """The files with a checkpoint's rows, in order. Their checksums are verified."""
     folder = Path(path).expanduser()
     parts = [part for part in Manifest.read(folder).parts if part.table == WEIGHT]
-    for part in parts:
-        verify(folder, part)
+    verify(folder, parts)
     return [folder / part.file for part in parts]
 
 

@@ -1,9 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
 from featstore.device import open_device
 from featstore_kernels.optimize import Coefficients, optimize
+from featstore_kernels.optimize.grouping import group
 from tests.support.triton_compile import ARCHITECTURES, compile_launches
 
 RULE = Coefficients(step_size=0.3, gradient_scale=0.5, eps=1e-3, first_rate=0.1, second_rate=0.02)
@@ -64,6 +67,16 @@ def test_threads_share_a_large_step():
 
 def test_a_very_wide_row_is_updated_in_parts():
     check("cpu", 2, 2500, 60)
+
+
+@pytest.mark.parametrize(("count", "stop"), [(0, 1), (1, 1), (50, 1), (999, 300), (999, 2**39)])
+def test_grouping_lists_each_rows_gradients_in_order(count, stop):
+    ids, expected = np.random.default_rng(count).integers(stop, size=count), {}
+    for position, row in enumerate(ids):
+        expected.setdefault(row, []).append(position)
+    rows, starts, order = group(ids)
+    assert rows.tolist() == list(expected)
+    assert [order[a:b].tolist() for a, b in itertools.pairwise(starts)] == [*expected.values()]
 
 
 def launch(moments, width, count=60):

@@ -13,6 +13,7 @@ from featstore.storage.files import FileShard
 from featstore.storage.source import Source
 from featstore_kernels import gather
 from featstore_kernels.aggregate import numba_kernel as aggregate
+from featstore_kernels.optimize import numba_kernel as optimize
 
 
 def enforce(patch):
@@ -20,6 +21,7 @@ def enforce(patch):
         (gather, "_move", _check_move),
         (table_module, "assign", _check_assign),
         (aggregate, "launch", _check_aggregate),
+        (optimize, "launch", _check_optimize),
         (Source, "fetch", _check_fetch),
         (FileShard, "write", _check_write),
     ]:
@@ -81,6 +83,14 @@ def _check_aggregate(table, dtype, rows, out, indptr, indices, mean):
         steps = np.diff(_ids(indptr, len(_ids(indices, len(rows))) + 1))
         assert len(steps) == count
         assert (steps >= 0).all()
+
+
+def _check_optimize(weights, state, moments, rows, starts, order, gradients, scalars):
+    row_bytes = 4 * weights.shape[1]
+    assert {weights.dtype, state.dtype, gradients.dtype} == {torch.float32}
+    assert _rows_in(state, row_bytes) >= moments * _rows_in(weights, row_bytes)
+    assert len(np.unique(_ids(rows, len(weights)))) == len(rows) == len(starts) - 1
+    assert (np.diff(_ids(starts, len(_ids(order, _rows_in(gradients, row_bytes))) + 1)) > 0).all()
 
 
 def _check_fetch(source, rows, out, positions, reader):
