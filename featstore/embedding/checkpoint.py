@@ -20,14 +20,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from featstore.device import CPU
 from featstore.distributed.channel import Channel
+from featstore.dtypes import Ids
 from featstore.embedding.manifest import CheckpointError, Description, Manifest, Part
 from featstore.embedding.part_file import PartFile
 from featstore.embedding.rows import OwnRows
-from featstore.feature import Feature
+from featstore.embedding.start import copy_from
+from featstore.storage import npy
 from featstore.storage.atomic import Draft, drafting, sync_path
+from featstore.storage.source import Source
 from featstore_kernels.threads import run_together
 
 PART_BYTES = 256 << 20
@@ -99,25 +103,25 @@ def load(
             elif part.table in rows.shapes and _overlap(part.span, rows.span):
                 needed.append(part)
         verify(folder, needed)
+        for part in needed:
+            _check_shape(folder / part.file, (part.rows, *rows.shapes[part.table]))
         return {"the checkpoint": manifest.checksum}
 
-    def take() -> None:
-        with contextlib.ExitStack() as opened:
-            tables = {}
-            for name in rows.shapes if needed else ():
-                parts = [part for part in needed if part.table == name]
-                files = Feature([folder / part.file for part in parts], 0, 0, CPU)
-                tables[name] = opened.enter_context(files), parts[0].first_row
-            rows.fill(
-                lambda block: {
-                    name: files[block.start - first : block.stop - first]
-                    for name, (files, first) in tables.items()
-                }
-            )
+    def take(name: str, ids: Ids, out: Tensor) -> None:
+        block = range(ids[0], ids[-1] + 1)
+        parts = [part for part in needed if part.table == name and _overlap(part.span, block)]
+        files = Source([folder / part.file for part in parts], writable=False)
+        copy_from(files, block.start - parts[0].first_row, out)
 
     channel.agree("load", check)
-    channel.together("load", take)
+    channel.together("load", lambda: rows.fill(take))
     return manifests[0].description, extras[0]
+
+
+def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
+    with path.open("rb") as file:
+        if (found := npy.read_layout(file, str(path)).shape) != shape:
+            raise CheckpointError(f"{path} has shape {found}, but the manifest says {shape}")
 
 
 def _spans(rows: OwnRows) -> list[range]:

@@ -18,18 +18,18 @@ from featstore.cache.table import ClosedError
 from featstore.device import CPU, DeviceLike, open_device
 from featstore.distributed.channel import connecting
 from featstore.distributed.partition import Partition, agree_on_layout
+from featstore.dtypes import Ids
 from featstore.embedding import checkpoint
 from featstore.embedding.gradients import Delivery, Gradients, Lookup
 from featstore.embedding.manifest import Description
 from featstore.embedding.optimizers import SparseOptimizer
 from featstore.embedding.readers import GroupReader, Reader
 from featstore.embedding.rows import OwnRows, Room
-from featstore.embedding.start import STATE, WEIGHT, Start
-from featstore.feature import Feature
+from featstore.embedding.start import WEIGHT, Drawn, copy_from
 from featstore.ids import as_integers, flat_ids
 from featstore.stats import Stats
 from featstore.storage.cache_folder import cache_folder
-from featstore.storage.source import SourceLike
+from featstore.storage.source import Source, SourceLike
 from featstore_kernels.random import derive_key
 
 T = TypeVar("T")
@@ -89,8 +89,10 @@ class Embedding(torch.nn.Module):
             shared = self._layout.group_size > 1
             room = _room(budget, self.device, shared, directory)
             moments = len(optimizer.state_names) if optimizer else 0
-            start = Start(derive_key(first_seed), float(std), self._first_state, int(embedding_dim))
-            self._rows = OwnRows(self._layout.rows, start, moments, room, shared)
+            start = Drawn(derive_key(first_seed), float(std), self._first_state).fill
+            self._rows = OwnRows(
+                self._layout.rows, int(embedding_dim), moments, start, room, shared
+            )
 
         with connecting(group) as channel:
             channel.agree("Embedding", describe)
@@ -148,7 +150,7 @@ class Embedding(torch.nn.Module):
         if channel.size == 1:
             if self._pending:
                 self._pending.clear()
-                self._apply(optimizer, gradients)
+                self._update(optimizer, gradients)
             return
         delivery = Delivery(gradients, self._layout)
         # Once this has returned, no rank is still reading the old rows.
@@ -158,7 +160,7 @@ class Embedding(torch.nn.Module):
         self._pending.clear()
         if any(had_gradients):
             own = delivery.send(channel, list(counts))
-            channel.together("step", lambda: self._apply(optimizer, own))
+            channel.together("step", lambda: self._update(optimizer, own))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._pending.clear()
@@ -171,21 +173,27 @@ class Embedding(torch.nn.Module):
     def assign(self, source: SourceLike) -> None:
         """Takes its rows from a floating-point table, and starts the optimizer's state afresh."""
         self._check_open()
-        opened: list[Feature] = []
+        opened: list[Source] = []
 
         def check() -> None:
-            opened.append(table := Feature(source, 0, 0, CPU))
-            shape = self.num_embeddings, self.embedding_dim
-            if table.shape != shape or not table.dtype.is_floating_point:
-                raise ValueError(f"{self.name} needs floats of shape {shape}, not {table}")
+            opened.append(table := Source(source, writable=False))
+            shape, given = (
+                (self.num_embeddings, self.embedding_dim),
+                (table.num_rows, *table.row_shape),
+            )
+            if given != shape or not table.dtype.is_floating_point:
+                raise ValueError(
+                    f"{self.name} needs floats of shape {shape}, not {table.dtype} {given}"
+                )
 
-        def take() -> None:
-            with opened[0] as table:
-                state = self._first_state
-                self._rows.fill(lambda rows: {WEIGHT: table[rows.start : rows.stop], STATE: state})
+        def take(name: str, rows: Ids, out: Tensor) -> None:
+            if name == WEIGHT:
+                copy_from(opened[0], int(rows[0]), out)
+            else:
+                out.fill_(self._first_state)
 
         self._channel.together("assign", check)
-        self._channel.together("assign", take)
+        self._channel.together("assign", lambda: self._rows.fill(take))
         self.steps = 0
         self._pending.clear()
 
@@ -243,7 +251,7 @@ class Embedding(torch.nn.Module):
     def __reduce__(self) -> NoReturn:
         raise TypeError("an fs.Embedding cannot be copied or pickled; use its save() and load()")
 
-    def _apply(self, optimizer: SparseOptimizer, gradients: Gradients) -> None:
+    def _update(self, optimizer: SparseOptimizer, gradients: Gradients) -> None:
         self.steps += 1
         self._rows.apply(*gradients, optimizer.coefficients(self.steps, 1 / self._channel.size))
 

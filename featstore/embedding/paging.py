@@ -19,7 +19,7 @@ from featstore.cache.ring import INDEX_BYTES_PER_SLOT, Ring
 from featstore.cache.slots import MOST_SLOTS
 from featstore.cache.table import ClosedError
 from featstore.dtypes import Ids
-from featstore.embedding.start import Shapes, Values
+from featstore.embedding.start import WEIGHT, Filler, Shapes, Tables
 from featstore.embedding.working_file import WorkingFile
 from featstore.ids import sorted_distinct
 from featstore.memory import pages
@@ -45,9 +45,10 @@ class Pager:
         num_rows: int,
         shapes: Shapes,
         budget: int,
-        unwritten: Callable[[Ids], Values],
+        unwritten: Filler,
     ) -> None:
         self.num_rows, self.counters, self._budget = num_rows, Counters(), budget
+        self._weight_bytes = 4 * math.prod(shapes[WEIGHT])
         buffer = min(max(budget // 128, STAGING_FLOOR // 4), _LARGEST_BUFFER)
         self._file: WorkingFile | None = WorkingFile(
             folder, num_rows, shapes, buffer, budget // 2, unwritten, self.counters.count_requests
@@ -80,7 +81,7 @@ class Pager:
                 if writes:
                     self._dirty[slots] = rows[piece]
                 else:
-                    self.counters.count_hits(DISK, len(missed), self.tables["weight"][0].nbytes)
+                    self.counters.count_hits(DISK, len(missed), self._weight_bytes)
                 use(piece, slots.astype(np.int64))
             finally:
                 self._ring.add_leases(slots, -1)
@@ -103,7 +104,7 @@ class Pager:
         with self._holding:
             self._held_ahead -= len(slots)
 
-    def get(self, rows: Ids) -> Values:
+    def get(self, rows: Ids) -> Tables:
         """For scans, which should not displace the cached rows."""
         with self._disk() as file:
             values = {
@@ -117,7 +118,7 @@ class Pager:
                 values[name][cached] = table[slots[cached]]
             return values
 
-    def set(self, rows: Ids, values: Values) -> None:
+    def set(self, rows: Ids, values: Tables) -> None:
         """Likewise. Whole rows need no read."""
         with self._disk() as file:
             slots = self._peek(rows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from featstore import registry
-from featstore.device import CPU, HOST, open_device
+from featstore.device import HOST, open_device
 from featstore.distributed.shared import SharedMemory
 from featstore.dtypes import Ids
 from featstore.embedding.paging import PagedShard, Pager
-from featstore.embedding.start import STATE, WEIGHT, Start, Values
+from featstore.embedding.start import STATE, WEIGHT, Filler, Tables
 from featstore.feature import Feature
 from featstore.memory import pages
 from featstore.stats import Stats, TierStats
@@ -27,7 +27,8 @@ from featstore.store import FeatureStore
 from featstore_kernels.optimize import Coefficients, optimize
 from featstore_kernels.optimize.grouping import group
 
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 8 << 20
+_IN_PLACE_BYTES = 128 << 20
 
 
 class Room(NamedTuple):
@@ -45,8 +46,10 @@ class OwnRows:
     caches them. Then they are read through its cache, updated and written through.
     """
 
-    def __init__(self, span: range, start: Start, moments: int, room: Room, shared: bool) -> None:
-        self.span, self.width, self._room = span, (width := start.width), room
+    def __init__(
+        self, span: range, width: int, moments: int, start: Filler, room: Room, shared: bool
+    ) -> None:
+        self.span, self.width, self._room = span, width, room
         self.shapes = {WEIGHT: (width,), **({STATE: (moments, width)} if moments else {})}
         self.memory: SharedMemory | None = None
         self.pager: Pager | None = None
@@ -70,19 +73,19 @@ class OwnRows:
                 len(span),
                 self.shapes,
                 room.cpu,
-                lambda rows: start.values(rows + span.start),
+                lambda name, rows, out: start(name, rows + span.start, out),
             )
             self._homes = {name: torch.from_numpy(slots) for name, slots in pager.tables.items()}
             sources = {name: PagedShard(pager, name) for name in self.shapes}
+        if not self.is_cached_by_gpu:
+            sources.pop(STATE, None)
         self.store = FeatureStore(sources, cpu_cache=0, gpu_cache=0 if on_gpu else room.gpu)
-        for name in self.shapes:
-            registry.features.discard(self.store[name])  # Monitors see the embedding instead.
         if self.pager is None:
-            self.fill(lambda block: start.values(np.arange(block.start, block.stop)))
-        for (
-            name
-        ) in self.shapes:  # Claims the budgets now, so that later "auto" ones allow for them.
-            self._read(name, np.empty(0, np.int64))
+            self.fill(start)
+        for name in sources:
+            registry.features.discard(self.store[name])  # Monitors see the embedding instead.
+            if self.is_cached_by_gpu:  # Claimed now, so that later "auto" budgets allow for it.
+                self._read(name, np.empty(0, np.int64))
 
     def apply(self, rows: Ids, gradients: Tensor, coefficients: Coefficients) -> None:
         """One optimizer step. `rows` count from the start of `span`, and may repeat."""
@@ -112,9 +115,9 @@ class OwnRows:
         else:
             self.pager.visit(distinct, partial(update, self._homes), writes=True)
 
-    def blocks(self, among: range) -> Iterator[range]:
+    def blocks(self, among: range, size: int = _BLOCK_BYTES) -> Iterator[range]:
         """The rows `among`, in pieces that are small enough to hold."""
-        step = self.in_sectors(_BLOCK_BYTES // self._row_bytes)
+        step = self.in_sectors(size // self._row_bytes)
         return (range(first, min(first + step, among.stop)) for first in among[::step])
 
     def in_sectors(self, count: int) -> int:
@@ -122,30 +125,28 @@ class OwnRows:
         fewest = LARGEST_SECTOR // math.gcd(LARGEST_SECTOR, 4 * self.width)
         return count - count % fewest or max(count, 1)
 
-    def get(self, block: range) -> Values:
+    def get(self, block: range) -> Tables:
         """Arrays that hold until the next step."""
         own = self._within(block)
         if self.pager is not None:
             return self.pager.get(np.arange(own.start, own.stop))
         return {name: home[own].cpu().numpy() for name, home in self._homes.items()}
 
-    def fill(self, values_of: Callable[[range], Values]) -> None:
-        """Replaces all of this rank's rows, a block at a time."""
+    def fill(self, filler: Filler) -> None:
+        """Replaces all of this rank's rows. `filler` is asked for runs of consecutive ones."""
+        in_place = self.pager is None and (self.is_cached_by_gpu or not self.device.is_gpu)
         try:
-            for block in self.blocks(self.span):
-                own, given = self._within(block), values_of(block)
-                values = {
-                    name: torch.as_tensor(given[name], dtype=torch.float32, device=CPU).expand(
-                        len(block), *shape
-                    )
-                    for name, shape in self.shapes.items()
-                }
+            for block in self.blocks(self.span, _IN_PLACE_BYTES if in_place else _BLOCK_BYTES):
+                rows, own, values = np.arange(block.start, block.stop), self._within(block), {}
+                for name, home in self._homes.items():
+                    shape = len(block), *self.shapes[name]
+                    values[name] = home[own] if in_place else HOST.empty(shape, torch.float32)
+                    filler(name, rows, values[name])
+                    if self.pager is None:
+                        home[own].copy_(values[name])
                 if self.pager is not None:
                     arrays = {name: tensor.numpy() for name, tensor in values.items()}
-                    self.pager.set(np.arange(own.start, own.stop), arrays)
-                else:
-                    for name, home in self._homes.items():
-                        home[own].copy_(values[name])
+                    self.pager.set(rows - self.span.start, arrays)
         finally:
             if self.is_cached_by_gpu:
                 self.store.resize()  # Empties the cache.
@@ -161,7 +162,7 @@ class OwnRows:
 
     def _read(self, name: str, rows: Ids) -> Tensor:
         feature: Feature = self.store[name]
-        return feature.read(rows, device=self._room.device if self.device.is_gpu else CPU)
+        return feature.read(rows, device=self._room.device)
 
     def _within(self, block: range) -> slice:
         return slice(block.start - self.span.start, block.stop - self.span.start)
@@ -169,7 +170,7 @@ class OwnRows:
     def _allocate(self, shape: tuple[int, ...], on_gpu: bool, shared: bool) -> Tensor:
         if on_gpu:
             self.device.hand_over(home := self.device.empty(shape, torch.float32))
-            return home.zero_()
+            return home
         if not shared:
             return torch.from_numpy(pages.zeros(shape, np.float32))
         self.memory = SharedMemory(4 * shape[0] * shape[1])

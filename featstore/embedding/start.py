@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
+from featstore.cache.counters import Counters
+from featstore.cache.fetcher import load_rows
 from featstore.dtypes import Ids
+from featstore.storage.arrays import as_bytes
+from featstore.storage.source import Source
 from featstore_kernels.normal import draw_normal
 
 WEIGHT, STATE = "weight", "state"
 Shapes = dict[str, tuple[int, ...]]
 """Of one row of `WEIGHT` and, if the optimizer has any, of `STATE`."""
-Values = dict[str, Any]
-"""For each of those tables, an array of rows or one number for them all."""
+Tables = dict[str, NDArray[np.float32]]
+Filler = Callable[[str, Ids, Tensor], None]
+"""Given a table's name and some of its rows, puts their values into a tensor on the host."""
 
 
-class Start(NamedTuple):
+class Drawn(NamedTuple):
     """Any row can be drawn alone, so the partition does not matter and none needs storing."""
 
     key: int
     std: float
     state: float
-    width: int
 
-    def values(self, rows: Ids) -> Values:
-        if not self.std:
-            return {WEIGHT: 0.0, STATE: self.state}
-        weights = np.empty((len(rows), self.width), np.float32)
-        draw_normal(self.key, self.std, rows, weights)
-        return {WEIGHT: weights, STATE: self.state}
+    def fill(self, name: str, rows: Ids, out: Tensor) -> None:
+        if name == WEIGHT and self.std:
+            draw_normal(self.key, self.std, rows, out.numpy())
+        else:
+            out.fill_(self.state if name == STATE else 0)
+
+
+def copy_from(source: Source, first: int, out: Tensor) -> None:
+    """`out[:] = source[first : first + len(out)]`, which must have the same shape."""
+    stored = out if source.dtype is torch.float32 else torch.empty_like(out, dtype=source.dtype)
+    load_rows(source, {first: as_bytes(stored, source.row_bytes)}, Counters())
+    out.copy_(stored)

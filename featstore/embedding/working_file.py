@@ -22,7 +22,7 @@ import torch
 from numpy.typing import NDArray
 
 from featstore.dtypes import Ids, index_dtype
-from featstore.embedding.start import Shapes, Values
+from featstore.embedding.start import Filler, Shapes, Tables
 from featstore.ids import sort_together
 from featstore.memory import pages
 from featstore.storage import npy
@@ -54,7 +54,7 @@ class WorkingFile:
         shapes: Shapes,
         buffer_bytes: int,
         index_bytes: int,
-        unwritten: Callable[[Ids], Values],
+        unwritten: Filler,
         report: Callable[[int, int], None],
     ) -> None:
         self._unwritten, self._report = unwritten, report
@@ -93,22 +93,24 @@ class WorkingFile:
         """The segment in memory, whose copy on the disk is out of date."""
         self._gaps = np.empty(0, np.int64)
 
-    def read(self, rows: Ids, tables: Values, places: Ids) -> None:
+    def read(self, rows: Ids, tables: Tables, places: Ids) -> None:
         """`tables[places] = self[rows]`."""
         records, order = sort_together(self._index[rows].astype(np.int64), np.arange(len(rows)))
         rows, places = rows[order], places[order]
         unwritten, step = int(records.searchsorted(_NOWHERE, "right")), len(self._arrived)
-        for start in (*range(0, unwritten, step), *range(unwritten, len(rows), step)):
-            if start < unwritten:
-                part = slice(start, min(start + step, unwritten))
-                values: Any = self._unwritten(rows[part])
-            else:
-                part = slice(start, start + step)
-                values = self._fetch(records[part], rows[part])
+        for start in range(0, unwritten, step):
+            part = slice(start, min(start + step, unwritten))
             for name, table in tables.items():
-                table[places[part]] = values[name]
+                values = np.empty((len(rows[part]), *table.shape[1:]), np.float32)
+                self._unwritten(name, rows[part], torch.from_numpy(values))
+                table[places[part]] = values
+        for start in range(unwritten, len(rows), step):
+            part = slice(start, start + step)
+            arrived = self._fetch(records[part], rows[part])
+            for name, table in tables.items():
+                table[places[part]] = arrived[name]
 
-    def write(self, rows: Ids, tables: Values, places: Ids) -> None:
+    def write(self, rows: Ids, tables: Tables, places: Ids) -> None:
         """`self[rows] = tables[places]`, for distinct rows."""
         while len(rows):
             while self._open is None or not len(self._gaps):

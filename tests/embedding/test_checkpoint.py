@@ -185,6 +185,33 @@ def test_a_manifest_that_leaves_rows_out_is_refused(saved, table):
         make("adam").load(saved[0])
 
 
+def test_a_part_of_another_shape_than_the_manifests_is_refused(saved):
+    description, parts = manifest.Manifest.read(saved[0])
+    weight, state = (next(p for p in parts if p.table == name) for name in ("weight", "state"))
+    parts[parts.index(weight)] = state._replace(table="weight")
+    manifest.Manifest(description, parts).publish(saved[0], saved[0].parent)
+    with pytest.raises(fs.CheckpointError, match="but the manifest says"):
+        make("adam").load(saved[0])
+
+
+@pytest.mark.parametrize("cpu_cache", ["auto", 0])
+@pytest.mark.parametrize("width", [1, 33, 128])
+def test_parts_of_many_blocks_come_back_exactly(tmp_path, monkeypatch, width, cpu_cache):
+    monkeypatch.setattr(checkpoint, "PART_BYTES", 8 * width * 2500)
+    monkeypatch.setattr(checkpoint.OwnRows.blocks, "__defaults__", (12 * width * 1100,))
+    pair = [fs.Embedding(5003, width, fs.SparseAdam(), cpu_cache=cpu_cache) for _ in range(2)]
+
+    def step(embedding):
+        embedding(torch.arange(0, 5003, 3)).sin().sum().backward()
+        embedding.optimizer.step()
+        return rows_of(embedding)
+
+    step(pair[0])
+    pair[0].save(tmp_path / "last")
+    pair[1].load(tmp_path / "last")
+    assert torch.equal(*map(step, pair))
+
+
 def die_while_saving(rank, folder, victim, survived_syncs):
     calls = itertools.count()
 

@@ -126,7 +126,7 @@ def test_assign_takes_any_float_table_and_restarts_the_optimizer(tmp_path, cpu_c
 
 def test_a_state_dict_cannot_be_mistaken_for_the_rows():
     model = torch.nn.ModuleDict({"table": make("sgd"), "head": torch.nn.Linear(2, 2)})
-    assert len(list(model.parameters())) == 2
+    assert len(list(model.to("cpu").parameters())) == 2
     model.load_state_dict(earlier := copy.deepcopy(model.state_dict()))
     train(model["table"], [0])
     with pytest.raises(RuntimeError, match=r"restore them with load\(\)"):
