@@ -29,8 +29,9 @@ from featstore.embedding.manifest import CheckpointError, Description, Manifest,
 from featstore.embedding.part_file import PartFile
 from featstore.embedding.rows import OwnRows
 from featstore.embedding.start import copy_from
-from featstore.storage import npy
 from featstore.storage.atomic import Draft, drafting, sync_path
+from featstore.storage.files import open_file
+from featstore.storage.shard import Shard
 from featstore.storage.source import Source
 from featstore_kernels.threads import run_together
 
@@ -90,38 +91,41 @@ def load(
     """Collective. No row changes until every rank has checked all that it needs."""
     folder = Path(path).expanduser()
     manifests: list[Manifest] = []
-    needed: list[Part] = []
+    tables: dict[str, tuple[Source, int]] = {}
     extras: list[Any] = [None]
 
     def check() -> dict[str, Any]:
         manifests.append(manifest := Manifest.read(folder))
         manifest.description.check_fits(expected, folder)
-        for part in manifest.parts:
-            if part.table == _EXTRA:
-                verify(folder, [part])
-                extras[0] = torch.load(folder / part.file, map_location=CPU, weights_only=True)
-            elif part.table in rows.shapes and _overlap(part.span, rows.span):
-                needed.append(part)
-        verify(folder, needed)
-        for part in needed:
-            _check_shape(folder / part.file, (part.rows, *rows.shapes[part.table]))
+        own = [p for p in manifest.parts if p.table in rows.shapes and _overlap(p.span, rows.span)]
+        extra = [part for part in manifest.parts if part.table == _EXTRA]
+        verify(folder, extra + own)
+        for part in extra:
+            extras[0] = torch.load(folder / part.file, map_location=CPU, weights_only=True)
+        for name, shape in rows.shapes.items() if own else ():
+            parts = [part for part in own if part.table == name]
+            # Open files outlast a save that replaces the checkpoint meanwhile.
+            files = Source([_open(folder, part, shape) for part in parts], writable=False)
+            opened.callback(files.close)
+            tables[name] = files, parts[0].first_row
         return {"the checkpoint": manifest.checksum}
 
     def take(name: str, ids: Ids, out: Tensor) -> None:
-        block = range(ids[0], ids[-1] + 1)
-        parts = [part for part in needed if part.table == name and _overlap(part.span, block)]
-        files = Source([folder / part.file for part in parts], writable=False)
-        copy_from(files, block.start - parts[0].first_row, out)
+        files, first = tables[name]
+        copy_from(files, int(ids[0]) - first, out)
 
-    channel.agree("load", check)
-    channel.together("load", lambda: rows.fill(take))
+    with contextlib.ExitStack() as opened:
+        channel.agree("load", check)
+        channel.together("load", lambda: rows.fill(take))
     return manifests[0].description, extras[0]
 
 
-def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
-    with path.open("rb") as file:
-        if (found := npy.read_layout(file, str(path)).shape) != shape:
-            raise CheckpointError(f"{path} has shape {found}, but the manifest says {shape}")
+def _open(folder: Path, part: Part, row_shape: tuple[int, ...]) -> Shard:
+    shard = open_file(str(folder / part.file), writable=False)
+    found, listed = (shard.num_rows, *shard.row_shape), (part.rows, *row_shape)
+    if found != listed:
+        raise CheckpointError(f"{shard.name} has shape {found}, but the manifest says {listed}")
+    return shard
 
 
 def _spans(rows: OwnRows) -> list[range]:
@@ -151,7 +155,15 @@ def _write(draft: Path, rows: OwnRows, span: range) -> list[Part]:
 
 def _at_once(jobs: Sequence[Callable[[], object]]) -> None:
     waiting = iter(jobs)
-    run_together(lambda: [job() for job in waiting], min(len(jobs), _MOST_THREADS))
+
+    def work() -> None:
+        try:
+            for job in waiting:
+                job()
+        finally:
+            list(waiting)  # After an error or Ctrl-C, no thread begins another.
+
+    run_together(work, min(len(jobs), _MOST_THREADS))
 
 
 def _write_extra(draft: Path, extra: Any) -> Part:

@@ -177,10 +177,8 @@ class Embedding(torch.nn.Module):
 
         def check() -> None:
             opened.append(table := Source(source, writable=False))
-            shape, given = (
-                (self.num_embeddings, self.embedding_dim),
-                (table.num_rows, *table.row_shape),
-            )
+            shape = self.num_embeddings, self.embedding_dim
+            given = table.num_rows, *table.row_shape
             if given != shape or not table.dtype.is_floating_point:
                 raise ValueError(
                     f"{self.name} needs floats of shape {shape}, not {table.dtype} {given}"

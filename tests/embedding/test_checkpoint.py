@@ -194,6 +194,19 @@ def test_a_part_of_another_shape_than_the_manifests_is_refused(saved):
         make("adam").load(saved[0])
 
 
+def test_a_load_that_has_begun_outlasts_another_jobs_save(saved, monkeypatch):
+    (folder, rows), trainer, reader = saved, make("adam", seed=9), make("adam", seed=1)
+    fill = reader._rows.fill
+
+    def save_then_fill(filler):
+        trainer.save(folder)
+        fill(filler)
+
+    monkeypatch.setattr(reader._rows, "fill", save_then_fill)
+    reader.load(folder)
+    assert torch.equal(rows_of(reader), rows)
+
+
 @pytest.mark.parametrize("cpu_cache", ["auto", 0])
 @pytest.mark.parametrize("width", [1, 33, 128])
 def test_parts_of_many_blocks_come_back_exactly(tmp_path, monkeypatch, width, cpu_cache):
