@@ -12,6 +12,7 @@ from featstore_kernels.aggregate import WIDENED
 from featstore_kernels.bounds import first_outside
 
 Reduction = Literal["mean", "sum"]
+_REDUCTIONS = get_args(Reduction)
 
 
 class Aggregated(NamedTuple):
@@ -51,7 +52,7 @@ def checked_edges(indptr: Any, indices: Any, sources: int) -> Edges:
 
 
 def check_reduction(reduce: object) -> None:
-    if reduce not in get_args(Reduction):
+    if reduce not in _REDUCTIONS:
         raise ValueError(f'neighbours are aggregated by "mean" or "sum", not by {reduce!r}')
 
 

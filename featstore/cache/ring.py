@@ -38,13 +38,17 @@ class Ring:
 
     def lease_rows(self, rows: Ids, used: bool) -> Slots:
         """Each row's slot, leased, or -1."""
+        return self.lease(rows, used)[0]
+
+    def lease(self, rows: Ids, used: bool) -> tuple[Slots, Slots]:
+        """`lease_rows`, and the same without the -1s."""
         with self._lock:
-            slots = self._find(rows)
-            found = slots[slots >= 0]
+            slots, found = self._find(rows), np.empty(len(rows), np.int32)
+            found = found[: kernels.without_negatives(slots, found)]
             kernels.add_leases(self._entries, self._clock, found, 1)
             if used:
                 kernels.record_use(self._scores, self._clock, found)
-        return slots
+        return slots, found
 
     def reserve(self, count: int, urgent: bool) -> Slots:
         """Up to `count` empty slots, leased."""

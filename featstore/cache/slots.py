@@ -98,9 +98,8 @@ class SlotTable:
     def _lease(self, rows: Ids, used: bool) -> tuple[Slots, Slots]:
         """Each row's slot, as `HotSet.find` writes them; and those that need releasing."""
         if self._hot is None:
-            slots = self.ring.lease_rows(rows, used)
-            return slots, slots[slots >= 0]
+            return self.ring.lease(rows, used)
         slots, others = self._hot.find(rows)
-        in_ring = self.ring.lease_rows(rows[others], used)
-        slots[others] = leased = np.where(in_ring < 0, in_ring, in_ring + self.fixed)
-        return slots, leased
+        in_ring, leased = self.ring.lease(rows[others], used)
+        slots[others] = in_ring + (in_ring >= 0) * np.int32(self.fixed)
+        return slots, leased + self.fixed

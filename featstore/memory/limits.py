@@ -23,6 +23,7 @@ _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
+_NO_LIMIT = 1 << 62  # Version 1 writes a larger number for "max".
 _LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 PROC_CGROUP = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -81,7 +82,8 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
         group = Path(path.lstrip("/"))
         for folder in (CGROUP_ROOT / controller / level for level in (group, *group.parents)):
             try:
-                limit = int((folder / limit_file).read_text())
+                if (limit := int((folder / limit_file).read_text())) > _NO_LIMIT:
+                    continue
                 used = int((folder / usage_file).read_text())
             except (OSError, ValueError):  # Not mounted here, or "max".
                 continue

@@ -61,6 +61,16 @@ def find(index: Index, rows: Ids, slots: Slots, pending: Ids) -> None:
 
 
 @kernel
+def without_negatives(slots: Slots, kept: Slots) -> int:
+    """Returns how many it has kept. NumPy's masks branch, and hits and misses are unpredictable."""
+    count = 0
+    for slot in slots:
+        kept[uint64(count)] = slot
+        count += slot >= 0
+    return count
+
+
+@kernel
 def add_leases(entries: NDArray[Any], clock: NDArray[Any], slots: Slots, amount: int) -> None:
     """Negative slots are passed over."""
     change = 0
