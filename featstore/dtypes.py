@@ -48,7 +48,3 @@ def torch_dtype(dtype: torch.dtype | DTypeLike) -> torch.dtype:
     ):
         return named
     raise TypeError(f"NumPy's {given} has no torch equivalent; features must be numbers or bools")
-
-
-def index_dtype(largest: int) -> type[np.int32 | np.int64]:
-    return np.int32 if largest < 2**31 else np.int64

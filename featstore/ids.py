@@ -9,10 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from featstore.dtypes import Ids
+from featstore.sizes import POSITION_BITS
 from featstore_kernels.bounds import first_outside
-
-POSITION_BITS = 24
-MOST_ROWS = 1 << (63 - POSITION_BITS)
 
 
 def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from featstore.device import Device
-from featstore.dtypes import Ids, index_dtype
+from featstore.dtypes import Ids
+from featstore.sizes import index_dtype
 from featstore.storage.shard_mask import ShardMask
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from featstore.dtypes import Ids, index_dtype
+from featstore.dtypes import Ids
 from featstore.memory import pages
+from featstore.sizes import index_dtype
 from featstore_kernels.slots import Slots, hot
 
 

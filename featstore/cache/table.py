@@ -21,7 +21,8 @@ from featstore.cache.tiers import Tiers
 from featstore.device import HOST, Device
 from featstore.dtypes import Ids
 from featstore.forking import reset_in_children
-from featstore.ids import POSITION_BITS, last_of_each
+from featstore.ids import last_of_each
+from featstore.sizes import POSITION_BITS
 from featstore.stats import Stats, TierStats
 from featstore.storage.arrays import as_bytes
 from featstore.storage.cost import DiskCost

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from featstore.cache.table import Table
 from featstore.cache.tiers import Tiers
-from featstore.dtypes import Ids, index_dtype
+from featstore.dtypes import Ids
 from featstore.ids import sorted_distinct
+from featstore.sizes import index_dtype
 from featstore_kernels.slots import Slots
 
 Rows = NDArray[np.integer[Any]]

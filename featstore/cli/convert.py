@@ -1,4 +1,4 @@
-"""Turn a dataset, or files of edges, features and labels, into a GraphBolt OnDiskDataset."""
+"""`featstore convert`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Say which fast paths this machine has, and how to get the others."""
+"""`featstore doctor`."""
 
 from __future__ import annotations
 

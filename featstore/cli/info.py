@@ -1,4 +1,4 @@
-"""Describe a dataset: its graph, features and tasks. Text files are read, to count their rows."""
+"""`featstore info`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sample a dataset, and show the hit rate and disk traffic that each cache budget would give."""
+"""`featstore plan`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from featstore.cache.placement import (
     place,
 )
 from featstore.cache.table import Table
-from featstore.datasets import Dataset, open_dataset
+from featstore.datasets.dataset import Dataset, open_dataset
 from featstore.datasets.tables import progress
 from featstore.device import CPU
 from featstore.memory.limits import format_bytes, parse_bytes

@@ -1,4 +1,4 @@
-"""Print the table of a running job's live page."""
+"""`featstore top`."""
 
 from __future__ import annotations
 

@@ -10,12 +10,13 @@ from urllib.parse import quote
 import numpy as np
 
 from featstore.datasets.tables import Array, DatasetError, Table, node_ids
-from featstore.dtypes import torch_dtype
 
 TypeName = str | None
 """A node type, or an edge type as "source:relation:destination". None in a graph without types."""
 Items = list[tuple[str | None, Table]]
 SET_NAMES = ("train_set", "validation_set", "test_set")
+_IN_EVERY_TORCH = "?Bbhilefd"
+"""NumPy's codes of the usual dtypes, which pass without the wait for importing torch."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,13 @@ class FeatureLayout:
         """As GraphBolt serves them: in a store, a single value is a row of one."""
 
         def shaped(start: int, chunk: Array) -> Array:
-            try:
-                torch_dtype(chunk.dtype)
-            except TypeError as error:
-                raise DatasetError(f"{self.table}: {error}") from None
+            if chunk.dtype.char not in _IN_EVERY_TORCH:
+                from featstore.dtypes import torch_dtype
+
+                try:
+                    torch_dtype(chunk.dtype)
+                except TypeError as error:
+                    raise DatasetError(f"{self.table}: {error}") from None
             return chunk[:, None] if chunk.ndim == 1 and not self.in_graph else chunk
 
         return self.table.map(shaped)

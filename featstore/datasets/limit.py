@@ -12,7 +12,7 @@ _LARGEST_RUN = 16 * MIB
 
 
 class MemoryLimit:
-    """Covers the resident memory of the whole process, the interpreter and torch included."""
+    """Covers the resident memory of the whole process, the interpreter included."""
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit

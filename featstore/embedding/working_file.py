@@ -21,10 +21,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from featstore.dtypes import Ids, index_dtype
+from featstore.dtypes import Ids
 from featstore.embedding.start import Filler, Shapes, Tables
 from featstore.ids import sort_together
 from featstore.memory import pages
+from featstore.sizes import index_dtype
 from featstore.storage import npy
 from featstore.storage.files import LARGEST_SECTOR, FileShard, cut_short, open_file
 from featstore.storage.reader import SMALLEST_MEASURED, DiskReader

@@ -1,6 +1,10 @@
 """Where the memory and the time go, on every rank."""
 
-from featstore.monitor.monitor import MemoryMonitor
-from featstore.monitor.records import FeatureUsage, Gauge, GpuStats, Traffic, WorkerStats
+from typing import TYPE_CHECKING
 
-__all__ = ["FeatureUsage", "Gauge", "GpuStats", "MemoryMonitor", "Traffic", "WorkerStats"]
+from featstore.lazy import export_on_first_use
+
+if TYPE_CHECKING:
+    from featstore.monitor.api import *  # noqa: F403
+else:
+    __getattr__, __dir__ = export_on_first_use(__name__, "featstore.monitor.api")

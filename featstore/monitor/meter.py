@@ -84,3 +84,15 @@ class Meter:
             self._read_at = time.monotonic()
             self._pause = sorted(self._costs)[(len(self._costs) - 1) // 2] / self._time_share
             self.due = self._read_at + self._pause
+
+
+def summarize(by_rank: dict[int, float]) -> dict[str, float]:
+    values = by_rank.values()
+    total = sum(values)
+    return {
+        "min": min(values),
+        "avg": total / len(values),
+        "max": max(values),
+        "max_rank": max(by_rank, key=by_rank.__getitem__),
+        "sum": total,
+    }

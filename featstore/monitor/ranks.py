@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from featstore.monitor.meter import METRIC_KEYS
+from featstore.monitor.meter import METRIC_KEYS, summarize
 
 T = TypeVar("T")
 
@@ -85,18 +85,6 @@ class Ranks:
         rows = torch.empty(self._size(), len(row), dtype=torch.float64, device=device)
         dist.all_gather(list(rows), rows.new_tensor(row), group=self._group)
         return rows.cpu().numpy()
-
-
-def summarize(by_rank: dict[int, float]) -> dict[str, float]:
-    values = by_rank.values()
-    total = sum(values)
-    return {
-        "min": min(values),
-        "avg": total / len(values),
-        "max": max(values),
-        "max_rank": max(by_rank, key=by_rank.__getitem__),
-        "sum": total,
-    }
 
 
 def _distributed() -> bool:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from featstore.monitor.meter import GB, KINDS
-from featstore.monitor.ranks import summarize
+from featstore.monitor.meter import GB, KINDS, summarize
 from featstore.monitor.records import TIERS, Traffic, WorkerStats
 from featstore.terminal import aligned, printable
 

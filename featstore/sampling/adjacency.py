@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from featstore.dtypes import index_dtype
-from featstore.ids import MOST_ROWS, as_integers
+from featstore.ids import as_integers
 from featstore.memory import pages
 from featstore.sampling.sorting import copied, sort_by_column
+from featstore.sizes import MOST_ROWS, index_dtype
 from featstore_kernels.bounds import first_outside
 from featstore_kernels.csc import Integers, first_fall
 

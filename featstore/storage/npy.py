@@ -7,15 +7,15 @@ import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
-import torch
 from numpy.lib import format as npy_format
 
-from featstore.dtypes import stored_dtype, torch_dtype
 from featstore.storage.atomic import sync_path
-from featstore.storage.shard import check_shape
+
+if TYPE_CHECKING:
+    import torch
 
 DATA_OFFSET = 4096
 
@@ -63,6 +63,10 @@ def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtyp
 
     Its space is reserved now, so that a full disk is not found out half-way through a job.
     """
+    # Converting a dataset reads and writes headers, and need not wait for torch.
+    from featstore.dtypes import stored_dtype, torch_dtype
+    from featstore.storage.shard import check_shape
+
     layout = Layout(tuple(map(int, shape)), stored_dtype(torch_dtype(dtype)), DATA_OFFSET)
     if not layout.shape or min(layout.shape) < 0:
         raise ValueError(f"shape must be (rows, ...) with no negative size, not {tuple(shape)}")

@@ -13,6 +13,7 @@ from featstore.memory.limits import parse_bytes
 from featstore_kernels.disk import uring
 from tests.datasets import files
 from tests.datasets.files import edges_of, toy, write
+from tests.support.processes import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -129,6 +130,20 @@ def test_doctor_says_how_to_get_what_is_missing(tmp_path, monkeypatch, featstore
     assert [path.name for path in tmp_path.iterdir()] == ["thp"]
     write(tmp_path / "thp", "[madvise] never")
     assert "huge pages ok" in featstore("doctor thp")
+
+
+def test_commands_that_need_no_tensors_import_no_torch(tmp_path):
+    write(tmp_path / "e.csv", "0,1,0.5\n")
+    write(tmp_path / "x.csv", "id,x,label\n0,1.5,a\n1,2.5,b\n")
+    code = f"""if True:
+        import os, sys, featstore.cli.top
+        from featstore.cli import main
+        os.chdir({str(tmp_path)!r})
+        assert main("convert --edges e.csv --features x.csv --undirected --out o".split()) == 0
+        assert main(["info", "o"]) == 0
+        print("torch" in sys.modules)
+    """
+    assert run_python(code).split()[-1] == "False"
 
 
 @pytest.mark.slow
