@@ -7,7 +7,8 @@ import os
 import pickle
 import struct
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,15 +17,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from featstore.distributed.wire import Address, Listener, Wire
+
 T = TypeVar("T")
 
 _HEADER = struct.Struct("<32sq")
 _FIRST_ROUND_BYTES = 512
-_FOR_EVER = timedelta(days=3650)
 _SETTLING_SECONDS = 0.2
-TAGS = REQUEST, REPLY = 0, 1
-# Gloo picks a network interface by tag. Adding this keeps the choice, for up to eight of them.
-_UNANSWERED = 840
 
 
 class RankLostError(ConnectionError):
@@ -34,7 +33,7 @@ class RankLostError(ConnectionError):
 class Channel:
     """Collective to create. It has the ranks and the timeout of `group`; None is this process.
 
-    Any thread may send and receive. Collectives are for one thread at a time.
+    Collectives are for one thread at a time.
     """
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
@@ -46,6 +45,7 @@ class Channel:
         self._pid = os.getpid()
         self._failure: str | None = None
         self._lost: list[int] = []
+        self._wires: list[Wire] = []
         self._gloo: Any = None
         if self.size > 1:
             self._gloo, self._timeout = _connect(group)
@@ -93,29 +93,35 @@ class Channel:
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Sends each rank its count of consecutive `rows`, and returns what came, in rank order."""
         out = torch.from_numpy(np.empty((sum(received), *rows.shape[1:]), rows.numpy().dtype))
-        with self._watching():
+        with self.watching():
             self._gloo.alltoall_base(out, rows, list(received), list(sent)).wait()
         return out
 
-    def send(self, peer: int, tag: int, *tensors: Tensor) -> None:
-        with self._watching(peer):
-            for work in [self._gloo.send([t], peer, tag) for t in tensors if t.numel()]:
-                work.wait()
+    def wire_up(
+        self, dialled: Collection[int], callers: Collection[int]
+    ) -> tuple[dict[int, Wire], dict[int, Wire]]:
+        """Collective. A wire to each of the `dialled` ranks, and one from each of the `callers`."""
+        seconds, outgoing = self._timeout.total_seconds(), {}
+        with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as stack:
+            accepting = []
 
-    def receive(self, peer: int, tag: int, out: Tensor) -> Tensor:
-        with self._watching(peer):
-            if out.numel():
-                self._gloo.recv([out], peer, tag).wait()
-        return out
+            def listen() -> Address:
+                listener = stack.enter_context(contextlib.closing(Listener(self.rank)))
+                accepting.append(thread.submit(listener.accept, callers, seconds))
+                return listener.address
 
-    def listen(self, peer: int, out: Tensor) -> bool:
-        """Waits for a request with no time limit. False once either end has gone."""
-        try:
-            self._gloo.recv([out], peer, REQUEST).wait(_FOR_EVER)
-        except RuntimeError:
-            self._lost.append(peer)
-            return False
-        return True
+            def dial() -> None:
+                outgoing.update({p: addresses[p].dial(self.rank, seconds) for p in dialled})
+
+            addresses = self.together("connect", listen)
+            self.together("connect", dial)
+            incoming = accepting[0].result(seconds)
+        self._wires += [*outgoing.values(), *incoming.values()]
+        return outgoing, incoming
+
+    def note_lost(self, peer: int) -> None:
+        """The first rank to go is the one that errors will name."""
+        self._lost.append(peer)
 
     def error_from(self, peer: int, pickled: bytes) -> Exception:
         error: Exception = pickle.loads(pickled)
@@ -134,31 +140,35 @@ class Channel:
         self._failure = self._failure or reason
         if self._gloo is None or os.getpid() != self._pid:
             return
-        # Gloo has no call for this, but closes all its connections when a receive times out.
-        for tag in TAGS:
+        for wire in self._wires:
+            wire.cut()
+        # Gloo has no call for this, but closes an interface's connections when a receive times out.
+        interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1  # A tag picks one.
+        for tag in range(interfaces):
             for peer in set(range(self.size)) - {self.rank}:
                 with contextlib.suppress(RuntimeError):
                     nothing = torch.empty(1, device="cpu")
-                    work = self._gloo.recv([nothing], peer, tag + _UNANSWERED)
-                    work.wait(timedelta(milliseconds=1))
+                    self._gloo.recv([nothing], peer, tag).wait(timedelta(milliseconds=1))
 
     def release(self) -> None:
-        """Frees gloo's threads, once the channel is severed and nobody is using it."""
+        """Frees gloo's threads and the wires, once the channel is severed and out of use."""
         if os.getpid() == self._pid:
             self._gloo = None
+            while self._wires:
+                self._wires.pop().close()
 
     def _gather_bytes(self, message: bytes, size: int) -> list[bytes]:
-        with self._watching():
+        with self.watching():
             return self._all_gather(message, size)
 
     def _all_gather(self, message: bytes, size: int) -> list[bytes]:
         everyone = np.empty((self.size, size), np.uint8)
-        own = as_tensor(message.ljust(size, b"\0"))
+        own = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
         self._gloo.allgather([list(torch.from_numpy(everyone))], [own]).wait()
         return [row.tobytes() for row in everyone]
 
     @contextlib.contextmanager
-    def _watching(self, peer: int | None = None) -> Iterator[None]:
+    def watching(self, peer: int | None = None) -> Iterator[None]:
         """A failure severs the channel, which passes it on to ranks that would go on waiting."""
         if os.getpid() != self._pid:
             raise RuntimeError("a forked process cannot reach other ranks; use fs.DataLoader")
@@ -167,12 +177,12 @@ class Channel:
         start = time.monotonic()
         try:
             yield
-        except RuntimeError as error:
-            self.sever(self._diagnose(peer, time.monotonic() - start))
+        except (RuntimeError, OSError) as error:
+            is_late = time.monotonic() - start >= self._timeout.total_seconds()
+            self.sever(self._diagnose(peer, is_late or isinstance(error, BlockingIOError)))
             raise RankLostError(self._failure) from error
 
-    def _diagnose(self, peer: int | None, waited: float) -> str:
-        timed_out = waited >= self._timeout.total_seconds()
+    def _diagnose(self, peer: int | None, timed_out: bool) -> str:
         if not timed_out:
             time.sleep(_SETTLING_SECONDS)  # So that all ranks see who went first, not who followed.
             peer = next(iter(self._lost), peer)
@@ -195,10 +205,6 @@ def connecting(group: dist.ProcessGroup | None) -> Iterator[Channel]:
     except BaseException:
         channel.leave()
         raise
-
-
-def as_tensor(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
 def pickled_error(error: Exception) -> bytes:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import enum
+import struct
 import sys
 import threading
 
@@ -12,22 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.distributed.channel import (
-    REPLY,
-    REQUEST,
-    Channel,
-    RankLostError,
-    as_tensor,
-    pickled_error,
-)
+from featstore.distributed.channel import Channel, pickled_error
 from featstore.distributed.partition import Layout
 from featstore.distributed.share import Share
-from featstore.dtypes import Ids
+from featstore.distributed.wire import Wire
+from featstore.dtypes import Bytes, Ids
 from featstore.memory.pool import BufferPool
 from featstore.stats import Stats
 
 _REQUEST_BYTES = 4 << 20
 _IDLE_BUFFERS = 2
+_REQUEST, _REPLY = struct.Struct("<qq"), struct.Struct("<q")
 _NO_ROWS = torch.from_numpy(np.empty((0, 0), np.uint8))
 
 
@@ -39,7 +34,7 @@ class Verb(enum.IntEnum):
 
 
 class Exchange:
-    """A request is a verb and a count, the rows' numbers and, for a write, their values.
+    """Collective to create. A request is a verb and a count, the rows' numbers and any values.
 
     A reply is the size of a pickled error, then that error or else, for a read, the values.
     """
@@ -52,10 +47,10 @@ class Exchange:
         self._asking = [threading.Lock() for _ in range(channel.size)]
         self._writing = threading.Lock()
         self._closed = False
+        self._to_owners, from_askers = self._wire_up()
         self._servers = [
-            threading.Thread(target=self._serve, args=(peer,), name="featstore-owner", daemon=True)
-            for peer in (range(channel.size) if writable else layout.readers)
-            if peer != channel.rank
+            threading.Thread(target=self._serve, args=asker, name="featstore-owner", daemon=True)
+            for asker in from_askers.items()
         ]
         for server in self._servers:
             server.start()
@@ -69,22 +64,22 @@ class Exchange:
         channel = self.channel
         if owner == channel.rank:
             return self._answer(verb, rows, values)
+        header = bytearray(_REPLY.size)
+        reply = self._buffer(len(rows) if verb == Verb.READ else 0)
         with self._asking[owner]:
             try:
-                header = _integers(verb, len(rows))
-                channel.send(owner, REQUEST, header, torch.from_numpy(rows), values)
-                error_size = int(channel.receive(owner, REPLY, _integers(0)))
-                reply = as_tensor(bytes(error_size)) if error_size else _NO_ROWS
-                if verb == Verb.READ and not error_size:
-                    reply = self._buffer(len(rows))
-                channel.receive(owner, REPLY, reply)
+                with channel.watching(owner):
+                    wire = self._to_owners[owner]
+                    wire.send(_REQUEST.pack(verb, len(rows)), rows, values.numpy())
+                    wire.receive(header)
+                    wire.receive((error := bytearray(*_REPLY.unpack(header))) or reply)
             except BaseException:  # Half a request would make the next one get the wrong reply.
                 channel.sever("a request to another rank was interrupted")
                 raise
-            self._received[owner] += reply.nbytes
-        if error_size:
-            raise channel.error_from(owner, reply.numpy().tobytes())
-        return reply
+            self._received[owner] += len(error) or reply.nbytes
+        if error:
+            raise channel.error_from(owner, bytes(error))
+        return torch.from_numpy(reply)
 
     def close(self) -> None:
         """Collective, except while an exception is in flight: the others may never come then."""
@@ -106,32 +101,34 @@ class Exchange:
             self.share.close()
 
     def _stop(self) -> None:
-        """A thread that gloo woke while the interpreter shut down would abort the process."""
+        """A thread that was still in torch while the interpreter shut down would abort it."""
         self.channel.sever()
         for server in self._servers:
             server.join()
 
-    def _serve(self, peer: int) -> None:
-        header = _integers(0, 0)
-        with contextlib.suppress(RankLostError):  # This rank's own next call reports it.
-            try:
-                while self.channel.listen(peer, header):
-                    self._serve_one(peer, Verb(int(header[0])), int(header[1]))
-            except BaseException:
-                self.channel.sever()
-                raise
-
-    def _serve_one(self, peer: int, verb: Verb, count: int) -> None:
-        channel = self.channel
-        rows = np.empty(count, np.int64)
-        channel.receive(peer, REQUEST, torch.from_numpy(rows))
-        values = channel.receive(peer, REQUEST, self._buffer(count if verb == Verb.WRITE else 0))
+    def _serve(self, peer: int, wire: Wire) -> None:
+        header = bytearray(_REQUEST.size)
         try:
-            error_size, reply = 0, self._answer(verb, rows, values)
+            while True:
+                wire.await_message(header)
+                self._serve_one(wire, *_REQUEST.unpack(header))
+        except OSError:  # This rank's own next call reports it.
+            self.channel.note_lost(peer)
+            wire.cut()
+        except BaseException:
+            self.channel.sever()
+            raise
+
+    def _serve_one(self, wire: Wire, verb: int, count: int) -> None:
+        rows, values = np.empty(count, np.int64), self._buffer(count if verb == Verb.WRITE else 0)
+        wire.receive(rows, values)
+        try:
+            reply = self._answer(Verb(verb), rows, torch.from_numpy(values)).numpy()
         except Exception as error:
-            reply = as_tensor(pickled_error(error))
-            error_size = len(reply)
-        channel.send(peer, REPLY, _integers(error_size), reply)
+            pickled = pickled_error(error)
+            wire.send(_REPLY.pack(len(pickled)), pickled)
+        else:
+            wire.send(_REPLY.pack(0), reply)
 
     def _answer(self, verb: Verb, rows: Ids, values: Tensor) -> Tensor:
         if verb == Verb.READ:
@@ -149,10 +146,15 @@ class Exchange:
                 self.ask(follower, verb, rows, values)
         return _NO_ROWS
 
-    def _buffer(self, count: int) -> Tensor:
-        shape = count, self.share.row_bytes
-        return torch.from_numpy(self._buffers.empty(shape, np.dtype(np.uint8)))
+    def _buffer(self, count: int) -> Bytes:
+        return self._buffers.empty((count, self.share.row_bytes), np.dtype(np.uint8))
 
-
-def _integers(*values: int) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int64))
+    def _wire_up(self) -> tuple[dict[int, Wire], dict[int, Wire]]:
+        if not (owners := self.layout.owners(self.writable)):
+            return {}, {}
+        try:
+            return self.channel.wire_up(owners, self.layout.askers(self.writable))
+        except BaseException:
+            self.channel.leave()
+            self.share.close()
+            raise

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -63,6 +63,16 @@ class Layout:
         """For a rank of the first reader group, those that own the same rows in the others."""
         stop = self.world_size if self.rank == self.member else 0
         return range(self.rank + self.group_size, stop, self.group_size)
+
+    def owners(self, writable: bool) -> set[int]:
+        """The other ranks that this one makes requests of. Writes go to the first reader group."""
+        written_to = [*range(self.group_size), *self.followers] if writable else []
+        return {*self.readers, *written_to} - {self.rank}
+
+    def askers(self, writable: bool) -> set[int]:
+        """The other ranks that make requests of this one."""
+        everyone = (replace(self, rank=rank) for rank in range(self.world_size))
+        return {other.rank for other in everyone if self.rank in other.owners(writable)}
 
 
 def agree_on_layout(
