@@ -89,7 +89,8 @@ class Budget:
     def _take_back(self, table: Table) -> None:
         with table.lock.alone():
             self._tables.discard(table)
-            table.tiers, table.profile, table.share = None, None, Share(0, 0)
+            table.profile = None
+            table.grant(Share(0, 0))
 
     def _divide(self) -> None:
         members = [(table, r) for table in self._tables.alive() if (r := table.residence)]
@@ -102,7 +103,7 @@ class Budget:
         for (table, _), share in zip(members, shares, strict=True):
             if share != table.share:
                 with table.lock.alone():
-                    table.share, table.tiers = share, None
+                    table.grant(share)
 
     def cpu_total(self) -> int:
         if self.cpu is None and "cpu" not in self._auto:

@@ -14,13 +14,25 @@ def bitmap_bytes(num_rows: int) -> int:
     return (num_rows // hot.ROWS_PER_WORD + 1) * 8
 
 
-class HotSet:
+class Bitmap:
+    """Finds the ranks of sorted, distinct rows."""
+
+    def __init__(self, num_rows: int, rows: Ids) -> None:
+        self._words = pages.zeros(bitmap_bytes(num_rows) // 8, np.int64)
+        hot.mark(rows, self._words)
+
+    def rank(self, rows: Ids) -> tuple[Slots, Ids]:
+        """Each row's rank or -1, and the positions of the latter."""
+        ranks, others = np.empty(len(rows), np.int32), np.empty_like(rows)
+        return ranks, others[: hot.rank_rows(self._words, rows, ranks, others)]
+
+
+class HotSet(Bitmap):
     """`owners[i]` owns slot `i`, and is found there once it has arrived."""
 
     def __init__(self, num_rows: int, owners: Ids) -> None:
         order = np.argsort(owners, kind="stable")
-        self._words = pages.zeros(bitmap_bytes(num_rows) // 8, np.int64)
-        hot.mark(owners[order], self._words)
+        super().__init__(num_rows, owners[order])
         self._rows = owners[order].astype(index_dtype(num_rows))
         self._complete = False
         # By rank + 1. A slot whose row has yet to arrive is written -2 - slot.
@@ -31,10 +43,6 @@ class HotSet:
         slots, others = self.rank(rows)
         hot.look_up(self._slots, slots)
         return slots, others
-
-    def rank(self, rows: Ids) -> tuple[Slots, Ids]:
-        ranks, others = np.empty(len(rows), np.int32), np.empty_like(rows)
-        return ranks, others[: hot.rank_rows(self._words, rows, ranks, others)]
 
     def publish(self, rows: Ids, slots: Slots) -> None:
         self._slots[self.rank(rows)[0] + 1] = slots

@@ -229,6 +229,5 @@ def _tracks(accounts: Accounts) -> list[Track]:
     tracks = []
     for key, account in accounts.items():
         account.open()
-        if (tiers := account.table.tiers) and tiers.slots:
-            tracks.append(Track(key, account.table, tiers))
+        tracks += account.table.tracks(key)
     return tracks

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from featstore.cache.capacity import Share
+from featstore.cache.shared_rows import SharedRows
 from featstore.device import Device
 from featstore.storage.shard import Shard
 from featstore.storage.shard_mask import ShardMask
@@ -15,12 +16,13 @@ from featstore.storage.source import Source
 class Residence:
     """Page-locks the shards in host memory, for a GPU, for as long as it lives."""
 
-    def __init__(self, source: Source, device: Device) -> None:
+    def __init__(self, source: Source, device: Device, shared: SharedRows | None = None) -> None:
         self.source, self.device = source, device
         self.locks: list[object] = []
         self.pinned_bytes = 0
         self.segments = [self._reach(shard) for shard in source.shards]
         """The shards that kernels read in place, and None for those that must be fetched."""
+        self.shared = shared if shared and self._lock(shared.segments, shared.size) else None
 
         self.fetched = np.array([segment is None for segment in self.segments], np.bool_)
         self.on_gpu = ~self.fetched & np.array([s.on_gpu for s in source.shards], np.bool_)
@@ -40,8 +42,14 @@ class Residence:
             return segment if here else None
         if self.device.is_gpu:
             memory = shard.lockable_memory()
-            if memory is None or (lock := self.device.page_lock(memory)) is None:
+            if memory is None or not self._lock([memory], shard.size):
                 return None
-            self.locks.append(lock)
-            self.pinned_bytes += shard.size
         return segment
+
+    def _lock(self, memories: list[Tensor], size: int) -> bool:
+        locks = [self.device.page_lock(memory) for memory in memories]
+        if any(lock is None for lock in locks):
+            return False
+        self.locks += locks
+        self.pinned_bytes += size * self.device.is_gpu
+        return True

@@ -24,7 +24,7 @@ Work = Callable[[SegmentTable, Tensor], None]
 
 
 class RowMemory:
-    """One segment table over the shards, then the GPU's slots, then the CPU's.
+    """One segment table over the shards, the GPU's slots, the CPU's, and any shared rows.
 
     So a row's location is its id or `num_rows + slot`, and one gather serves every tier. Shards
     that are neither in reach nor held whole are absent from the table, and their rows are fetched.
@@ -54,14 +54,15 @@ class RowMemory:
         segments = [copies.get(i, segment) for i, segment in enumerate(segments)]
         self._cpu_cache = self.allocate(capacity.cpu_slots, on_gpu=False)
         caches = [self.allocate(capacity.gpu_slots, on_gpu=True), self._cpu_cache]
+        caches += residence.shared.segments if residence.shared else []
         self.table = self._segment_table([*segments, *caches])
         parts = {int(source.bounds[i]): copy for i, copy in copies.items()}
         holder = device if capacity.whole_on_gpu else HOST
         load_rows(source, parts, counters, holder, sum(capacity.used))
 
         far_shards = ~self.on_gpu if device.is_gpu else self.absent
-        far = [*far_shards, False, device.is_gpu and capacity.cpu_slots > 0]
-        slot_bounds = self.locations(np.array([capacity.gpu_slots, capacity.slots]))
+        far = [*far_shards, False, *(device.is_gpu and len(rows) > 0 for rows in caches[1:])]
+        slot_bounds = self.locations(np.cumsum([len(rows) for rows in caches]))
         self._far = ShardMask(np.append(source.bounds, slot_bounds), np.array(far))
         """The locations that are not in the device's own memory."""
         self._near = [

@@ -56,7 +56,9 @@ class Sweep:
         self.announced = start
         """The number of the first batch that is in no group."""
         self.groups: deque[Group] = deque()
-        self._edges = [np.arange(self.stripes + 1) * t.num_rows // self.stripes for t in tracks]
+        self._edges = [
+            t.span.start + np.arange(self.stripes + 1) * len(t.span) // self.stripes for t in tracks
+        ]
         self._turn = 0
         self._most_batches = ahead // self.stripes
         self._forming: list[Sequence[Rows]] = []
@@ -137,6 +139,8 @@ class Sweep:
         self._forming.clear()
         for group in self.groups:
             self._release(group)
+        for track in self.tracks:
+            track.pause()
 
     def resume(self) -> int:
         """Takes back what `pause` let go, and reads again whatever was evicted meanwhile."""
@@ -156,8 +160,9 @@ class Sweep:
         stripes = []
         for i, edges in enumerate(self._edges):
             rows = sorted_distinct(np.concatenate([batch[i] for batch in self._forming]))
-            stripes.append(np.split(rows, rows.searchsorted(edges[1:-1].astype(rows.dtype))))
             self._credits[i] -= len(rows)
+            rows = self.tracks[i].to_sweep(rows)
+            stripes.append(np.split(rows, rows.searchsorted(edges[1:-1].astype(rows.dtype))))
         self.announced += len(self._forming)
         self._forming.clear()
         turns = range(self._turn, self._turn + self.stripes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,9 @@ from featstore.cache.placement import Profile, place
 from featstore.cache.residence import Residence
 from featstore.cache.row_memory import Work
 from featstore.cache.shared_lock import SharedLock
+from featstore.cache.shared_rows import SharedRows
 from featstore.cache.tiers import Tiers
+from featstore.cache.track import Track
 from featstore.device import HOST, Device
 from featstore.dtypes import Ids
 from featstore.forking import reset_in_children
@@ -50,6 +53,7 @@ class Table:
         """The most that the table takes of its budget's CPU and GPU bytes."""
         self.reserved = 0
         """CPU bytes of its budget that are held for it elsewhere: a rank's share of the rows."""
+        self.shared: SharedRows | None = None
         self.residence: Residence | None = None
         self.share = Share(0, 0)
         self.profile: Profile | None = None
@@ -157,7 +161,17 @@ class Table:
     def settle_on(self, device: Device) -> None:
         self.check_open()
         self.tiers = self.residence = None
-        self.residence = Residence(self.source, device)
+        self.residence = Residence(self.source, device, self.shared)
+
+    def grant(self, share: Share) -> None:
+        """The caches are rebuilt within it at their next use."""
+        self.share, self.tiers = share, None
+
+    def share_rows(self, shared: SharedRows) -> None:
+        """These take the place of hot rows in the CPU's slots."""
+        self.shared = shared
+        if self.residence is not None:
+            self.settle_on(self.residence.device)
 
     def learn(self, profile: Profile) -> None:
         if self.residence is None or profile.num_rows != self.source.num_rows:
@@ -173,12 +187,16 @@ class Table:
         source, profile, capacity = self.source, self.profile, self.capacity
         hot_rows = np.empty(0, np.int64)
         if profile is not None and capacity.slots:
-            placement = place(profile, capacity, source.row_bytes, self.disk_cost)
-            hot_rows = profile.ranking[: placement.hot_rows].astype(np.int64)
-            capacity = capacity.with_hot(placement.hot_rows)
+            hot = place(profile, capacity, source.row_bytes, self.disk_cost).hot_rows
+            hot = min(hot, capacity.gpu_slots) if self.residence.shared else hot
+            hot_rows, capacity = profile.ranking[:hot].astype(np.int64), capacity.with_hot(hot)
             kept = profile.ranking[: capacity.slots].copy()
             self.profile = dataclasses.replace(profile, ranking=kept)
         self.tiers = Tiers(self.residence, capacity, hot_rows, self.counters, self._outputs)
+
+    def tracks(self, key: Any) -> list[Track]:
+        """What a lookahead sweeps for this table."""
+        return [Track(key, self, tiers)] if (tiers := self.tiers) and tiers.slots else []
 
     def follow_tensors(self) -> None:
         if self.source.has_moved:
@@ -192,7 +210,7 @@ class Table:
         old.close()
 
     def close(self) -> None:
-        self.closed = True
+        self.closed, self.shared = True, None
         self._forget()
         self.source.close()
 

@@ -15,6 +15,7 @@ from featstore.cache.in_place import InPlace
 from featstore.cache.outputs import Outputs
 from featstore.cache.residence import Residence
 from featstore.cache.row_memory import RowMemory, Work
+from featstore.cache.shared_rows import SlotsAndSharedRows
 from featstore.cache.slots import SlotTable
 from featstore.cache.tally import Tally
 from featstore.dtypes import Ids
@@ -56,9 +57,9 @@ class Tiers:
 
         self.slots: SlotTable | None = None
         if self.fetcher or capacity.gpu_slots:
-            self.slots = SlotTable(
-                source.num_rows, capacity.gpu_slots, capacity.cpu_slots, hot_rows
-            )
+            layout = source.num_rows, capacity.gpu_slots, capacity.cpu_slots, hot_rows
+            shared = residence.shared
+            self.slots = SlotsAndSharedRows(*layout, shared) if shared else SlotTable(*layout)
         is_in_place = self.slots is None and not device.is_gpu and source.row_bytes
         self.in_place = InPlace(source, memory.table, outputs) if is_in_place else None
 
@@ -135,7 +136,9 @@ class Tiers:
         locations = (
             self.slots.peek(rows).locations if self.slots and self.capacity.slots else rows[:0]
         )
-        cached = np.flatnonzero(locations >= self.source.num_rows)
+        # Beyond the slots are shared rows, which their owners rewrite.
+        slots = locations - self.source.num_rows
+        cached = np.flatnonzero((slots >= 0) & (slots < self.capacity.slots))
         if self.memory.holds_copies or len(cached):
             values = self.device.upload(values)
             self.memory.move(scatter, locations[cached], values, cached)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from featstore.cache.table import Table
 from featstore.cache.tiers import Tiers
 from featstore.dtypes import Ids
 from featstore.ids import sorted_distinct
 from featstore.sizes import index_dtype
 from featstore_kernels.slots import Slots
+
+if TYPE_CHECKING:
+    from featstore.cache.table import Table
 
 Rows = NDArray[np.integer[Any]]
 
@@ -30,6 +32,8 @@ class Track:
         # Not the tiers themselves: a paused sweep must not keep replaced caches alive.
         self.table, self.slots, self._cacheable = table, tiers.slots, tiers.residence.cacheable
         self.num_rows = tiers.source.num_rows
+        self.span = range(self.num_rows)
+        """The rows that it sweeps."""
         self.reads_ahead = tiers.fetcher is not None
 
     @property
@@ -38,8 +42,14 @@ class Track:
 
     def cold(self, ids: Ids) -> Rows:
         """The ids that a batch would have to wait for."""
-        rows = self._cacheable.select(ids if self.reads_ahead else ids[:0])
-        return self.slots.cold(rows).astype(index_dtype(self.num_rows))
+        return self.not_hot(ids if self.reads_ahead else ids[:0])
+
+    def not_hot(self, ids: Ids) -> Rows:
+        return self.slots.cold(self._cacheable.select(ids)).astype(index_dtype(self.num_rows))
+
+    def to_sweep(self, cold: Rows) -> Rows:
+        """Given the sorted, distinct rows of a group of batches, those to read for it."""
+        return cold
 
     def hold(self, requests: Sequence[Rows], hot_rows: Ids) -> list[Slots]:
         """Brings all the rows into the cache in one pass, and leases each request's slots."""
@@ -60,3 +70,6 @@ class Track:
         if leases:
             self.slots.ring.add_leases(np.concatenate(leases), -1)
             leases.clear()
+
+    def pause(self) -> None:
+        """Lets go of any slots that `release` has not."""

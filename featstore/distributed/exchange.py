@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.distributed.cached_share import CachedShare
 from featstore.distributed.channel import Channel, pickled_error
 from featstore.distributed.partition import Layout
 from featstore.distributed.share import Share
@@ -31,6 +32,8 @@ class Verb(enum.IntEnum):
     WRITE = enum.auto()
     WARM = enum.auto()
     FLUSH = enum.auto()
+    HOLD = enum.auto()
+    FORETELL = enum.auto()
 
 
 class Exchange:
@@ -135,6 +138,10 @@ class Exchange:
             return self.share.read(rows)
         if verb == Verb.WARM:
             self.share.warm(rows)
+            return _NO_ROWS
+        if verb in (Verb.HOLD, Verb.FORETELL):
+            assert isinstance(self.share, CachedShare)
+            (self.share.hold if verb == Verb.HOLD else self.share.foretold.put)(rows)
             return _NO_ROWS
         # The first reader group passes writes on, so that all copies take them in one order.
         with self._writing:

@@ -6,31 +6,25 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from featstore import registry
 from featstore.cache.budget import Amount, Budget, parse_amount
-from featstore.cache.fetcher import Fetcher
-from featstore.device import HOST, DeviceLike
+from featstore.device import DeviceLike
+from featstore.distributed.cached_share import CachedShare
 from featstore.distributed.channel import connecting
 from featstore.distributed.exchange import Exchange
 from featstore.distributed.partition import Partition, agree_on_layout
 from featstore.distributed.shards import open_shards
-from featstore.distributed.share import Share, without_hits
-from featstore.distributed.shared import SharedMemory
+from featstore.distributed.share import whole_share, without_hits
+from featstore.distributed.table import GroupTable
 from featstore.feature import Feature
 from featstore.memory.limits import format_bytes
 from featstore.stats import Stats
 from featstore.storage import npy
 from featstore.storage.source import SourceLike
-
-_LOCAL_PART = 1 / 4
-"""The most of a tight budget, and of the rows that must be asked for, that is cached locally."""
-_LOADING_ROWS = 1 << 18
-_LOADING_STAGING = 8 << 20
 
 
 class DistributedFeature(Feature):
@@ -59,23 +53,26 @@ class DistributedFeature(Feature):
             home.device = None  # Its rows are sent from the host.
             return {"the shape": tuple(home.shape), "the dtype": home.dtype, "writable": writable}
 
+        def take() -> None:
+            span = range(0) if is_alone else self._layout.rows
+            fits = len(span) * home._table.source.row_bytes <= room
+            self._share = whole_share(home, span) if fits else CachedShare(home, span, room)
+
         with connecting(group) as channel:
             channel.agree("Feature", describe)
             home, room = self._home, self._home._own_budget.cpu_total()
             self._layout = agree_on_layout(channel, len(home), partition, read_group_size, room)
             is_alone = self._layout.group_size == 1 and not writable
-            owned = range(0) if is_alone else self._layout.rows
-            channel.together("Feature", lambda: self._take_share(owned, room))
+            channel.together("Feature", take)
         self._exchange = Exchange(channel, self._layout, self._share, writable)
         self._wrote = False
-        self._asked_bytes: int | None = None
         if not is_alone:
-            shards = open_shards(self._exchange)
-            self._asked_bytes = sum(shard.size for shard in shards if shard.segment is None)
-            source, cpu_cache = shards, room
+            source, cpu_cache = open_shards(self._exchange), room
         super().__init__(source, cpu_cache, gpu_cache, device, writable, metadata)
-        self.name, self._table.reserved = home.name, self._reserved
-        self._limit_local_cache()
+        self.name = home.name
+        if not is_alone:
+            self._table = GroupTable(self._table.source, self._exchange)
+        self._fit_local_cache()
 
     @classmethod
     def create(
@@ -131,11 +128,11 @@ class DistributedFeature(Feature):
         if cpu_cache is not None:
             self._check_room(parse_amount(cpu_cache, "cpu_cache"))
         super().resize(cpu_cache, gpu_cache)
-        self._limit_local_cache()
+        self._fit_local_cache()
 
     def join(self, budget: Budget) -> None:
         beside = sum(
-            other._reserved
+            other._share.reserved
             for other in registry.features.alive()
             if isinstance(other, DistributedFeature) and other is not self
             if other._budget is budget and not other._table.closed
@@ -151,31 +148,14 @@ class DistributedFeature(Feature):
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self.name} belongs to a process group; build it on each rank instead")
 
-    def _take_share(self, rows: range, room: int) -> None:
-        home, table = self._home, self._home._table
-        size = len(rows) * table.source.row_bytes
-        memory = SharedMemory(size) if size <= room else None
-        self._reserved = size if memory else int(room * (1 - _LOCAL_PART))
-        home.resize(0 if memory else self._reserved, 0)
-        home.read([])  # Claims the budget now, so that later "auto" budgets allow for it.
-        if memory and size:
-            out = torch.from_numpy(memory.bytes.reshape(len(rows), -1))
-            fetcher = Fetcher(table.source, HOST, _LOADING_STAGING, table.counters)
-            for start in range(0, len(rows), _LOADING_ROWS):
-                positions = np.arange(start, min(start + _LOADING_ROWS, len(rows)))
-                fetcher.to_host(positions + rows.start, out, positions)
-        self._share = Share(home, rows, memory)
-
-    def _limit_local_cache(self) -> None:
-        if self._asked_bytes is not None:
-            room = max(self._own_budget.cpu_total() - self._reserved, 0)
-            most = min(room, int(self._asked_bytes * _LOCAL_PART))
-            self._table.limit = most, self._table.limit[1]
+    def _fit_local_cache(self) -> None:
+        if isinstance(table := self._table, GroupTable):
+            table.limit = table.local_part(self._own_budget.cpu_total()), self._own_budget.gpu
 
     def _check_room(self, room: int | None) -> None:
-        if room is not None and room < self._reserved:
+        if room is not None and room < (taken := self._share.reserved):
             raise ValueError(
-                f"this rank's share of {self.name} has taken {format_bytes(self._reserved)}, more "
+                f"this rank's share of {self.name} has taken {format_bytes(taken)}, more "
                 f"than the {format_bytes(room)} that cpu_cache has for it; build the feature with "
                 "the smaller budget"
             )

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.cache.track import Rows
 from featstore.distributed import shared
 from featstore.distributed.exchange import Exchange, Verb
+from featstore.distributed.hot_rows import HotRows
 from featstore.dtypes import Bytes, Ids
 from featstore.ids import first_of_each
 from featstore.storage.shard import MemoryShard
@@ -17,14 +19,17 @@ from featstore_kernels.gather import SegmentTable, gather
 class OwnedShard(MemoryShard):
     """The share of one member of this rank's reader group. Its rows are asked for."""
 
+    hot: HotRows | None = None
+    """If the owner has room for hot rows, and is on this host."""
+
     def __init__(self, exchange: Exchange, member: int, on_disk: bool) -> None:
         layout, home = exchange.layout, exchange.share.home
-        self._exchange, self._owner = exchange, layout.readers[member]
-        self._first_owner = member
+        self._exchange, self.owner = exchange, layout.readers[member]
+        self._first_owner, self._first_row = member, layout.bounds[member]
         self._written = False
         self.on_disk = on_disk
         super().__init__(
-            f"rank {exchange.channel.names[self._owner]}'s share of {home.name}",
+            f"rank {exchange.channel.names[self.owner]}'s share of {home.name}",
             (layout.counts[member], *home.size()),
             home.dtype,
             None if exchange.writable else "it was opened without writable=True",
@@ -35,7 +40,7 @@ class OwnedShard(MemoryShard):
         starts = np.append(np.flatnonzero(is_first), len(rows))
         distinct, places = rows[is_first], np.cumsum(is_first) - 1
         for part in self._requests(len(distinct)):
-            reply = self._exchange.ask(self._owner, Verb.READ, distinct[part])
+            reply = self._exchange.ask(self.owner, Verb.READ, distinct[part])
             span = slice(starts[part.start], starts[part.stop])
             within = torch.from_numpy(places[span] - part.start)
             table = SegmentTable([reply], self.row_bytes)
@@ -49,7 +54,16 @@ class OwnedShard(MemoryShard):
     def warm(self, rows: Ids) -> None:
         """Has the owner cache rows ahead of their use."""
         for part in self._requests(len(rows) if self.on_disk else 0):
-            self._exchange.ask(self._owner, Verb.WARM, rows[part])
+            self._exchange.ask(self.owner, Verb.WARM, rows[part])
+
+    def hold(self, ranking: Rows) -> None:
+        """Has the owner fill `hot` with its part of the table's hottest rows, unless it has."""
+        assert self.hot is not None
+        self._exchange.ask(self.owner, Verb.HOLD, self._own(ranking)[: self.hot.capacity])
+
+    def foretell(self, rows: Rows) -> None:
+        """Tells the owner's lookahead its part of the table's `rows`, which a batch will read."""
+        self._exchange.ask(self.owner, Verb.FORETELL, self._own(rows))
 
     def flush(self) -> None:
         if self._written:
@@ -58,6 +72,11 @@ class OwnedShard(MemoryShard):
 
     def close(self) -> None:
         """Owners flush their own rows as they close."""
+        self.hot = None
+
+    def _own(self, rows: Rows) -> Ids:
+        within = rows.astype(np.int64) - self._first_row
+        return within[(within >= 0) & (within < self.num_rows)]
 
     def _requests(self, count: int) -> list[slice]:
         step = self._exchange.rows_per_request
@@ -83,19 +102,21 @@ class MappedShard(OwnedShard):
 
 def open_shards(exchange: Exchange) -> list[OwnedShard]:
     """Collective. A shard for each member of this rank's reader group."""
-    own, layout = exchange.share.memory, exchange.layout
-    handles = exchange.channel.gather("open", own.handle if own else None)
+    share, layout = exchange.share, exchange.layout
+    own = share.memory or share.hot_memory
+    offers = exchange.channel.gather("open", (own.handle if own else None, bool(share.memory)))
     shards: list[OwnedShard] = []
 
     def open_all() -> None:
         for member, owner in enumerate(layout.readers):
-            handle = handles[owner]
-            if own is not None and owner == layout.rank:
-                shards.append(MappedShard(exchange, member, own.bytes))
-            elif handle is not None and (memory := shared.attach(handle)) is not None:
+            handle, is_whole = offers[owner]
+            memory = own.bytes if own and owner == layout.rank else handle and shared.attach(handle)
+            if is_whole and memory is not None:
                 shards.append(MappedShard(exchange, member, memory))
             else:
-                shards.append(OwnedShard(exchange, member, on_disk=handle is None))
+                shards.append(OwnedShard(exchange, member, on_disk=not is_whole))
+                if memory is not None:
+                    shards[-1].hot = HotRows(memory, share.row_bytes)
 
     try:
         exchange.channel.together("open", open_all)

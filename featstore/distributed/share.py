@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from featstore import registry
+from featstore.cache.fetcher import load_rows
 from featstore.distributed.shared import SharedMemory
 from featstore.dtypes import Ids
 from featstore.feature import Feature
@@ -22,8 +23,13 @@ class Share:
         memory: all of those rows, if they are held whole.
     """
 
+    hot_memory: SharedMemory | None = None
+    """Room for the `HotRows` of one that is not held whole."""
+
     def __init__(self, home: Feature, span: range, memory: SharedMemory | None) -> None:
-        self.home, self.memory, self._first = home, memory, span.start
+        self.home, self.span, self.memory = home, span, memory
+        self.reserved = memory.handle.size if memory else 0
+        """The bytes of its rank's `cpu_cache` that it takes."""
         self.row_bytes = home.size().numel() * home.dtype.itemsize
         self._held: Feature | None = None
         if memory is not None:
@@ -33,12 +39,12 @@ class Share:
 
     def read(self, rows: Ids) -> Tensor:
         if self._held is not None:
-            return self._held.read(rows)
-        return as_bytes(self.home.read(rows + self._first), self.row_bytes)
+            return self._held.read(torch.from_numpy(rows))
+        return as_bytes(self.home.read(rows + self.span.start), self.row_bytes)
 
     def write(self, rows: Ids, values: Tensor) -> None:
         typed = values.view(self.home.dtype).view(len(rows), *self.home.size())
-        self.home.update(typed, torch.from_numpy(rows + self._first))
+        self.home.update(typed, torch.from_numpy(rows + self.span.start))
         if self._held is not None:
             self._held.update(values, rows)
 
@@ -51,12 +57,24 @@ class Share:
         """The requests of the whole reader group for these rows."""
         if self._held is None or self.memory is None:
             return self.home.stats()
-        size = self.memory.handle.size
-        return self.home.stats() + self._held.stats() + Stats(cpu=TierStats(0, 0, size, size))
+        return self.home.stats() + self._held.stats() + holding(self.memory.handle.size)
 
     def close(self) -> None:
         self._held = self.memory = None
         self.home.close()
+
+
+def whole_share(home: Feature, span: range) -> Share:
+    table = home._table
+    home.resize(0, 0)
+    memory = SharedMemory(len(span) * table.source.row_bytes)
+    rows = torch.from_numpy(memory.bytes.reshape(len(span), table.source.row_bytes))
+    load_rows(table.source, {span.start: rows}, table.counters)
+    return Share(home, span, memory)
+
+
+def holding(size: int) -> Stats:
+    return Stats(cpu=TierStats(0, 0, size, size))
 
 
 def without_hits(stats: Stats) -> Stats:

@@ -1,6 +1,7 @@
 """Ranks that die, stall or leave. Each test needs processes of its own."""
 
 import datetime
+import gc
 import os
 import signal
 import time
@@ -35,18 +36,20 @@ def lose_rank_2(rank, path, cpu_cache, timeout, fate):
     pipe = fs.DistributedItemSampler(fs.ItemSet(4000), 10, shuffle=True)
     (path.parent / f"memory-{rank}").write_text(" ".join(shared_memory_in_use()))
     try:
-        for epoch in range(10**6 if cpu_cache == 0 else 1):
+        for epoch in range(1 if cpu_cache == "auto" else 10**6):
             for step, _ in enumerate(fs.DataLoader(pipe.fetch_feature(store, ["x"]))):
                 if (rank, epoch, step) == (2, 0, 20):
                     os.kill(os.getpid(), fate)
         store.sync()
     except fs.RankLostError as error:
         store.close()
-        (path.parent / f"report-{rank}").write_text(str(error))
+        report = str(error)
+    gc.collect()  # The traceback's frames were using the rows.
+    (path.parent / f"report-{rank}").write_text(report)
     time.sleep(60)
 
 
-@pytest.mark.parametrize("cpu_cache", [0, "auto"], ids=["asked", "mapped"])
+@pytest.mark.parametrize("cpu_cache", [0, 200_000, "auto"], ids=["asked", "pooled", "mapped"])
 def test_a_killed_rank_fails_the_others_and_leaves_no_shared_memory(tmp_path, cpu_cache):
     path, names = stored(random_table((4000, 64)), tmp_path), set(os.listdir("/dev/shm"))
     # The timeout is far beyond the test's patience, so it is the death that they notice.

@@ -88,7 +88,8 @@ def train(rank, tables, paths, host_size, cpu_cache):
             if (rank, epoch, step) in [(1, 0, 2), (2, 1, 0)]:
                 break
     with store:
-        return store.stats(), store["wide"].partition, store["narrow"].partition
+        served = store["wide"].share_stats() + store["narrow"].share_stats()
+        return store.stats(), served.disk.hits, store["wide"].partition, store["narrow"].partition
 
 
 @pytest.mark.parametrize(("host_size", "cpu_cache"), [(4, 1 << 20), (1, 1 << 20), (1, 4 << 20)])
@@ -97,11 +98,14 @@ def test_a_loader_reads_ahead_from_owners_within_the_budget(
 ):
     tables = {"wide": random_table((NODES, 64)), "narrow": random_table((NODES, 48), seed=1)}
     paths = {name: stored(table, tmp_path) for name, table in tables.items()}
-    for stats, *partitions in four_ranks.run(train, tables, paths, host_size, cpu_cache):
+    for stats, waited, *partitions in four_ranks.run(train, tables, paths, host_size, cpu_cache):
         assert partitions == [[9000, 0, 7000, 4000], [5000] * 4]
         assert stats.cpu.memory_bytes <= cpu_cache
         assert stats.prefetched_rows > 0
-        assert stats.hit_rates["disk"] < 0.1
+        if host_size == 1:
+            assert stats.hit_rates["disk"] < 0.1
+        else:  # In a pool it is the owners that read ahead.
+            assert waited < stats.prefetched_rows
 
 
 def aggregate(rank, table):
