@@ -59,6 +59,10 @@ class Prepared:
         return self.call()
 
 
+class Seconds(float):
+    """What a contender returns if it has timed itself, in another process."""
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -131,11 +135,15 @@ def _medians(contenders: Contenders, seconds: float) -> dict[str, float]:
             if isinstance(call, Prepared):
                 call.before()
             start = time.perf_counter()
-            call()
-            durations[name].append(time.perf_counter() - start)
+            told = _own_time(call())
+            durations[name].append(told or time.perf_counter() - start)
             if time.perf_counter() >= end:
                 break
     return {name: statistics.median(own) for name, own in durations.items()}
+
+
+def _own_time(result: object) -> float | None:
+    return result if type(result) is Seconds else None
 
 
 def _row(one: Case, size: int, seconds: dict[str, float]) -> dict[str, Any]:

@@ -18,10 +18,10 @@ import psutil
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from torch import Tensor
 
 import featstore as fs
 from bench import workloads
+from bench.all_to_all import AllToAll
 from bench.harness import Run
 from featstore.memory.pool import BufferPool
 
@@ -113,7 +113,7 @@ def _epoch(data: workloads.Workload, graph: fs.Graph, size: int, share: float) -
     requested, from_disk, disk_bytes, remote_bytes = counts() - before
     with_buffers = _host_memory()
     # Idle buffers, for batches and for requests, do not grow with the table.
-    for pool in [pool for pool in gc.get_objects() if type(pool) is BufferPool]:
+    for pool in [pool for pool in gc.get_objects() if issubclass(type(pool), BufferPool)]:
         pool.clear()
     with_feature = _host_memory()
     feature.close()
@@ -134,16 +134,7 @@ def _gathers(data: workloads.Workload, size: int, rows: int) -> dict[str, float]
     group, _ = dist.new_subgroups(size)
     each = -(-len(table) // size)
     own = torch.from_numpy(np.array(table[rank % size * each :][:each]))
-
-    def exchange(ids: Tensor) -> Tensor:
-        owners, order = (ids // each).sort()
-        sent = torch.bincount(owners, minlength=size)
-        dist.all_to_all_single(asked := torch.empty_like(sent), sent, group=group)
-        wanted, replies = ids.new_empty(int(asked.sum())), own.new_empty(len(ids), own.shape[1])
-        dist.all_to_all_single(wanted, ids[order] % each, asked.tolist(), sent.tolist(), group)
-        found = own.index_select(0, wanted)
-        dist.all_to_all_single(replies, found, sent.tolist(), asked.tolist(), group)
-        return torch.empty_like(replies).index_copy_(0, order, replies)
+    exchange = partial(AllToAll(each, group).read, partial(own.index_select, 0))
 
     batches = torch.from_numpy(np.random.default_rng(rank).integers(len(table), size=(6, rows)))
     result: dict[str, float] = {"G": size, "rows per rank": rows}
