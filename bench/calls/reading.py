@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import featstore as fs
-from bench.calls._cases import OURS, Contenders, Prepared, Trial, case
-from bench.calls._tables import FEW_TO_MANY, WIDTH, Mapped, in_ram, on_disk
+from bench.calls._cases import OURS, Case, Contenders, Prepared, Trial, case
+from bench.calls._tables import FEW_TO_MANY, ROWS, WIDTH, Mapped, in_ram, on_disk
 
 
 def _beside_index_select(trial: Trial, table: Tensor) -> Contenders:
@@ -35,6 +37,27 @@ def read_labels(trial: Trial) -> Contenders:
 @case("read of some columns of a tensor", FEW_TO_MANY, "rows")
 def read_strided(trial: Trial) -> Contenders:
     return _beside_index_select(trial, in_ram(trial)[:, : WIDTH // 2])
+
+
+def _with_ids(name: str, convert: Callable[[Tensor], Any]) -> Case:
+    @case(f"read, with {name}", FEW_TO_MANY, "rows")
+    def read(trial: Trial) -> Contenders:
+        table, drawn = in_ram(trial), trial.fresh_ids(trial.scaled(ROWS))
+        feature, ids = fs.Feature(table), trial.fresh(lambda: convert(next(drawn)))
+        return {
+            OURS: lambda: feature.read(next(ids)),
+            "index_select": lambda: table.index_select(0, torch.as_tensor(next(ids))),
+        }
+
+    return read
+
+
+other_ids = [
+    _with_ids("int32 ids", Tensor.int),
+    _with_ids("ids in an array", Tensor.numpy),
+    _with_ids("ids in a list", Tensor.tolist),
+    _with_ids("ids that repeat", lambda ids: ids % 50),
+]
 
 
 @case("read through a store", FEW_TO_MANY, "rows", "dgl")
@@ -141,6 +164,22 @@ def open_whole(trial: Trial) -> Contenders:
 @case("open a file and read a batch", (1_000, 700_000), "rows")
 def open_and_read(trial: Trial) -> Contenders:
     path, ids = on_disk(trial, trial.size), np.arange(0, trial.size, 10)
+    return {OURS: lambda: fs.Feature(path).read(ids), "np.load": lambda: np.load(path)[ids]}
+
+
+@case("open many files and read them whole", (10, 1_000), "files")
+def open_shards(trial: Trial) -> Contenders:
+    paths = [on_disk(trial, trial.scaled(300), f"{i}.npy") for i in range(trial.size)]
+    return {
+        OURS: lambda: fs.Feature(paths).read(),
+        "np.load, concatenate": lambda: np.concatenate([np.load(path) for path in paths]),
+    }
+
+
+@case("open a column-major file and read a batch", (1_000, 300_000), "rows")
+def open_by_columns(trial: Trial) -> Contenders:
+    np.save(path := trial.folder / "table.npy", np.asfortranarray(in_ram(trial, trial.size)))
+    ids = trial.rng.integers(trial.size, size=trial.size // 2)
     return {OURS: lambda: fs.Feature(path).read(ids), "np.load": lambda: np.load(path)[ids]}
 
 

@@ -24,6 +24,16 @@ def update_in_ram(trial: Trial) -> Contenders:
     }
 
 
+@case("update of some columns of a tensor", FEW_TO_MANY, "rows")
+def update_strided(trial: Trial) -> Contenders:
+    table, values = in_ram(trial)[:, : WIDTH // 2], in_ram(trial, trial.size)[:, : WIDTH // 2]
+    feature, ids, values = fs.Feature(table), trial.fresh_ids(len(table)), values.contiguous()
+    return {
+        OURS: lambda: feature.update(values, next(ids)),
+        "assignment": lambda: table.__setitem__(next(ids), values),
+    }
+
+
 @case("update through a store", FEW_TO_MANY, "rows", "dgl")
 def update_store(trial: Trial) -> Contenders:
     import dgl.graphbolt as gb
@@ -66,6 +76,17 @@ def update_file(trial: Trial) -> Contenders:
 @case("update of a file in the page cache, and flush", FEW_TO_MANY, "rows")
 def update_and_flush(trial: Trial) -> Contenders:
     return _update_file(trial, flush=True)
+
+
+@case("update of an np.memmap", FEW_TO_MANY, "rows")
+def update_mapped(trial: Trial) -> Contenders:
+    mapped = np.load(on_disk(trial), mmap_mode="r+")
+    feature, values = fs.Feature(mapped), in_ram(trial, trial.size)
+    array, ids = mapped.view(np.ndarray), trial.fresh_ids(len(feature))
+    return {
+        OURS: lambda: feature.update(values, next(ids)),
+        "assignment": lambda: array.__setitem__(next(ids).numpy(), values.numpy()),
+    }
 
 
 @case("update of a file on the disk", (1, 100, 3_000), "rows")

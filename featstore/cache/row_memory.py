@@ -47,10 +47,10 @@ class RowMemory:
             shard.num_rows if segment is None else segment
             for shard, segment in zip(source.shards, residence.segments, strict=True)
         ]
-        copies = {
-            int(i): self.allocate(source.shards[i].num_rows, capacity.whole_on_gpu)
-            for i in np.flatnonzero(held)
-        }
+        # One buffer, so that small shards too are on huge pages.
+        counts = np.diff(source.bounds)[held].tolist()
+        whole = self.allocate(sum(counts), capacity.whole_on_gpu).split(counts) if counts else ()
+        copies = dict(zip(np.flatnonzero(held).tolist(), whole, strict=True))
         segments = [copies.get(i, segment) for i, segment in enumerate(segments)]
         self._cpu_cache = self.allocate(capacity.cpu_slots, on_gpu=False)
         caches = [self.allocate(capacity.gpu_slots, on_gpu=True), self._cpu_cache]

@@ -96,12 +96,14 @@ class Source:
 
     def read_at_hand(self, first: int, out: Tensor) -> int:
         """`Shard.read_at_hand`, for rows of any shards."""
-        done = 0
-        for shard, start in zip(self.shards, self.bounds.tolist(), strict=False):
-            if done < len(out) and start <= first + done < start + shard.num_rows:
-                rest = out[done : start + shard.num_rows - first]
-                done += shard.read_at_hand(first + done - start, rest)
-                shard.check_current()
+        done, count = 0, len(out)
+        for i in range(self.bounds.searchsorted(first, "right") - 1, len(self.shards)):
+            shard, start = self.shards[i], int(self.bounds[i])
+            if done == count or first + done < start:  # Or the shard before fell short.
+                break
+            rest = out[done : start + shard.num_rows - first]
+            done += shard.read_at_hand(first + done - start, rest)
+            shard.check_current()
         return done
 
     def check_writable(self, rows: Ids) -> None:
