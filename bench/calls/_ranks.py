@@ -6,11 +6,10 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import tempfile
+import socket
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ import torch.distributed as dist
 from bench.calls._cases import Contenders, Seconds, Trial
 
 RANKS = 2
+_LOOPBACK = "127.0.0.1"
 OnRank = Callable[[Trial, contextlib.ExitStack], Contenders]
 """Prepares one rank's contenders. What it enters in the stack is closed after the trial."""
 
@@ -40,19 +40,26 @@ def _tell_all(order: object) -> list[Any]:
 
 
 @functools.cache
-def _start() -> tuple[tempfile.TemporaryDirectory[str], list[Connection]]:
-    folder, context, ranks = tempfile.TemporaryDirectory(), multiprocessing.get_context("spawn"), []
+def _start() -> tuple[dist.TCPStore, list[Connection]]:
+    """They meet at a store that is served from outside, as under torchrun."""
+    server = socket.create_server((_LOOPBACK, 0))
+    port, context, ranks = server.getsockname()[1], multiprocessing.get_context("spawn"), []
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+    )
     for rank in range(RANKS):
         ours, theirs = context.Pipe()
-        context.Process(target=_obey, args=(rank, Path(folder.name), theirs), daemon=True).start()
+        context.Process(target=_obey, args=(rank, port, theirs), daemon=True).start()
         ranks.append(ours)
-    return folder, ranks
+    return store, ranks
 
 
-def _obey(rank: int, folder: Path, orders: Connection) -> None:
+def _obey(rank: int, port: int, orders: Connection) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", (folder / "meet").as_uri(), rank=rank, world_size=RANKS)
+    dist.init_process_group(
+        "gloo", store=dist.TCPStore(_LOOPBACK, port), rank=rank, world_size=RANKS
+    )
     contenders: Contenders = {}
     with contextlib.ExitStack() as stack:
         while True:

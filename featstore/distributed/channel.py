@@ -1,28 +1,23 @@
-"""A gloo group of the store's own, so that its traffic never queues behind the model's."""
+"""Connections of the store's own, so that its traffic never queues behind the model's."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import pickle
-import struct
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from featstore.distributed.gloo import Gloo, private_store, timeout_of
 from featstore.distributed.wire import Address, Listener, Wire
 
 T = TypeVar("T")
 
-_HEADER = struct.Struct("<32sq")
-_FIRST_ROUND_BYTES = 512
 _SETTLING_SECONDS = 0.2
 
 
@@ -33,7 +28,7 @@ class RankLostError(ConnectionError):
 class Channel:
     """Collective to create. It has the ranks and the timeout of `group`; None is this process.
 
-    Collectives are for one thread at a time.
+    Collectives are for one thread at a time. Small ones pass through the first rank, the hub.
     """
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
@@ -45,25 +40,23 @@ class Channel:
         self._pid = os.getpid()
         self._failure: str | None = None
         self._lost: list[int] = []
-        self._wires: list[Wire] = []
-        self._gloo: Any = None
+        self._links: list[Wire | Gloo] = []
+        self._spokes: dict[int, Wire] = {}
         if self.size > 1:
-            self._gloo, self._timeout = _connect(group)
+            self._store, self._timeout = private_store(group), timeout_of(group)
+            self._spokes = self._join_hub() if self.rank else self._open_hub()
+            self._links += self._spokes.values()
 
     def gather(self, call: str, value: T) -> list[T]:
         """Every rank's value. Ranks that are in different calls get an error, not a hang."""
         if self.size == 1:
             return [value]
-        payload = pickle.dumps(value)
-        message = _HEADER.pack(call.encode(), len(payload)) + payload
-        messages = self._gather_bytes(message[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES)
-        calls, sizes = zip(*map(_HEADER.unpack_from, messages), strict=True)
+        message = call, pickle.dumps(value)
+        messages = self._gather_by_hub(message) if self.rank else self._gather_as_hub(message)
+        calls, values = zip(*messages, strict=True)
         if len(set(calls)) > 1:
-            names = [name.rstrip(b"\0").decode() for name in calls]
-            raise RuntimeError(f"ranks are in different collective calls: {self._differ(names)}")
-        if (longest := _HEADER.size + max(sizes)) > _FIRST_ROUND_BYTES:
-            messages = self._gather_bytes(message, longest)
-        return [pickle.loads(message[_HEADER.size :]) for message in messages]
+            raise RuntimeError(f"ranks are in different collective calls: {self._differ(calls)}")
+        return [pickle.loads(pickled) for pickled in values]
 
     def together(self, call: str, work: Callable[[], T]) -> list[T]:
         """Every rank's `work()`. If it fails anywhere, every rank raises the first failure."""
@@ -90,12 +83,17 @@ class Channel:
         if any(value != gathered[0] for value in gathered):
             raise ValueError(f"ranks disagree about {name}: {self._differ(gathered)}")
 
+    def prepare_all_to_all(self) -> None:
+        """Collective. Connects every rank to every other."""
+        if self.size > 1:
+            with self.watching():
+                self._gloo = Gloo(self._store, self.rank, self.size, self._timeout)
+            self._links.append(self._gloo)
+
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Sends each rank its count of consecutive `rows`, and returns what came, in rank order."""
-        out = torch.from_numpy(np.empty((sum(received), *rows.shape[1:]), rows.numpy().dtype))
         with self.watching():
-            self._gloo.alltoall_base(out, rows, list(received), list(sent)).wait()
-        return out
+            return self._gloo.all_to_all(rows, sent, received)
 
     def wire_up(
         self, dialled: Collection[int], callers: Collection[int]
@@ -115,8 +113,8 @@ class Channel:
 
             addresses = self.together("connect", listen)
             self.together("connect", dial)
-            incoming = accepting[0].result(seconds)
-        self._wires += [*outgoing.values(), *incoming.values()]
+            incoming = accepting[0].result()
+        self._links += [*outgoing.values(), *incoming.values()]
         return outgoing, incoming
 
     def note_lost(self, peer: int) -> None:
@@ -130,42 +128,25 @@ class Channel:
 
     def leave(self) -> None:
         """Collective. Disconnects once no rank is still in an earlier call."""
-        if self._failure is None and self.size > 1:
-            with contextlib.suppress(RuntimeError):  # A quicker rank may have disconnected.
-                self._all_gather(_HEADER.pack(b"close", 0), _FIRST_ROUND_BYTES)
+        with contextlib.suppress(RuntimeError, RankLostError):
+            self.gather("close", None)
         self.sever()
+        for spoke in self._spokes.values():  # No other thread uses these.
+            spoke.close()
 
     def sever(self, reason: str = "the connection to the other ranks is closed") -> None:
         """Ends every wait on this channel, here and on the other ranks."""
         self._failure = self._failure or reason
-        if self._gloo is None or os.getpid() != self._pid:
-            return
-        for wire in self._wires:
-            wire.cut()
-        # Gloo has no call for this, but closes an interface's connections when a receive times out.
-        interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1  # A tag picks one.
-        for tag in range(interfaces):
-            for peer in set(range(self.size)) - {self.rank}:
-                with contextlib.suppress(RuntimeError):
-                    nothing = torch.empty(1, device="cpu")
-                    self._gloo.recv([nothing], peer, tag).wait(timedelta(milliseconds=1))
+        if os.getpid() == self._pid:
+            for link in self._links:
+                link.cut()
 
     def release(self) -> None:
-        """Frees gloo's threads and the wires, once the channel is severed and out of use."""
+        """Frees the connections, once the channel is severed and out of use."""
         if os.getpid() == self._pid:
-            self._gloo = None
-            while self._wires:
-                self._wires.pop().close()
-
-    def _gather_bytes(self, message: bytes, size: int) -> list[bytes]:
-        with self.watching():
-            return self._all_gather(message, size)
-
-    def _all_gather(self, message: bytes, size: int) -> list[bytes]:
-        everyone = np.empty((self.size, size), np.uint8)
-        own = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
-        self._gloo.allgather([list(torch.from_numpy(everyone))], [own]).wait()
-        return [row.tobytes() for row in everyone]
+            links, self._links = self._links, []
+            for link in links:
+                link.close()
 
     @contextlib.contextmanager
     def watching(self, peer: int | None = None) -> Iterator[None]:
@@ -181,6 +162,44 @@ class Channel:
             is_late = time.monotonic() - start >= self._timeout.total_seconds()
             self.sever(self._diagnose(peer, is_late or isinstance(error, BlockingIOError)))
             raise RankLostError(self._failure) from error
+        except BaseException:  # Half a message would be taken for the start of the next.
+            self.sever("a call to another rank was interrupted")
+            raise
+
+    def _open_hub(self) -> dict[int, Wire]:
+        try:
+            listener = Listener(self.rank)
+        except Exception as error:
+            self._store.set("hub", pickled_error(error))
+            raise
+        with contextlib.closing(listener), self.watching():
+            self._store.set("hub", pickle.dumps(listener.address))
+            spokes = listener.accept(range(1, self.size), self._timeout.total_seconds())
+        return dict(sorted(spokes.items()))
+
+    def _join_hub(self) -> dict[int, Wire]:
+        with self.watching(0):
+            self._store.wait(["hub"], self._timeout)
+            if isinstance(hub := pickle.loads(found := self._store.get("hub")), Address):
+                return {0: hub.dial(self.rank, self._timeout.total_seconds())}
+        raise self.error_from(0, found)
+
+    def _gather_by_hub(self, message: T) -> list[T]:
+        with self.watching():  # If the hub goes, it may only be passing on another's failure.
+            self._spokes[0].send_whole(pickle.dumps(message))
+            messages: list[T] = pickle.loads(self._spokes[0].receive_whole())
+        return messages
+
+    def _gather_as_hub(self, message: T) -> list[T]:
+        messages = [message]
+        for peer, spoke in self._spokes.items():
+            with self.watching(peer):
+                messages.append(pickle.loads(spoke.receive_whole()))
+        everything = pickle.dumps(messages)
+        with self.watching():
+            for spoke in self._spokes.values():
+                spoke.send_whole(everything)
+        return messages
 
     def _diagnose(self, peer: int | None, timed_out: bool) -> str:
         if not timed_out:
@@ -213,13 +232,3 @@ def pickled_error(error: Exception) -> bytes:
     except Exception:
         return pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
     return pickled
-
-
-def _connect(group: Any) -> tuple[Any, timedelta]:
-    """Unlike `new_group`, this involves neither ranks outside `group` nor its back end."""
-    timeout = group._get_backend(group._device_types[0]).options._timeout
-    c10d: Any = dist.distributed_c10d
-    _, store = c10d._world.pg_map[group]
-    number = store.add(f"featstore/channels-of-{group.rank()}", 1)
-    own = c10d.PrefixStore(f"featstore/{number}", store)
-    return dist.ProcessGroupGloo(own, group.rank(), group.size(), timeout), timeout

@@ -69,16 +69,11 @@ class Exchange:
             return self._answer(verb, rows, values)
         header = bytearray(_REPLY.size)
         reply = self._buffer(len(rows) if verb == Verb.READ else 0)
-        with self._asking[owner]:
-            try:
-                with channel.watching(owner):
-                    wire = self._to_owners[owner]
-                    wire.send(_REQUEST.pack(verb, len(rows)), rows, values.numpy())
-                    wire.receive(header)
-                    wire.receive((error := bytearray(*_REPLY.unpack(header))) or reply)
-            except BaseException:  # Half a request would make the next one get the wrong reply.
-                channel.sever("a request to another rank was interrupted")
-                raise
+        with self._asking[owner], channel.watching(owner):
+            wire = self._to_owners[owner]
+            wire.send(_REQUEST.pack(verb, len(rows)), rows, values.numpy())
+            wire.receive(header)
+            wire.receive((error := bytearray(*_REPLY.unpack(header))) or reply)
             self._received[owner] += len(error) or reply.nbytes
         if error:
             raise channel.error_from(owner, bytes(error))

@@ -1,4 +1,4 @@
-"""TCP connections between ranks, for requests.
+"""TCP connections between ranks, for requests and small collectives.
 
 Gloo would make each message wait for a handshake between two more threads, which spin on a lock.
 """
@@ -20,6 +20,7 @@ from featstore.forking import reset_in_children
 
 _GREETING = struct.Struct("<16sq")
 _GREETING_SECONDS = 30
+_SIZE = struct.Struct("<q")
 
 
 class Wire:
@@ -46,6 +47,14 @@ class Wire:
             if not (size := self._socket.recvmsg_into(views, 0, socket.MSG_WAITALL)[0]):
                 raise ConnectionResetError("the connection was closed")
             views = _skip(views, size)
+
+    def send_whole(self, message: bytes) -> None:
+        self.send(_SIZE.pack(len(message)), message)
+
+    def receive_whole(self) -> bytearray:
+        self.receive(size := bytearray(_SIZE.size))
+        self.receive(message := bytearray(*_SIZE.unpack(size)))
+        return message
 
     def await_message(self, header: bytearray) -> None:
         """`receive`, with no time limit for the first byte."""
@@ -89,12 +98,12 @@ class Listener:
         if os.environ.get("GLOO_DEVICE_TRANSPORT") == "TCP_TLS":
             raise RuntimeError("GLOO_DEVICE_TRANSPORT asks for TLS, but rows are sent unencrypted")
         self._socket = _listen(rank)
-        self._socket.settimeout(None)
         host, port, *_ = self._socket.getsockname()
         self.address = Address(host, port, secrets.token_bytes(16))
 
     def accept(self, ranks: Collection[int], seconds: float) -> dict[int, Wire]:
         wires: dict[int, Wire] = {}
+        self._socket.settimeout(seconds)
         while len(wires) < len(ranks):
             connection, _ = self._socket.accept()
             greeting = bytearray(_GREETING.size)
@@ -118,7 +127,9 @@ def _listen(rank: int) -> socket.socket:
     """On the interface that is named, or else at the host name's address, or else the loopback."""
     hosts: list[tuple[int, str]] = []
     if names := os.environ.get("GLOO_SOCKET_IFNAME", "").replace(",", " ").split():
-        hosts += [(a.family, a.address) for a in psutil.net_if_addrs()[names[rank % len(names)]]]
+        if not (addresses := psutil.net_if_addrs().get(name := names[rank % len(names)])):
+            raise ValueError(f"GLOO_SOCKET_IFNAME names {name!r}, which this host does not have")
+        hosts += [(address.family, address.address) for address in addresses]
     else:
         with contextlib.suppress(OSError):
             found = socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)

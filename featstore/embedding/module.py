@@ -102,6 +102,7 @@ class Embedding(torch.nn.Module):
                 channel, num_embeddings, partition, read_group_size, budget.cpu_total()
             )
             channel.together("Embedding", place)
+            channel.prepare_all_to_all()
         self._channel = channel
         kind = Reader if self._layout.group_size == 1 else GroupReader
         self._reader = kind(self._rows, channel, self._layout)

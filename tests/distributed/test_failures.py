@@ -101,3 +101,16 @@ def test_a_script_that_never_closes_exits_cleanly(tmp_path):
     options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     output = run_python(code, *options, "--local-addr=127.0.0.1", script, GLOO_SOCKET_IFNAME="lo")
     assert output.count("20") == 2
+
+
+def name_a_missing_interface(rank):
+    with pytest.MonkeyPatch.context() as patch:
+        if rank == 0:
+            patch.setenv("GLOO_SOCKET_IFNAME", "missing0")
+        with pytest.raises(ValueError, match="names 'missing0'"):
+            fs.DistributedItemSampler(fs.ItemSet(9), 4)
+    return len(fs.DistributedItemSampler(fs.ItemSet(16), 4))
+
+
+def test_a_first_rank_that_cannot_listen_tells_the_others(four_ranks):
+    assert four_ranks.run(name_a_missing_interface) == [1] * 4
