@@ -42,12 +42,12 @@ def _batching(typed: bool, trial: Trial) -> Contenders:
 
 
 ITEMS = [
-    case(name, SEEDS, "items", "dgl")(partial(prepare, typed))
-    for name, prepare, typed in [
-        ("ItemSet[index]", _indexing, False),
-        ("HeteroItemSet[index]", _indexing, True),
-        ("ItemSampler, an epoch", _batching, False),
-        ("ItemSampler, an epoch of a HeteroItemSet", _batching, True),
+    case(name, SEEDS, "items", "dgl", at_least)(partial(prepare, typed))
+    for name, prepare, typed, at_least in [
+        ("ItemSet[index]", _indexing, False, 0.35),  # GraphBolt gives views, and we give copies.
+        ("HeteroItemSet[index]", _indexing, True, 1),
+        ("ItemSampler, an epoch", _batching, False, 1),
+        ("ItemSampler, an epoch of a HeteroItemSet", _batching, True, 1),
     ]
 ]
 
@@ -139,7 +139,8 @@ def exclude_edges(trial: Trial) -> Contenders:
     )
 
 
-@case("add_reverse_edges", (1, 1000, 1_000_000), "pairs", "dgl")
+# Both make the same two calls into torch.
+@case("add_reverse_edges", (1, 1000, 1_000_000), "pairs", "dgl", at_least=0.95)
 def add_reverse_edges(trial: Trial) -> Contenders:
     pairs = torch.from_numpy(trial.rng.integers(1000, size=(trial.size, 2)))
     return _both(lambda gb: partial(gb.add_reverse_edges, pairs))

@@ -57,7 +57,8 @@ def from_csc(trial: Trial) -> Contenders:
     return {OURS: partial(fs.Graph.from_csc, indptr, indices), "torch's checks": check_and_copy}
 
 
-@case("fused_csc_sampling_graph, 32 relations", EDGES, "edges", "dgl")
+# The rival checks nothing, and leaves out the edges' ids.
+@case("fused_csc_sampling_graph, 32 relations", EDGES, "edges", "dgl", at_least=0.5)
 def from_fused(trial: Trial) -> Contenders:
     import dgl.graphbolt as gb
 
@@ -102,7 +103,8 @@ CONVERSIONS = [
 ]
 
 
-@case("add_edge_weights, and a sampler that names them", EDGES, "edges", "dgl")
+# The rival builds no sampler, which is most of the time on a tiny graph.
+@case("add_edge_weights, and a sampler that names them", EDGES, "edges", "dgl", at_least=0.25)
 def add_edge_weights(trial: Trial) -> Contenders:
     theirs = _topology(trial).dgl()
     graph, order = fs.Graph.from_dgl(theirs), theirs.adj_tensors("csc")[2]
