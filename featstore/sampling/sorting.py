@@ -16,15 +16,16 @@ from featstore_kernels.csc import Integers
 from featstore_kernels.sample import load_neighbors
 from featstore_kernels.threads import run_together
 
-_CACHED = 1 << 17
+_CACHED = 1 << 20
 """So many edges or columns stay in the processor's cache, and do not repay a second thread."""
 _EDGES_PER_BUCKET, _MOST_BUCKETS = 1 << 15, 1 << 10
 _WIDEST_SHIFT = 16  # A column within its bucket is a uint16.
 
 
 def new_array(count: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Uninitialised, and on huge pages of its own if it is long."""
-    return pages.zeros(count, dtype) if count > _CACHED else np.empty(count, dtype)
+    """Uninitialised, and on huge pages of its own if it fills one."""
+    is_small = count * np.dtype(dtype).itemsize < pages.HUGE_PAGE
+    return np.empty(count, dtype) if is_small else pages.zeros(count, dtype)
 
 
 def copied(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
@@ -59,8 +60,10 @@ def sort_by_column(
     columns = new_array(total if shift else 0, np.uint16)
 
     def fill(i: int) -> None:
-        own = src[parts[i]], dst[parts[i]], both_ways, shift, parts[i].start, cursors[i]
-        csc.fill_buckets(*own, indices, edge_ids, columns)
+        part, own = parts[i], cursors[i].copy()  # Neighbouring rows would share a cache line.
+        arrays = own, indices, edge_ids, columns
+        csc.fill_buckets(src[part], dst[part], both_ways, shift, part.start, *arrays)
+        cursors[i] = own
 
     def sort(i: int) -> None:
         own = slice(cursors[-1, i - 1] if i else 0, cursors[-1, i])
