@@ -266,6 +266,8 @@ class FeatureStore:
 
 
 def _full(key: KeyLike) -> FeatureKey:
+    if type(key) is FeatureKey:
+        return key
     if isinstance(key, str):
         return FeatureKey("node", None, key)
     if not (isinstance(key, tuple) and len(key) == 3):

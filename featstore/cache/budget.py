@@ -99,7 +99,9 @@ class Budget:
         gpu_shares = divide(self.gpu_total(gpus[0]) if gpus else 0, gpu_claims)
         cpu_claims = [_cpu_claim(*m, gpu) for m, gpu in zip(members, gpu_shares, strict=True)]
         reserved = 0 if self.cpu is None else sum(table.reserved for table, _ in members)
-        shares = map(Share, divide(max(self.cpu_total() - reserved, 0), cpu_claims), gpu_shares)
+        # Finding what is free reads several files, for nothing if all tables are in memory.
+        room = self.cpu_total() - reserved if any(claim.need for claim in cpu_claims) else 0
+        shares = map(Share, divide(max(room, 0), cpu_claims), gpu_shares)
         for (table, _), share in zip(members, shares, strict=True):
             if share != table.share:
                 with table.lock.alone():

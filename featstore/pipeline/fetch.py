@@ -56,25 +56,25 @@ class FetchFeature(Stage):
         batch = self.minibatch(job)
         job.versions[self] = self._versions()  # Before reading, so that no update slips between.
         for key in self.keys:
-            if self.aggregate is not None and key.domain == "node":
+            name = key.name if key.type is None else (key.type, key.name)
+            if key.domain == "edge":
+                rows = [self._read(job, key, ids) for ids in _edge_ids(batch, key)]
+                batch.edge_features = batch.edge_features or [{} for _ in rows]
+                for features, part in zip(batch.edge_features, rows, strict=True):
+                    features[name] = part
+            elif self.aggregate is None:
+                batch.node_features = batch.node_features or {}
+                batch.node_features[name] = self._read(job, key, _node_ids(batch, key))
+            else:
                 batch.aggregated_features = batch.aggregated_features or {}
                 batch.aggregated_features[key.name] = self._aggregate(job, key, self.aggregate)
-                continue
-            rows = [self._read(job, key, ids) for ids in _ids(batch, key)]
-            if key.domain == "node":
-                batch.node_features = batch.node_features or {}
-                holders = [batch.node_features]
-            else:
-                holders = batch.edge_features = batch.edge_features or [{} for _ in rows]
-            for holder, part in zip(holders, rows, strict=True):
-                holder[key.name if key.type is None else (key.type, key.name)] = part
         vars(batch).pop("blocks", None)
 
     def is_stale(self, job: Job) -> bool:
         return job.versions[self] != self._versions()
 
     def _versions(self) -> list[tuple[int, int]]:
-        return [self.store.version(key) for key in self.keys]
+        return list(map(self.store.version, self.keys))
 
     def _read(self, job: Job, key: FeatureKey, ids: Tensor) -> Tensor:
         feature = self.store[key]
@@ -85,7 +85,7 @@ class FetchFeature(Stage):
 
     def _aggregate(self, job: Job, key: FeatureKey, reduce: Reduction) -> Aggregated:
         batch = self.minibatch(job)
-        feature, (ids,) = self.store[key], _ids(batch, key)
+        feature, ids = self.store[key], _node_ids(batch, key)
         if not _reads_its_tiers(feature):
             raise TypeError(
                 f"aggregate= needs an fs.Feature, but {key.name!r} is read by "
@@ -99,7 +99,8 @@ class FetchFeature(Stage):
 
 
 def _marked(job: Job, ids: Tensor, *edges: Tensor) -> Tensor | Finished:
-    return Finished(ids) if all(id(part) in job.finished for part in (ids, *edges)) else ids
+    is_finished = id(ids) in job.finished and all(id(part) in job.finished for part in edges)
+    return Finished(ids) if is_finished else ids
 
 
 def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:
@@ -109,17 +110,25 @@ def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:
 
 def wanted_ids(batch: MiniBatch, key: FeatureKey) -> Ids:
     """Every id that a batch reads from a feature."""
-    parts = [flat_ids(as_integers(ids, "ids")) for ids in _ids(batch, key)]
+    given = _edge_ids(batch, key) if key.domain == "edge" else [_node_ids(batch, key)]
+    parts = [flat_ids(as_integers(ids, "ids")) for ids in given]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _ids(batch: MiniBatch, key: FeatureKey) -> list[Tensor]:
-    """One tensor of nodes, or one of edges per layer. With no sampler, the seeds are the nodes."""
-    given: list[Any] = [batch.seeds if batch.input_nodes is None else batch.input_nodes]
-    if key.domain == "edge":
-        given = [batch.edge_ids(layer) for layer in range(batch.num_layers())]
-    if not given or any(ids is None for ids in given):
+def _node_ids(batch: MiniBatch, key: FeatureKey) -> Tensor:
+    """With no sampler, the seeds are the nodes."""
+    return _of_type(batch.seeds if batch.input_nodes is None else batch.input_nodes, key)
+
+
+def _edge_ids(batch: MiniBatch, key: FeatureKey) -> list[Tensor]:
+    given = [batch.edge_ids(layer) for layer in range(batch.num_layers())]
+    return [_of_type(ids, key) for ids in given or [None]]
+
+
+def _of_type(ids: Any, key: FeatureKey) -> Tensor:
+    if ids is None:
         raise ValueError(f"the batch has no {key.domain}s to fetch {key.name!r} for")
-    if any(isinstance(ids, Mapping) != (key.type is not None) for ids in given):
+    if isinstance(ids, Mapping) != (key.type is not None):
         raise ValueError("give feature keys as a dict by type for a typed batch, else as a list")
-    return [by_type(ids).get(key.type, torch.empty(0, dtype=torch.int64)) for ids in given]
+    own: Tensor | None = ids if key.type is None else ids.get(key.type)
+    return torch.empty(0, dtype=torch.int64) if own is None else own

@@ -42,7 +42,10 @@ class Job:
     """By `id`, what samplers and reads have made and waited for, and no user has touched since."""
 
     def finish(self, made: T) -> T:
-        map_tensors(made, lambda tensor: self.finished.setdefault(id(tensor), tensor))
+        if isinstance(made, Tensor):
+            self.finished[id(made)] = made
+        else:
+            map_tensors(made, lambda tensor: self.finished.setdefault(id(tensor), tensor))
         return made
 
     def spend(self, name: str, since: float) -> None:
