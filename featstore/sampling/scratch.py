@@ -25,11 +25,11 @@ class Numbering:
         self.numbers = pages.zeros(num_nodes, np.uint32)
         self.nodes: Ids = np.empty(0, np.int64)
         """The nodes so far, in order. Each `extend` makes a new array."""
-        self._pool, self._base = pool, 1
+        self._pool, self.base = pool, 1
 
     def start(self, seeds: Ids) -> None:
         self.nodes = seeds
-        number_seeds(seeds, self.numbers, self._base)
+        number_seeds(seeds, self.numbers, self.base)
 
     def extend(self, *parts: Ids) -> None:
         """Replaces the ids in `parts` by their numbers."""
@@ -40,14 +40,14 @@ class Numbering:
         nodes = self._pool.empty((most + 1,), _INT64)
         nodes[:known] = self.nodes
         for ids in parts:
-            known = number_nodes(ids, self.numbers, self._base, nodes, known)
+            known = number_nodes(ids, self.numbers, self.base, nodes, known)
         self.nodes = nodes[:known]
 
     def finish(self) -> None:
-        self._base += len(self.nodes)
+        self.base += len(self.nodes)
         self.nodes = np.empty(0, np.int64)
-        if self._base > MOST_NODES_PER_BATCH:
-            self.numbers[:], self._base = 0, 1
+        if self.base > MOST_NODES_PER_BATCH:
+            self.numbers[:], self.base = 0, 1
 
 
 class Scratch:

@@ -110,6 +110,21 @@ def test_weights_pick_neighbours():
     assert chisquare(batch.e_id.bincount()[[0, 2]], [1000, 3000]).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("subgraph_type", ["directional", "bidirectional"])
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_batches_are_assembled_as_by_pygs_own_loader(data, typed, is_typed, subgraph_type):
+    typed["paper", "rev_writes", "author"].edge_index = typed[WRITES].edge_index.flip(0)
+    given, nodes = (typed, "paper") if is_typed else (data, None)
+    for part in given.edge_stores:
+        part.edge_attr = torch.arange(part.num_edges)
+    sampler = NeighborSampler(given, [-1, -1], subgraph_type)
+    own = NeighborLoader(given, [-1, -1], nodes, neighbor_sampler=sampler, batch_size=3)
+    for ours, theirs in zip(own, NodeLoader(given, sampler, nodes, batch_size=3), strict=True):
+        for part, expected in zip(ours.stores, theirs.stores, strict=True):
+            made, wanted = ({**one.to_dict(), "num_nodes": 0} for one in (part, expected))
+            torch.testing.assert_close(made, wanted)
+
+
 def test_bidirectional_samples_have_each_edge_both_ways(data):
     batch = next(iter(NeighborLoader(data, [2], batch_size=5, subgraph_type="bidirectional")))
     assert batch.is_undirected()
@@ -175,6 +190,20 @@ def test_the_graph_store_converts_between_layouts(given):
     assert {k: [part.tolist() for part in store[WRITES, k]] for k in forms} == forms
     assert store.remove_edge_index(WRITES, given)
     assert store.get_all_edge_attrs() == []
+
+
+@pytest.mark.parametrize("undirected", [False, True])
+def test_the_graph_store_gives_each_layout_with_its_places_in_coo(data, undirected):
+    store = GraphStore(fs.Graph.from_edges(*data.edge_index, 60, undirected))
+    row, col, _ = store.coo()
+    assert undirected or torch.equal(torch.stack([row, col]), data.edge_index)
+    sources, starts, places = store.csc()
+    assert places.sort().values.tolist() == [*range(len(row))]
+    assert torch.equal(sources, row[places])
+    assert torch.equal(torch.repeat_interleave(starts.diff()), col[places])
+    starts, targets, places = store.csr()
+    assert torch.equal(targets, col[places])
+    assert torch.equal(torch.repeat_interleave(starts.diff()), row[places])
 
 
 def test_to_pyg_data(data, typed):

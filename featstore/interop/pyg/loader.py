@@ -20,7 +20,7 @@ from featstore.interop.pyg.data import (
     take_features,
 )
 from featstore.interop.pyg.sampler import NeighborSampler
-from featstore.interop.pyg.stages import Assemble, AssembleBothWays, SampleHops, with_features
+from featstore.interop.pyg.stages import Assemble, SampleHops, with_features
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FetchFeature
 from featstore.pipeline.loader import DataLoader
@@ -116,10 +116,9 @@ class NeighborLoader(DataLoader):
         with_edges = any(key.domain == "edge" for key in store)
         if sampler.is_bidirectional and with_edges:
             raise NotImplementedError('subgraph_type="bidirectional" cannot fetch edge features')
-        assemble = AssembleBothWays if sampler.is_bidirectional else Assemble
         stages = [
             SampleHops(sampler.hops, self._input_type, with_edges),
-            assemble(sampler, rest, self._input_type),
+            Assemble(sampler, rest, self._input_type),
             FetchFeature(store, store.keys(), self._device or CPU),
         ]
         pipe = Pipe(self._epochs, stages).transform(partial(with_features, device=self._device))

@@ -15,8 +15,7 @@ from featstore.interop.pyg.stores import GraphStore
 from featstore.sampling.graph import Graph
 from featstore.sampling.hops import Hops, HopSampler
 from featstore.sampling.picks import Picker
-
-_FIELDS = "node", "row", "col", "edge", "num_sampled_nodes", "num_sampled_edges"
+from featstore.sampling.subgraph import as_tensors
 
 
 class NeighborSampler(BaseSampler):
@@ -61,19 +60,22 @@ class NeighborSampler(BaseSampler):
 
     def output(self, hops: Hops) -> Any:
         """The sample in PyG's form."""
-        fields: dict[str, Any] = {name: {} for name in _FIELDS}
-        for kind, ids in hops.nodes.items():
-            fields["node"][kind] = torch.from_numpy(ids)
-            fields["num_sampled_nodes"][kind] = hops.counts(kind)
-        for kind, key in self.edge_types.items():
-            ends, ids, fields["num_sampled_edges"][key] = hops.edges[kind]
-            for name, own in (("row", ends[0]), ("col", ends[1]), ("edge", ids)):
-                fields[name][key] = torch.from_numpy(own)
-        if hops.trees is not None:
-            fields["batch"] = {kind: torch.from_numpy(ids) for kind, ids in hops.trees.items()}
+        edges = hops.edges()
         if None in hops.nodes:
-            return SamplerOutput(**{name: own[None] for name, own in fields.items()})
-        return HeteroSamplerOutput(**fields)
+            ends, ids, counts = edges[None]
+            tensors = map(torch.from_numpy, (hops.nodes[None], ends[0], ends[1], ids))
+            trees = hops.trees and torch.from_numpy(hops.trees[None])
+            return SamplerOutput(*tensors, trees, hops.counts[None], counts)
+        typed = [(self.edge_types[kind], own) for kind, own in edges.items()]
+        return HeteroSamplerOutput(
+            node=as_tensors(hops.nodes),
+            row={key: torch.from_numpy(own.ends[0]) for key, own in typed},
+            col={key: torch.from_numpy(own.ends[1]) for key, own in typed},
+            edge={key: torch.from_numpy(own.ids) for key, own in typed},
+            batch=hops.trees and as_tensors(hops.trees),
+            num_sampled_nodes=hops.counts,
+            num_sampled_edges={key: own.counts for key, own in typed},
+        )
 
     def _sample(self, seeds: Any, seed_time: Any = None) -> Any:
         if seed_time is not None:

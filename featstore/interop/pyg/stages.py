@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric.loader import NodeLoader
 from torch_geometric.loader.utils import index_select
 
 from featstore.interop.pyg.names import pyg_edge_type
 from featstore.interop.pyg.sampler import NeighborSampler
 from featstore.pipeline.stages import Job, Sampling, Stage
-from featstore.sampling.hops import HopSampler
+from featstore.sampling.hops import Hops, HopSampler
 from featstore.sampling.subgraph import SampledSubgraph, as_tensors
 from featstore.sampling.types import Kind, by_type
 
@@ -33,7 +33,9 @@ class SampleHops(Sampling):
         batch.hops = self._sampler.sample(seeds, job.key)
         batch.input_nodes = as_tensors(batch.hops.nodes)
         if self._with_edges:
-            ids = as_tensors({kind: own.ids for kind, own in batch.hops.edges.items()})
+            edges = batch.hops.edges()
+            batch.hops = batch.hops._replace(edges=edges.copy)  # So that they are joined once.
+            ids = as_tensors({kind: own.ids for kind, own in edges.items()})
             batch.sampled_subgraphs = [SampledSubgraph({}, original_edge_ids=ids)]
 
 
@@ -60,64 +62,60 @@ class Assemble(Stage):
     name = "assemble"
 
     def __init__(self, sampler: NeighborSampler, data: Any, input_type: Kind) -> None:
-        self._data, self._input_type = data, input_type
-        self._edge_types, parts = sampler.edge_types, _parts(data)
-        self._columns = {}
+        self._sampler, self._data, self._input_type = sampler, data, input_type
+        parts, self._columns = _parts(data), {}
         for key in sampler.graph.node_counts:
             self._columns["node", key] = _columns(data, parts[key], parts[key].is_node_attr)
         for key in sampler.edge_types.values():
             self._columns["edge", key] = _columns(data, parts[key], parts[key].is_edge_attr)
 
     def __call__(self, job: Job) -> None:
-        batch, hops = job.batch, job.batch.hops
+        batch, hops, both_ways = job.batch, job.batch.hops, self._sampler.is_bidirectional
         batch.data = copy.copy(self._data)
         parts = _parts(batch.data)
-        for kind, ids in by_type(batch.input_nodes).items():
-            held = self._select(parts[kind], self._columns["node", kind], "n_id", ids)
-            held["num_nodes"], held["num_sampled_nodes"] = ids.size(0), hops.counts(kind)
+        for kind, nodes in by_type(batch.input_nodes).items():
+            held = _selected(parts[kind], self._columns["node", kind], "n_id", nodes)
+            held["num_nodes"] = nodes.size(0)
+            if not both_ways:
+                held["num_sampled_nodes"] = hops.counts[kind]
             if hops.trees is not None:
                 held["batch"] = torch.from_numpy(hops.trees[kind])
             elif kind is None:
                 held.pop("batch", None)
-        for kind, (ends, ids, counts) in hops.edges.items():
-            key = self._edge_types[kind]
-            held = self._select(
-                parts[key], self._columns["edge", key], "e_id", torch.from_numpy(ids)
-            )
-            given, held["edge_index"] = held["edge_index"], torch.from_numpy(ends)
-            if not given.is_cpu:
-                held["edge_index"] = held["edge_index"].to(given.device)
-            held["num_sampled_edges"] = counts
+        for key, ends, ids, counts in self._edges(hops):
+            held = _selected(parts[key], self._columns["edge", key], "e_id", ids)
+            given = held["edge_index"]
+            held["edge_index"] = ends if given.is_cpu else ends.to(given.device)
+            if not both_ways:
+                held["num_sampled_edges"] = counts
         held = parts[self._input_type]._mapping
         held["input_id"], held["batch_size"] = batch.input_id, batch.input_id.size(0)
 
-    def _select(self, part: Any, columns: list[_Column], name: str, ids: Tensor) -> dict[str, Any]:
-        held: dict[str, Any] = part._mapping
-        for column in columns:
+    def _edges(self, hops: Hops) -> Iterator[tuple[Any, Tensor, Tensor | None, list[int]]]:
+        """Each of PyG's edge types, with its `edge_index`, its ids and each hop's count."""
+        sampler = self._sampler
+        if not sampler.is_bidirectional:
+            for kind, (ends, ids, counts) in hops.edges().items():
+                key = sampler.edge_types[kind]
+                yield key, torch.from_numpy(ends), torch.from_numpy(ids), counts
+            return
+        output = sampler.finish(sampler.output(hops))
+        rows, columns, edges = map(by_type, (output.row, output.col, output.edge))
+        for key in rows:
+            yield key, torch.stack([rows[key], columns[key]]), edges[key], []
+
+
+def _selected(part: Any, columns: list[_Column], name: str, ids: Tensor | None) -> dict[str, Any]:
+    """A store's attributes, cut to `ids`. Typed edges have none once their reverses are added."""
+    held: dict[str, Any] = part._mapping
+    for column in columns:
+        if ids is None:
+            del held[column.name]
+        else:
             held[column.name] = column.at(ids)
+    if ids is not None:
         held.setdefault(name, ids)
-        return held
-
-
-class AssembleBothWays(Stage):
-    """Has PyG add the reverse edges, and its own loader build the batch."""
-
-    name = "assemble"
-
-    def __init__(self, sampler: NeighborSampler, data: Any, input_type: Kind) -> None:
-        seeds = torch.empty(0, dtype=torch.int64)
-        self._sampler = sampler
-        self._loader = NodeLoader(data, sampler, (input_type, seeds) if input_type else seeds)
-        # PyG adds a cache to a store at its first use, which breaks another thread's copy of it.
-        for part in data.node_stores:
-            part.node_attrs()
-        for part in data.edge_stores:
-            part.edge_attrs()
-
-    def __call__(self, job: Job) -> None:
-        output = self._sampler.output(job.batch.hops)
-        output.metadata = job.batch.input_id, None
-        job.batch.data = self._loader.filter_fn(self._sampler.finish(output))
+    return held
 
 
 def with_features(batch: Any, device: torch.device | None) -> Any:

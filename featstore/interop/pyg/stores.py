@@ -13,8 +13,12 @@ from featstore import store as ours
 from featstore.interop.pyg.names import our_type, pyg_edge_type
 from featstore.sampling.adjacency import Adjacency
 from featstore.sampling.graph import Graph
+from featstore.sampling.sorting import copied, sort_by_column, taken
 from featstore.sampling.subgraph import CSCFormatBase
 from featstore.sampling.types import Kind, endpoints
+from featstore.sizes import index_dtype
+from featstore_kernels.bounds import first_outside
+from featstore_kernels.csc import expand_columns
 
 _UNSET = pyg.TensorAttr().index
 
@@ -112,19 +116,26 @@ class GraphStore(pyg.GraphStore):
         return True
 
     def _get_edge_index(self, edge_attr: Any) -> tuple[Tensor, Tensor] | None:
-        kind, layout = our_type(edge_attr.edge_type), edge_attr.layout.value
-        if (edges := self.graph.relations.get(kind)) is None:
+        if our_type(edge_attr.edge_type) not in self.graph.relations:
             return None
-        csc = CSCFormatBase(_tensor(edges.indptr), _tensor(edges.indices))
-        if layout == "csc":
-            return csc.indices, csc.indptr
-        pairs = csc.edge_index()
-        if edges.edge_ids is not None:
-            pairs = pairs[:, _tensor(edges.edge_ids).argsort(stable=True)]
-        if layout == "coo":
-            return pairs[0], pairs[1]
-        flipped = Adjacency.from_edges(pairs[1], pairs[0], *self._size(kind)[::-1], False)
-        return _tensor(flipped.indptr), _tensor(flipped.indices)
+        return self._edge_to_layout(edge_attr, edge_attr.layout)[:2]
+
+    def _edge_to_layout(
+        self, attr: Any, layout: Any, store: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Also each edge's place in COO. PyG's own would sort our columns to COO, and back."""
+        kind = our_type(attr.edge_type)
+        edges, (sources, targets) = self.graph.relations[kind], self._size(kind)
+        places = _places_by_id(edges)
+        if layout.value == "csc":
+            return _tensor(edges.indices), _tensor(edges.indptr), _tensor(places)
+        expand_columns(edges.indptr, 0, columns := np.empty(len(places), index_dtype(targets)))
+        if layout.value == "csr":
+            indptr, indices, order = sort_by_column(columns, edges.indices, targets, sources, False)
+            return _tensor(indptr), _tensor(indices), _tensor(taken(places, order))
+        order = np.empty_like(places)
+        order[places] = np.arange(len(places), dtype=places.dtype)
+        return _tensor(taken(edges.indices, order)), _tensor(taken(columns, order)), None
 
     def _remove_edge_index(self, edge_attr: Any) -> bool:
         rest = dict(self.graph.relations)
@@ -152,5 +163,20 @@ def _ids(index: Any, count: int) -> Tensor:
     return ids.nonzero().squeeze(1) if ids.dtype == torch.bool else ids
 
 
+def _places_by_id(edges: Adjacency) -> Any:
+    """Where each edge comes in the order of the ids, which may have gaps and repeats."""
+    ids, count = edges.edge_ids, len(edges.indices)
+    if ids is None:
+        return np.arange(count)
+    if first_outside(ids, count) < 0:
+        seen = np.zeros(count, bool)
+        seen[ids] = True
+        if seen.all():
+            return np.asarray(ids)
+    places = np.empty(count, np.int64)
+    places[ids.argsort(kind="stable")] = np.arange(count)
+    return places
+
+
 def _tensor(array: Any) -> Tensor:
-    return torch.from_numpy(array.astype(np.int64))
+    return torch.from_numpy(copied(array, np.int64))

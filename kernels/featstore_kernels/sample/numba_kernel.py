@@ -14,7 +14,7 @@ from featstore_kernels.random import random_below, random_bits
 Integers = NDArray[np.integer[Any]]
 _AHEAD = 64
 _MASK_BITS = 64
-_LONGEST_SCAN = 48
+LONGEST_SCAN = 48
 
 
 @kernel
@@ -46,14 +46,15 @@ def pick_edges(
     spans: Integers, offsets: Integers, fanout: int, replace: bool, key: int, edges: Integers
 ) -> None:
     """Fills `edges` with the picks' positions in the graph. Node `i` draws from `(key, i)`."""
-    taken = np.empty(4 * min(fanout, len(edges)) if fanout > _LONGEST_SCAN else 0, np.int64)
-    _pick_edges(spans, offsets, replace, key, taken, edges)
+    taken = np.empty(4 * min(fanout, len(edges)) if fanout > LONGEST_SCAN else 0, np.int64)
+    pick_edges_with(spans, offsets, replace, key, taken, edges)
 
 
 @kernel
-def _pick_edges(
+def pick_edges_with(
     spans: Integers, offsets: Integers, replace: bool, key: int, taken: Integers, edges: Integers
 ) -> None:
+    """`taken` is scratch, with four cells a pick where a node has more than `LONGEST_SCAN`."""
     for i in range(len(spans)):
         first, degree = spans[i, 0], spans[i, 1]
         picks = edges[uint64(offsets[i]) : uint64(offsets[i + 1])]
@@ -66,7 +67,7 @@ def _pick_edges(
                 picks[j] = first + j
         elif degree <= _MASK_BITS:
             _floyd_by_mask(stream, first, degree - len(picks), picks)
-        elif len(picks) <= _LONGEST_SCAN:
+        elif len(picks) <= LONGEST_SCAN:
             _floyd_by_scan(stream, first, degree - len(picks), picks)
         else:
             _floyd_by_hash(stream, first, degree - len(picks), picks, taken)
