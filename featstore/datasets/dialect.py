@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from featstore.datasets.sheets import MISSING, SAMPLE_ROWS, Column, is_number, is_saved_index
@@ -22,6 +23,7 @@ _HEADER_WORDS = {
     *("source", "src", "from", "head", "target", "dst", "dest", "destination", "to", "tail"),
     *("id", "node", "vertex", "name", "label", "labels", "class", "category"),
 }
+_QUOTED = re.compile(r'"[^"]*"')
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d+)(e[-+]?\d+)?", re.I)
 
 
@@ -41,19 +43,22 @@ def sniff(path: Path, lines: list[str], header: bool | None) -> Dialect:
     """`header` settles only what the lines leave open: whether a first line of text is data."""
     if lines and lines[0].startswith("%%MatrixMarket"):
         raise DatasetError(f"{path}, line 1: Matrix Market files are not read; save it as .npz")
-    dialect = _sniff(path, lines, _COMMENT, False)
+    dialect, rests_on_header = _sniff(path, lines, _COMMENT, False)
     if dialect.columns and dialect.columns[0].is_text:
-        return _sniff(path, lines, _CAUTIOUS_COMMENT, header)
-    return _sniff(path, lines, _COMMENT, header) if header is not False else dialect
+        return _sniff(path, lines, _CAUTIOUS_COMMENT, header)[0]
+    if rests_on_header and header is not False:
+        return _sniff(path, lines, _COMMENT, header)[0]
+    return dialect
 
 
-def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> Dialect:
+def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> tuple[Dialect, bool]:
+    """Also says whether another `header` could give another dialect."""
     blank = rf'[ \t]*($|{comment}|"*[,;|][ \t,;|"]*$)'
     is_blank = re.compile(blank).match
-    numbers = [i for i, line in enumerate(lines) if not is_blank(line)][:SAMPLE_ROWS]
+    numbers = list(islice((i for i, line in enumerate(lines) if not is_blank(line)), SAMPLE_ROWS))
     if not numbers:
-        return Dialect(",", blank, False, len(lines), 0, [])
-    texts = [re.sub(r"\s+# .*", "", lines[i]) for i in numbers]
+        return Dialect(",", blank, False, len(lines), 0, []), False
+    texts = [re.sub(r"\s+# .*", "", lines[i]) if "#" in lines[i] else lines[i] for i in numbers]
     delimiter = _delimiter(texts)
     try:
         rows = [_split(text, delimiter) for text in texts]
@@ -70,9 +75,11 @@ def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> D
     later = [row for row in rows[len(rows) // 2 :] if len(row) == width]
     numeric = [i for i, values in enumerate(zip(*later, strict=True)) if _is_numeric(values)]
     start = _count_preamble(rows, width, numeric)
+    rests_on_header = False
     if not (numeric and start):
         verdict = (_is_pandas_header if numeric else _is_text_header)(rows[start:])
-        if header is not None and (verdict is None or not numeric):
+        rests_on_header = verdict is None or not numeric
+        if header is not None and rests_on_header:
             verdict = header
         if verdict is None:
             raise DatasetError(
@@ -91,11 +98,11 @@ def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> D
     columns = [Column(i, "" if is_saved_index(n) else n, samples[i]) for i, n in enumerate(names)]
     columns = [column for column in columns if body and (column.name or any(column.sample))]
     first_line = numbers[start] if start < len(rows) else len(lines)
-    return Dialect(delimiter, blank, decimal_comma, first_line, width, columns)
+    return Dialect(delimiter, blank, decimal_comma, first_line, width, columns), rests_on_header
 
 
 def _delimiter(lines: list[str]) -> str:
-    lines = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in lines[len(lines) // 2 :]]
+    lines = [_QUOTED.sub("x", line).strip(" ") for line in lines[len(lines) // 2 :]]
     # Tabs and spaces mix in files of numbers.
     if any(" " in line for line in lines) and all(map(is_number, " ".join(lines).split())):
         return SPACES
@@ -109,7 +116,7 @@ def _split(line: str, delimiter: str) -> list[str]:
     if delimiter == SPACES or (delimiter == "\t" and delimiter not in line):
         line = delimiter.join(line.split())
     fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [field.strip() for field in fields]
+    return list(map(str.strip, fields))
 
 
 def _has_decimal_commas(rows: list[list[str]]) -> bool:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
 from featstore.datasets.tables import Array, Computed, DatasetError, Table
 
 
-def rows_at(table: Table, num_nodes: int, seeds: Table) -> Table:
-    """`table[seeds]`, in one pass over the table."""
+def rows_at(table: Table, num_nodes: int, sets: list[Table]) -> list[Table]:
+    """`table[seeds]` for each set of seeds, in one pass over the table for them all."""
 
-    def chunks() -> Iterator[Array]:
-        ids = seeds.read()
-        order = np.argsort(ids, kind="stable")
+    @cache
+    def read() -> list[Array]:
+        parts = [seeds.read() for seeds in sets]
+        order = np.argsort(ids := np.concatenate(parts))
         ids = ids[order]
         for start, chunk in table.numbered():
             if start == 0:
@@ -23,9 +24,12 @@ def rows_at(table: Table, num_nodes: int, seeds: Table) -> Table:
             rows[order[inside]] = chunk[ids[inside] - start]
         if (count := start + len(chunk)) != num_nodes:
             raise DatasetError(f"{table}: has {count:,} rows, but there are {num_nodes:,} nodes")
-        yield rows
+        return np.split(rows, np.cumsum(list(map(len, parts[:-1])), dtype=int))
 
-    return Computed(chunks, seeds, table)
+    def of_set(number: int) -> Table:
+        return Computed(lambda: [read()[number]], sets[number], table)
+
+    return list(map(of_set, range(len(sets))))
 
 
 def rows_between(table: Table, first: int, stop: int) -> Table:

@@ -26,6 +26,8 @@ class Nodes:
     """None where an id is its row."""
     origin: str
     """What to tell a user who names another node."""
+    listing: Column | None = None
+    """The column whose order they have."""
 
     @classmethod
     def numbered(cls, count: int, origin: str, mentions: list[Mention]) -> Nodes:
@@ -51,7 +53,7 @@ class Nodes:
                     f"{sheet.place(int(rows[at])).rpartition(', ')[2]}; "
                     f"if {column} is not ids, say --no-id-column"
                 )
-        return cls(ids.count, kind, ids, f"the ids in {column} of {sheet.path}")
+        return cls(ids.count, kind, ids, f"the ids in {column} of {sheet.path}", column)
 
     @classmethod
     def mentioned(cls, mentions: list[Mention], kind: pa.DataType, limit: MemoryLimit) -> Nodes:
@@ -77,6 +79,8 @@ class Nodes:
 
     def read(self, sheet: Sheet, column: Column) -> Array:
         """The rows of a column of ids, each of which may appear once."""
+        if column is self.listing:
+            return np.arange(self.count)
         batches = _read(sheet, [column], self.kind)
         rows = np.concatenate([self.rows(values, sheet, start) for start, (values,) in batches])
         order = np.argsort(rows, kind="stable")

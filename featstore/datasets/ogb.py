@@ -124,14 +124,18 @@ def _task(raw: Path, split: Path, num_nodes: dict[TypeName, int]) -> TaskLayout 
     """Link tasks keep their splits in pickles, so only node tasks are found."""
     sets: dict[str, dict[TypeName, Items]] = {}
     for node_type, count in num_nodes.items():
-        labels = _labels(raw, node_type)
-        for set_name, stem in zip(SET_NAMES, ("train", "valid", "test"), strict=True):
-            if (path := split / (node_type or "") / f"{stem}.csv.gz").exists():
-                seeds = node_ids(CsvFile(path, np.int64).map(lambda _, ids: ids.ravel()), count)
-                items: Items = [("seeds", seeds)]
-                sets.setdefault(set_name, {})[node_type] = items
-                if labels:
-                    items.append(("labels", class_ids(rows_at(labels, count, seeds))))
+        seeds = {
+            set_name: node_ids(CsvFile(path, np.int64).map(lambda _, ids: ids.ravel()), count)
+            for set_name, stem in zip(SET_NAMES, ("train", "valid", "test"), strict=True)
+            if (path := split / (node_type or "") / f"{stem}.csv.gz").exists()
+        }
+        for set_name, ids in seeds.items():
+            sets.setdefault(set_name, {})[node_type] = [("seeds", ids)]
+        if labels := _labels(raw, node_type):
+            for set_name, rows in zip(
+                seeds, rows_at(labels, count, [*seeds.values()]), strict=True
+            ):
+                sets[set_name][node_type].append(("labels", class_ids(rows)))
     metadata = {"name": "node_classification", "split": split.name, "num_classes": None}
     return TaskLayout(metadata, sets) if sets else None
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +48,8 @@ class Column:
     def is_text(self) -> bool:
         """Mostly not numbers. A few words among numbers are mistakes, and are reported as such."""
         values = [value for value in self.sample if value not in MISSING]
-        return 2 * sum(map(is_number, values)) < len(values)
+        half = (len(values) + 1) // 2
+        return len(list(islice(filter(_NUMBER.fullmatch, values), half))) < half
 
     @cached_property
     def is_whole(self) -> bool:

@@ -1,0 +1,54 @@
+"""Seconds for each command on a tiny dataset, in a new process, beside its libraries' imports."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from bench import workloads
+from bench.calls._cases import Trial
+from bench.calls._datasets import Files
+from bench.harness import Run
+
+STARTS = 3
+_KERNELS = "import numba; numba.njit(lambda: 0).targetctx.refresh()"
+"""What Numba does before it can load a kernel from its cache."""
+
+
+def main(run: Run) -> None:
+    with tempfile.TemporaryDirectory(dir=workloads.data_folder()) as folder:
+        files = Files(Trial(5_000, 1, Path(folder), np.random.default_rng(0)))
+        edges, features = files.write("e.csv", files.edges), files.write("x.npy", files.features)
+        out = f"{folder}/out"
+        loose = f"--edges={edges}", f"--features={features}", f"--out={out}", "--overwrite"
+        commands = {
+            ("--help",): "import argparse",
+            ("convert", *loose): f"import pyarrow.compute, pyarrow.csv, yaml; {_KERNELS}",
+            ("info", out): "import numpy, yaml",
+            ("plan", out, "--fanouts", "5", "5"): f"import torch, yaml; {_KERNELS}",
+            ("doctor", out): f"import torch; {_KERNELS}",
+        }
+        rows = [
+            {
+                "command": words[0],
+                "seconds": (ours := _seconds(run, "-m", "featstore", *words)),
+                "its libraries alone": (floor := _seconds(run, "-c", imports)),
+                "more": ours - floor,
+            }
+            for words, imports in commands.items()
+        ]
+    run.table("Seconds from start to exit, once the kernels are compiled", rows)
+    run.target("seconds beyond the libraries (worst)", max(r["more"] for r in rows), at_most=0.5)
+
+
+def _seconds(run: Run, *arguments: str) -> float:
+    durations = []
+    for _ in range(STARTS if run.scale >= 1 else 1):
+        start = time.perf_counter()
+        run.execute([sys.executable, *arguments])
+        durations.append(time.perf_counter() - start)
+    return min(durations)
