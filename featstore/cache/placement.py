@@ -91,8 +91,6 @@ class Placement(NamedTuple):
     hot_rows: int
     misses: float
     """Rows per batch that are not hot."""
-    rows_per_sweep: float
-    """The batches within one sweep of the file share the rows that they both need."""
     batches_per_sweep: float
     disk_seconds: float
     """Per batch."""
@@ -115,7 +113,7 @@ def place(profile: Profile, capacity: Capacity, row_bytes: int, cost: DiskCost) 
     distinct = np.maximum(-cold * np.expm1(-ahead * misses / cold), misses)
     seconds = cost.pass_seconds(distinct, row_bytes, num_rows * row_bytes) / ahead
     best = int(np.argmin(seconds))
-    figures = (float(values[best]) for values in (misses, distinct, ahead, seconds))
+    figures = (float(values[best]) for values in (misses, ahead, seconds))
     return Placement(int(hot[best]), *figures)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import bisect
 import math
 from importlib.util import find_spec
 from itertools import islice
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from featstore.cache.placement import (
+    MOST_BATCHES_AHEAD,
     MOST_PROFILED_BATCHES,
     FrequencyCounter,
     Profile,
@@ -31,6 +33,7 @@ from featstore.store import FeatureKey, FeatureStore
 from featstore.terminal import aligned
 
 _SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1)
+_FOR_EVER = 1 << 30
 
 
 class Forecast(NamedTuple):
@@ -65,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         profiles, batches = _sample(dataset, args.task, list(map(int, words)), args.batch_size)
         total = sum(store[key].shape.numel() * store[key].dtype.itemsize for key in profiles)
         budgets = budgets or [math.ceil(share * total) for share in _SHARES]
-        forecasts = [_forecast(store, profiles, budget) for budget in budgets]
+        forecasts = [_forecast(store, profiles, budget, batches) for budget in budgets]
 
     relations = dataset.graph.relations.values()
     arrays = (array for edges in relations for array in vars(edges).values() if array is not None)
@@ -105,7 +108,9 @@ def _all_rows(count: int) -> ShardMask:
     return ShardMask(np.array([0, count]), np.array([True]))
 
 
-def _forecast(store: FeatureStore, profiles: dict[FeatureKey, Profile], budget: int) -> Forecast:
+def _forecast(
+    store: FeatureStore, profiles: dict[FeatureKey, Profile], budget: int, batches: int
+) -> Forecast:
     """Has the store divide the budget and place the rows, but stops before it fills any cache."""
     store.resize(cpu_cache=budget)
     tables: dict[Table, Profile] = {}
@@ -120,12 +125,34 @@ def _forecast(store: FeatureStore, profiles: dict[FeatureKey, Profile], budget: 
         if not table.capacity.whole_on_cpu:
             source, cost = table.source, table.disk_cost
             placement = place(profile, table.capacity, source.row_bytes, cost)
-            rows, table_bytes = placement.rows_per_sweep, source.num_rows * source.row_bytes
-            moved = cost.pass_bytes(rows, source.row_bytes, table_bytes, _padding(source))
-            missed += rows / placement.batches_per_sweep
-            size += moved / placement.batches_per_sweep
-            seconds += placement.disk_seconds
+            ring = int(table.capacity.slots_with(hot := placement.hot_rows)) - hot
+            misses, sharing = _ring_at_work(profile, hot, ring)
+            sweep = min(placement.batches_per_sweep * sharing, batches, MOST_BATCHES_AHEAD)
+            one_pass = misses * sweep, source.row_bytes, source.num_rows * source.row_bytes
+            missed += misses
+            size += cost.pass_bytes(*one_pass, _padding(source)) / sweep
+            seconds += cost.pass_seconds(*one_pass) / sweep
     return Forecast(budget, max(1 - missed / max(requested, 1), 0), size, seconds)
+
+
+def _ring_at_work(profile: Profile, hot: int, ring: int) -> tuple[float, float]:
+    """The rows of a batch that are in no slot, and how many batches use a row during its stay."""
+    bounds = np.append(hot, profile.hot_counts[profile.hot_counts > hot])
+    rows = np.append(np.diff(bounds), max(_unseen_rows(profile), 1))
+    uses = -np.diff(profile.misses(bounds), append=0)
+    # Che's approximation: a row stays until as many others as fill the ring have been asked for.
+    rates = uses / rows
+    stay = bisect.bisect(range(1, _FOR_EVER), ring, key=lambda n: rows @ -np.expm1(-rates * n))
+    return float(uses @ np.exp(-rates * stay)), max(float(uses.sum()) * stay / max(ring, 1), 1)
+
+
+def _unseen_rows(profile: Profile) -> float:
+    """Chao's estimate: the rows that only later batches ask for are as rare as the rarest seen."""
+    hot, misses = profile.hot_counts, profile.miss_counts
+    others = profile.num_rows - hot[-1]
+    if len(hot) < 2 or misses[-2] <= misses[-1]:
+        return float(others)
+    return float(min(others, misses[-1] * (hot[-1] - hot[-2]) / (misses[-2] - misses[-1])))
 
 
 def _padding(source: Source) -> int:

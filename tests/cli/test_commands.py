@@ -108,9 +108,17 @@ def test_plan_predicts_what_a_loader_then_does(tmp_path, featstore):
     assert sum(1 for _ in loader) == 235
     stats = data.feature.stats()
     from_disk = (stats.disk.hits + stats.prefetched_rows) / stats.rows_requested
-    assert some <= 1 - from_disk <= some + 0.15  # Rows left in the ring are not forecast.
+    assert some == pytest.approx(1 - from_disk, abs=0.07)
     traffic = re.findall(r"% ([\d.]+ \w*B)", printed)[1]
     assert parse_bytes(traffic, "") == pytest.approx(stats.disk_bytes_read, rel=0.2)
+
+
+def test_plan_sees_that_a_budget_holds_all_that_is_ever_sampled(tmp_path, featstore):
+    graph = toy(nodes=30_000, edges=300_000, width=64)
+    graph.edges[:, 0] %= 9_000
+    graph.splits[0] = np.arange(9_000)
+    files.write_ondisk(tmp_path / "toy", graph)
+    assert "% 100.0% 0 B" in featstore("plan toy --fanouts 3 --batch-size 64 --budgets 5MB")
 
 
 def test_plan_on_a_typed_graph(tmp_path, featstore):
