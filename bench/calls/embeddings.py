@@ -1,11 +1,13 @@
-"""Trainable tables in memory, and their checkpoints. The suite `embedding` has those on disk."""
+"""Trainable tables and their checkpoints. The suite `embedding` has bare steps on disk."""
 
 from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -27,9 +29,9 @@ _RULES: dict[str, tuple[Any, Any]] = {
 }
 
 
-def _pair(table: Tensor, rule: str) -> tuple[fs.Embedding, torch.nn.Embedding, Any]:
+def _pair(table: Tensor, rule: str, **options: Any) -> tuple[fs.Embedding, torch.nn.Embedding, Any]:
     """Ours and torch's, with the same rows, and torch's optimizer."""
-    ours = fs.Embedding(*table.shape, _RULES[rule][0](lr=0.01))
+    ours = fs.Embedding(*table.shape, _RULES[rule][0](lr=0.01), **options)
     ours.assign(table)
     theirs = torch.nn.Embedding.from_pretrained(table, freeze=False, sparse=True)
     return ours, theirs, _RULES[rule][1](theirs.parameters(), lr=0.01)
@@ -92,9 +94,32 @@ def build(trial: Trial) -> Contenders:
     return {OURS: ours, "torch": theirs}
 
 
-def _trained(trial: Trial) -> tuple[fs.Embedding, torch.nn.Embedding, Any]:
+def _on_disk(trial: Trial, rows: int) -> dict[str, Any]:
+    """The options that cache a tenth of a table and its state."""
+    return {"cpu_cache": rows * 12 * WIDTH // 10, "directory": trial.folder}
+
+
+@case("prefetch, for 12 steps on disk", (100, 2_000), "ids")
+def prefetch(trial: Trial) -> Contenders:
+    """The model leaves the CPU idle, as one on a GPU does, for about as long as the reads take."""
+    table, gradient = in_ram(trial, trial.scaled(300_000)), in_ram(trial, trial.size)
+    ours, ids = _pair(table, "Adam", **_on_disk(trial, len(table)))[0], trial.fresh_ids(len(table))
+
+    def train(batches: Iterable[Tensor]) -> None:
+        for batch in batches:
+            time.sleep(5e-6 * len(batch))
+            _step(ours, ours.optimizer, batch, gradient)
+
+    return {
+        OURS: lambda: train(ours.prefetch(islice(ids, 12), lambda batch: batch)),
+        "without it": lambda: train(islice(ids, 12)),
+    }
+
+
+def _trained(trial: Trial, on_disk: bool = False) -> tuple[fs.Embedding, torch.nn.Embedding, Any]:
     """With state that is not zeros, which some disks skip."""
-    ours, theirs, optimizer = _pair(in_ram(trial, trial.size), "Adam")
+    options = _on_disk(trial, trial.size) if on_disk else {}
+    ours, theirs, optimizer = _pair(in_ram(trial, trial.size), "Adam", **options)
     for pair in ((ours, ours.optimizer), (theirs, optimizer)):
         _step(*pair, torch.arange(trial.size), in_ram(trial, trial.size))
     return ours, theirs, optimizer
@@ -138,9 +163,8 @@ def _torch_save(trial: Trial, embedding: torch.nn.Embedding, optimizer: Any) -> 
     sync_path(trial.folder)
 
 
-@case("save", _TABLE_SIZES, "rows")
-def save(trial: Trial) -> Contenders:
-    ours, *theirs = _trained(trial)
+def _save(on_disk: bool, trial: Trial) -> Contenders:
+    ours, *theirs = _trained(trial, on_disk)
     return {
         OURS: lambda: ours.save(trial.folder / "ours"),
         "torch.save": lambda: _torch_save(trial, *theirs),
@@ -157,10 +181,9 @@ def _from_disk(trial: Trial, **calls: Callable[[], object]) -> Contenders:
     return {name: Prepared(forget, call) for name, call in calls.items()}
 
 
-@case("load", _TABLE_SIZES, "rows")
-def load(trial: Trial) -> Contenders:
+def _load(on_disk: bool, trial: Trial) -> Contenders:
     """Torch checks no checksum."""
-    ours, theirs, optimizer = _trained(trial)
+    ours, theirs, optimizer = _trained(trial, on_disk)
     ours.save(trial.folder / "ours")
     _torch_save(trial, theirs, optimizer)
 
@@ -171,6 +194,14 @@ def load(trial: Trial) -> Contenders:
 
     calls = {OURS: lambda: ours.load(trial.folder / "ours"), "torch.load": torch_load}
     return _from_disk(trial, **calls)
+
+
+CHECKPOINTS = [
+    case(f"{name}{where}", _TABLE_SIZES, "rows", at_least=target)(partial(prepare, bool(where)))
+    for name, prepare in (("save", _save), ("load", _load))
+    # Torch's table is in memory, while ours also passes through its working file.
+    for where, target in (("", 1), (", a table on disk", 0.5))
+]
 
 
 @case("reading checkpoint_files", _TABLE_SIZES, "rows")
