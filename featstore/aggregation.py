@@ -10,6 +10,7 @@ from torch import Tensor
 from featstore.ids import as_integers, flat_ids
 from featstore_kernels.aggregate import WIDENED
 from featstore_kernels.bounds import first_outside
+from featstore_kernels.csc import first_fall
 
 Reduction = Literal["mean", "sum"]
 _REDUCTIONS = get_args(Reduction)
@@ -44,7 +45,7 @@ def checked_edges(indptr: Any, indices: Any, sources: int) -> Edges:
             f"the destinations are the first of the {sources} ids, so indptr needs from 1 to "
             f"{sources + 1} entries, not {len(starts)}"
         )
-    if starts[0] != 0 or starts[-1] != len(ends) or (starts[1:] < starts[:-1]).any():
+    if starts[0] != 0 or starts[-1] != len(ends) or first_fall(starts) >= 0:
         raise ValueError(f"indptr must rise from 0 to {len(ends)}, the length of indices")
     if (edge := first_outside(ends, sources)) >= 0:
         raise IndexError(f"edge {edge} comes from source {ends[edge]}, but there are {sources} ids")
