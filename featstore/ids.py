@@ -71,8 +71,8 @@ def sort_together(rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
 
 
 def last_of_each(ids: Ids) -> tuple[Ids, Ids]:
-    """The sorted, distinct ids, and where each occurs last."""
-    positions = np.arange(len(ids))
+    """A sorted copy of the distinct ids, and where each occurs last."""
+    ids, positions = ids.copy(), np.arange(len(ids))
     if len(ids) < 2 or (ids[:-1] < ids[1:]).all():
         return ids, positions
     rows, positions = sort_together(ids, positions)

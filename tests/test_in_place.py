@@ -90,6 +90,31 @@ def test_values_may_be_the_table_itself(tmp_path, mapped):
     assert_same(table, expected)
 
 
+@pytest.mark.parametrize("kind", ["tensor", "shards", "file"])
+@pytest.mark.parametrize("ascending", [False, True])
+def test_ids_may_be_the_table_itself(tmp_path, kind, ascending):
+    ids = torch.arange(ROWS) if ascending else torch.arange(ROWS).flip(0)
+    values = random_ids(ROWS, ROWS)
+    source, expected = ids, ids.index_put([ids], values)
+    if kind == "shards":
+        source = list(ids.split(1000))
+    elif kind == "file":
+        np.save(source := tmp_path / "x.npy", ids.numpy())
+        ids = np.load(source, "r+")
+    feature = fs.Feature(source, writable=True)
+    feature.read([0])
+    feature.update(values, ids)
+    assert_same(feature.read(), expected)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_values_may_be_zeros_that_autograd_never_allocated(first):
+    leaf, table = torch.ones(3, 4, requires_grad=True), torch.ones(ROWS, 4)
+    (zeros,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+    opened(table).update(zeros[first:], range(first, 3))
+    assert table[:4, 0].tolist() == [first, 0, 0, 1]
+
+
 def test_an_update_follows_a_tensor_that_has_moved():
     feature = opened(table := torch.zeros(ROWS, 4))
     table.share_memory_()

@@ -31,7 +31,7 @@ from featstore.storage.arrays import as_bytes
 from featstore.storage.cost import DiskCost
 from featstore.storage.source import Source
 from featstore_kernels.aggregate import WIDENED, aggregate
-from featstore_kernels.gather import SegmentTable, assign, gather
+from featstore_kernels.gather import SegmentTable, assign, can_assign, gather
 
 # Bounds a read's scratch, and the leases that one slot can have.
 _ROWS_PER_PLAN = 1 << POSITION_BITS
@@ -126,7 +126,7 @@ class Table:
         self.follow_tensors()
         source, tiers = self.source, self.tiers
         is_only_copy = tiers is None or tiers.in_place is not None
-        if is_only_copy and source.flat is not None and not source.flat.overlaps(values):
+        if is_only_copy and source.flat is not None and can_assign(source.flat, ids, values):
             self.version += 1
             assign(source.flat, ids, values)
             return
@@ -134,7 +134,7 @@ class Table:
         source.check_writable(rows)
         if not values.numel():
             return
-        # Always a copy, as the values may be the source's own memory.
+        # Always copies, as the ids and the values may be the source's own memory.
         given = as_bytes(values.detach(), source.row_bytes)
         values = self._outputs.tensor(HOST, (len(rows), source.row_bytes), torch.uint8)
         torch.index_select(given, 0, torch.from_numpy(positions), out=values)

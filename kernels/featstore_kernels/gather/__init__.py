@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from featstore_kernels.gather import numba_kernel
-from featstore_kernels.gather.numba_kernel import assign
+from featstore_kernels.gather.numba_kernel import assign, can_assign
 from featstore_kernels.gather.segments import Backend, SegmentTable
 
-__all__ = ["Backend", "SegmentTable", "assign", "gather", "scatter"]
+__all__ = ["Backend", "SegmentTable", "assign", "can_assign", "gather", "scatter"]
 
 
 def gather(table: SegmentTable, rows: Tensor, out: Tensor, positions: Tensor | None = None) -> None:

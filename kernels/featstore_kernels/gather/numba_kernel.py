@@ -45,8 +45,17 @@ def launch(
     _move_rows(threads, 0, *job, positions_at, into_table, streaming)
 
 
+def can_assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> bool:
+    """Do the rows and the values have memory of their own, which writing the table leaves alone?"""
+    values_at = values.data_ptr()
+    # Wrapper subclasses and autograd's lazy zeros have none, so they count from address 0.
+    return values_at != values.storage_offset() * values.itemsize and not (
+        table.overlaps(values_at, values.nbytes) or table.overlaps(address(rows), rows.nbytes)
+    )
+
+
 def assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> None:
-    """`scatter` on the CPU for rows that may repeat, of which the last wins."""
+    """`scatter` on the CPU for rows that may repeat, of which the last wins. See `can_assign`."""
     job = *table.layout, address(rows), len(rows), values.data_ptr()
     if (threads := threads_for(len(rows), table.row_bytes)) > 1:
         assign_lanes(threads, 0, *job, min(threads, team_size()))

@@ -52,10 +52,9 @@ class SegmentTable:
         self.backend: Backend = backend or ("triton" if self.entries.is_cuda else "numba")
         self._spans = [(addresses[i], addresses[i] + counts[i] * row_bytes) for i in filled]
 
-    def overlaps(self, tensor: Tensor) -> bool:
-        """Does a contiguous tensor share memory with a segment?"""
-        start = tensor.data_ptr()
-        stop = start + tensor.nbytes
+    def overlaps(self, start: int, size: int) -> bool:
+        """Is any of the `size` bytes at address `start` in a segment?"""
+        stop = start + size
         for low, high in self._spans:  # noqa: SIM110 (this is on every update)
             if low < stop and start < high:
                 return True
