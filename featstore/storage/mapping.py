@@ -23,7 +23,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
 _libc.mmap.restype = c_long
 _MOST_PIECES = 1024  # IOV_MAX
-_MARK = b"/" + b"./" * 16 + b"\0"
+_MARK = b"/dev/null/\0"  # No directory. Rows can spell a path that exists: 46 is ".".
 
 
 class Mapping:
@@ -65,7 +65,7 @@ class RewriteWatch:
     """Notices that a file has been emptied, as `np.save` and `cp` do before they write.
 
     Its times cannot tell that from another rank's update. But emptying a file, and nothing else,
-    takes away private copies of its first page. Ours holds a path, which `access` then misses.
+    takes away private copies of its first page. Ours holds a path, for `access` to read.
     """
 
     def __init__(self, fd: int, path: str) -> None:
@@ -81,13 +81,19 @@ class RewriteWatch:
         output, entry = os.pipe()
         with open(output, "rb"), open(entry, "wb", buffering=0) as pipe:
             pipe.write(_MARK)
-            if _libc.read(output, c_void_p(page.address), len(_MARK)) == len(_MARK):
-                self._page = page
+            _libc.read(output, c_void_p(page.address), len(_MARK))
+        if _is_marked(page):  # An empty file has no first page.
+            self._page = page
 
     def check(self) -> None:
-        if (page := self._page) and _libc.access(c_void_p(page.address), os.F_OK):
+        if (page := self._page) and not _is_marked(page):
             cause = "The file was saved anew or cut short while it was open; make a new feature"
             raise OSError(errno.ESTALE, cause, self._path)
 
     def close(self) -> None:
         self._page = None
+
+
+def _is_marked(page: Mapping) -> bool:
+    failed = _libc.access(c_void_p(page.address), os.F_OK)
+    return bool(failed) and ctypes.get_errno() == errno.ENOTDIR

@@ -104,6 +104,15 @@ def test_a_file_that_is_saved_anew_is_not_loaded_whole(tmp_path):
         feature.read([0])
 
 
+@pytest.mark.parametrize("first", [0, ord("."), ord("/")])
+def test_a_file_that_is_saved_anew_is_noticed_whatever_it_starts_with(tmp_path, first):
+    np.arange(100).tofile(path := tmp_path / "labels")
+    feature = fs.Feature(fs.RawFile(path, torch.int64), 0)
+    np.arange(first, first + 100).tofile(path)
+    with pytest.raises(OSError, match="saved anew"):
+        feature.read([1])
+
+
 def test_only_a_lack_of_memory_maps_keeps_a_file_from_opening(tmp_path, monkeypatch):
     path, failures = stored(TABLE, tmp_path), [errno.ENOMEM, errno.ENODEV]
 
