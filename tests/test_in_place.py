@@ -6,6 +6,7 @@ import torch
 
 import featstore as fs
 from featstore.cache.in_place import InPlace
+from featstore_kernels.gather import SegmentTable, can_assign
 from tests.support.tables import assert_same, random_ids, random_table
 
 ROWS = 5000
@@ -105,6 +106,15 @@ def test_ids_may_be_the_table_itself(tmp_path, kind, ascending):
     feature.read([0])
     feature.update(values, ids)
     assert_same(feature.read(), expected)
+
+
+def test_only_memory_of_a_shard_counts_as_the_tables():
+    memory = torch.arange(40)
+    table, own = SegmentTable([memory[20:30], memory[5:10]], 8), torch.arange(2)
+    shared = {*range(4, 10), *range(19, 30)}
+    for start, part in enumerate(memory.unfold(0, 2, 1)):
+        assert can_assign(table, own.numpy(), part) == (start not in shared)
+        assert can_assign(table, part.numpy(), own) == (start not in shared)
 
 
 @pytest.mark.parametrize("first", [0, 1])

@@ -12,9 +12,11 @@ from featstore_kernels.gather.locating import MOST_ROWS_AHEAD, locate, rows_ahea
 from featstore_kernels.gather.segments import SegmentTable
 from featstore_kernels.intrinsics import (
     address,
+    address_of,
     fence,
     fetch_add,
     int64_pointer,
+    kernel,
     prefetch,
     stack_int64,
 )
@@ -49,9 +51,8 @@ def can_assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> 
     """Do the rows and the values have memory of their own, which writing the table leaves alone?"""
     values_at = values.data_ptr()
     # Wrapper subclasses and autograd's lazy zeros have none, so they count from address 0.
-    return values_at != values.storage_offset() * values.itemsize and not (
-        table.overlaps(values_at, values.nbytes) or table.overlaps(address(rows), rows.nbytes)
-    )
+    has_memory = values_at != values.storage_offset() * values.itemsize
+    return has_memory and not _overlaps(*table.layout, rows, values_at)
 
 
 def assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> None:
@@ -61,6 +62,25 @@ def assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> None
         assign_lanes(threads, 0, *job, min(threads, team_size()))
     else:
         move_alone(*job, True)
+
+
+@kernel
+def _overlaps(
+    entries_at: int,
+    num_segments: int,
+    row_bytes: int,
+    num_rows: int,
+    rows: NDArray[np.int64],
+    values_at: int,
+) -> bool:
+    entries, rows_at, stop = int64_pointer(entries_at), address_of(rows, 0), num_rows
+    rows_end, values_end = address_of(rows, len(rows)), values_at + len(rows) * row_bytes
+    for segment in range(num_segments - 1, -1, -1):
+        low = entries[num_segments + segment]
+        high, stop = low + (stop - entries[segment]) * row_bytes, entries[segment]
+        if (low < rows_end and rows_at < high) or (low < values_end and values_at < high):
+            return True
+    return False
 
 
 @TeamKernel

@@ -50,12 +50,3 @@ class SegmentTable:
         self.layout = self.entries.data_ptr(), self.num_segments, row_bytes, self.num_rows
         """As the CPU's kernels take it."""
         self.backend: Backend = backend or ("triton" if self.entries.is_cuda else "numba")
-        self._spans = [(addresses[i], addresses[i] + counts[i] * row_bytes) for i in filled]
-
-    def overlaps(self, start: int, size: int) -> bool:
-        """Is any of the `size` bytes at address `start` in a segment?"""
-        stop = start + size
-        for low, high in self._spans:  # noqa: SIM110 (this is on every update)
-            if low < stop and start < high:
-                return True
-        return False
