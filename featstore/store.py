@@ -142,7 +142,7 @@ class FeatureStore:
         """Yields `batches` unchanged, each once the rows that it needs have been read ahead.
 
         Args:
-            batches: any iterable. Other threads advance it, up to about 1.3 `lookahead` early.
+            batches: any iterable. Other threads advance it, up to `1.25 * lookahead + 8` early.
             ids: gives the ids that will be read for a batch: a tensor, or a dict of them by type.
             keys: the features that will be read. By default all node features.
         """
