@@ -61,6 +61,11 @@ def test_a_read_that_an_update_overtakes_is_made_again(monkeypatch):
     assert_same(feature.read(ids), torch.ones(2, 4))
 
 
+def test_ids_without_memory_reach_no_kernel():
+    ids = torch._efficientzerotensor(3, dtype=torch.int64)
+    assert opened(torch.zeros(ROWS, 4))._table.read_in_place(ids, None) is None
+
+
 def test_no_read_starts_unlocked_during_an_update():
     feature = opened(torch.zeros(ROWS, 4))
     with feature._table.lock.alone():

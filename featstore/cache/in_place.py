@@ -27,12 +27,14 @@ class InPlace:
     def read(self, ids: Tensor, dtype: torch.dtype | None) -> Tensor | None:
         if not (ids.dtype is torch.int64 and ids.is_cpu and ids.is_contiguous()):
             return None
+        if not (ids_at := ids.data_ptr()):  # Some tensors have no memory, as under torch.func.
+            return None
         count, shape = ids.numel(), (*ids.shape, *self._row_shape)
         if dtype is None and count < self._many:
             out = self._like.new_empty(size=shape)
-            is_done = move_alone(*self._table.layout, ids.data_ptr(), count, out.data_ptr(), False)
+            is_done = move_alone(*self._table.layout, ids_at, count, out.data_ptr(), False)
             return out if is_done else None
-        if not all_inside(ids.data_ptr(), count, self._table.num_rows):
+        if not all_inside(ids_at, count, self._table.num_rows):
             return None
         if dtype is None or dtype is self._dtype:
             gather(self._table, ids, out := self._outputs.tensor(HOST, shape, self._dtype))
