@@ -50,6 +50,8 @@ def main(run: Run) -> None:
             run.target(f"{label}: memory, times 1/G of G = 1's", share * row["G"], at_most=1.25)
             lost = rows[0]["hit rate, %"] - row["hit rate, %"]
             run.target(f"{label}: points of hit rate lost", lost, at_most=1)
+            slowdown = row["epoch, s"] / rows[0]["epoch, s"]
+            run.target(f"{label}: epoch, times G = 1's", slowdown, at_most=1.5)
 
     run.table("Milliseconds for all ranks to gather random 512-byte rows", results["gathers"])
     for row in results["gathers"]:

@@ -72,20 +72,21 @@ def test_a_stalled_rank_fails_the_others_at_the_timeout(tmp_path):
     assert "rank 2 did not answer within the group's timeout of 0:00:08" in texts
 
 
-def raise_on_rank_1(rank, folder):
+def raise_on(rank, failing):
     try:
         with fs.Feature(torch.ones(10, 2), group=dist.group.WORLD) as feature:
-            if rank == 1:
+            if rank == failing:
                 raise KeyError("a bug")
             feature.sync()
     except (KeyError, fs.RankLostError) as error:
         return str(error)
 
 
-def test_a_rank_that_raises_does_not_wait_in_close(four_ranks, tmp_path):
-    texts = four_ranks.run(raise_on_rank_1, tmp_path)
-    assert texts.pop(1) == "'a bug'"
-    assert all("lost contact with rank 1" in text for text in texts)
+@pytest.mark.parametrize("failing", [0, 1, 3])
+def test_a_rank_that_raises_does_not_wait_in_close(four_ranks, failing):
+    texts = four_ranks.run(raise_on, failing)
+    assert texts.pop(failing) == "'a bug'"
+    assert all(f"lost contact with rank {failing}" in text for text in texts)
 
 
 def test_a_script_that_never_closes_exits_cleanly(tmp_path):

@@ -1,5 +1,9 @@
 """Shares that are not held whole, on one host: mapped hot rows and a joint lookahead."""
 
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -113,6 +117,44 @@ def test_an_owner_that_has_served_nothing_updates_its_hot_rows(four_ranks, tmp_p
     for rank, (rows, sent) in enumerate(four_ranks.run(write_to_idle_owners, table, source)):
         assert_same(rows, -table[HOT])
         assert bool(sent) == bool(rank)
+
+
+def churn(rank, table, path, group_size):
+    """Each rank rewrites rows of its own, while all train and resize."""
+    options = {"group": dist.group.WORLD, "read_group_size": group_size, "writable": True}
+    own, stop = torch.cat([HOT[rank::4], HOT[rank::4] + 1]), threading.Event()
+    is_constant = torch.ones(ROWS, dtype=torch.bool).index_fill_(
+        0, torch.cat([HOT, HOT + 1]), False
+    )
+
+    def write():
+        for step in itertools.count():
+            feature.update(values := random_table((len(own), WIDTH), seed=step), own)
+            assert_same(feature.read(own), values)
+            if step % 20 == 19:
+                feature.resize(cpu_cache=BUDGET + step)
+            if stop.is_set():
+                return
+
+    with fs.Feature(path, BUDGET, **options) as feature, ThreadPoolExecutor(1) as thread:
+        loader, writing = loader_of(feature, 20), thread.submit(write)
+        try:
+            for batch in itertools.chain(loader, loader):
+                kept = is_constant[batch.seeds]
+                assert_same(batch.node_features["x"][kept], table[batch.seeds[kept]])
+        finally:
+            stop.set()
+        writing.result()
+        feature.sync()
+        return feature.read()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group_size", [2, 4])
+def test_no_write_is_lost_while_a_pool_forms(four_ranks, tmp_path, group_size):
+    path = stored(table := random_table((ROWS, WIDTH)), tmp_path)
+    for seen in four_ranks.run(churn, table, path, group_size):
+        assert_same(seen, torch.from_numpy(np.load(path)))
 
 
 def pools(rank, table, path, host_size, shuffle):
