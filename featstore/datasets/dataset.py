@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -95,15 +97,22 @@ def open_dataset(
     if undirected:
         layout = graphs.with_reverse_relations(layout)
     opener = _Opener(layout, DerivedCache(folder, cache_dir))
-    graph = opener.graph(undirected, edge_ids, group)
+    # Unpacking a file keeps one core busy, so the features take another while the graph is built.
+    with ThreadPoolExecutor(1, thread_name_prefix="featstore-convert") as pool:
+        try:
+            coming = pool.map(opener.stored, layout.features)
+            graph = opener.graph(undirected, edge_ids, group)
+            tasks = [opener.task(index, task) for index, task in enumerate(layout.tasks)]
+            arrays = list(coming)
+        finally:
+            opener.is_over.set()
     # Where the graph and the store have a feature of one name, the store's comes later and wins.
-    opened = [(f, opener.feature(f)) for f in layout.features]
+    opened = [(f, opener.feature(f, a)) for f, a in zip(layout.features, arrays, strict=True)]
     features = {(f.domain, f.type, f.name): feature for f, feature in opened}
     weights = [(f, feature) for f, feature in opened if f.domain == "edge" and f.in_graph]
     for name in {f.name for f, _ in weights}:
         graph.add_edge_weights(name, {f.type: rows for f, rows in weights if f.name == name})
     store = FeatureStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
-    tasks = [opener.task(index, task) for index, task in enumerate(layout.tasks)]
     all_nodes = {name: ItemSet(count, names="seeds") for name, count in layout.num_nodes.items()}
     if group is not None:
         store.distribute(group, partition, read_group_size)
@@ -114,6 +123,8 @@ class _Opener:
     def __init__(self, layout: Layout, cache: DerivedCache) -> None:
         self._layout, self._cache = layout, cache
         self._edge_counts: dict[TypeName, int] = {}
+        self.is_over = threading.Event()
+        """Stops a table that another thread is saving."""
 
     def graph(
         self, undirected: bool | None, keep_ids: bool, group: dist.ProcessGroup | None
@@ -135,10 +146,13 @@ class _Opener:
         counts: Any = self._layout.num_nodes
         return Graph.from_csc(arrays, num_nodes=counts)
 
-    def feature(self, feature: FeatureLayout) -> Feature:
+    def stored(self, feature: FeatureLayout) -> ArrayFile:
         array = feature.table
-        if not (isinstance(array, ArrayFile) and array.is_plain and len(array.shape) > 1):
-            array = self._saved(feature.label + "-in_graph" * feature.in_graph, feature.rows())
+        if isinstance(array, ArrayFile) and array.is_plain and len(array.shape) > 1:
+            return array
+        return self._saved(feature.label + "-in_graph" * feature.in_graph, feature.rows())
+
+    def feature(self, feature: FeatureLayout, array: ArrayFile) -> Feature:
         self._layout.check_rows(feature, array.shape[0], self._edge_counts)
         source = RawFile(array.path, array.dtype, array.shape[1:]) if array.is_raw else array.path
         return Feature(source, metadata=feature.metadata)
@@ -165,10 +179,14 @@ class _Opener:
         return arrays
 
     def _saved(self, what: str, table: Table) -> ArrayFile:
+        def unless_over(start: int, chunk: Array) -> Array:
+            if self.is_over.is_set():
+                raise CancelledError
+            return chunk
+
         def build(folder: Path, scratch: Path) -> None:
-            write_npy(
-                folder / "rows.npy", progress(table.chunks(), f"reading {table.files[0].name}")
-            )
+            chunks = table.map(unless_over).chunks()
+            write_npy(folder / "rows.npy", progress(chunks, f"reading {table.files[0].name}"))
 
         return ArrayFile(self._cache.get(what, table.files, build) / "rows.npy")
 

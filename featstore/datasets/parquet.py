@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from featstore.datasets.sheets import Column, Sheet, as_ticks, is_list, is_saved_index
-from featstore.datasets.tables import CHUNK_BYTES, DatasetError
+from featstore.datasets.tables import CHUNK_BYTES, DatasetError, ahead
 
 
 class ParquetSheet(Sheet):
@@ -49,7 +49,7 @@ class ParquetSheet(Sheet):
 
     def _batches(self, types: dict[int, pa.DataType]) -> Iterator[list[pa.Array]]:
         names = [self._names[i] for i in types]
-        for batch in self._read(names, self._rows):
+        for batch in ahead(self._read(names, self._rows)):
             yield [batch.column(name) for name in names]
 
 

@@ -12,6 +12,8 @@ import yaml
 from featstore.datasets import DatasetError, dataset, igb, open_dataset
 from featstore.datasets.convert import Options, convert
 from featstore.datasets.derived import DerivedCache
+from featstore.datasets.layout import FeatureLayout
+from featstore.datasets.tables import Computed
 from tests.datasets import files
 from tests.datasets.files import edges_of, toy, write, write_ondisk
 
@@ -241,3 +243,19 @@ def test_a_set_may_not_name_an_unlabelled_node(tmp_path):
     write(folder / "split/time/test.csv.gz", GRAPH.splits[2][::-1])
     with pytest.raises(DatasetError, match=r"test\.csv\.gz, line 15: its label, nan, is not"):
         open_dataset(folder)
+
+
+def test_a_bad_graph_stops_the_features_that_are_read_beside_it(
+    tmp_path, cache_folder, monkeypatch
+):
+    folder = files.write_ogb_text(tmp_path / "toy", GRAPH)
+    write(folder / "raw" / "edge.csv.gz", "0,9999\n")
+
+    def endless():
+        while True:
+            yield GRAPH.features[:0]
+
+    monkeypatch.setattr(FeatureLayout, "rows", lambda self: Computed(endless, self.table))
+    with pytest.raises(DatasetError, match="there is no node 9999"):
+        open_dataset(folder)
+    assert not list(cache_folder.glob("*/*"))
