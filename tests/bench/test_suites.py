@@ -59,7 +59,9 @@ def test_a_gather_of_wrong_rows_is_not_timed(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gather", "startup", "distributed", "embedding", "scaling"])
+@pytest.mark.parametrize(
+    "name", ["gather", "startup", "commands", "distributed", "embedding", "scaling"]
+)
 def test_a_suite_reports_tables_and_targets(name, tmp_path):
     section = run_suite(name, tmp_path)
     assert section["tables"][0]["rows"]
