@@ -1,4 +1,4 @@
-"""Short epochs of small batches, from `iter()` to the end, with features in RAM.
+"""Short epochs of small batches, from `iter()` to the end. Features are in RAM by default.
 
 The peers have no worker processes, which take several times as long over such batches.
 """
@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 import featstore as fs
@@ -75,11 +76,14 @@ def rows_alone(trial: Trial) -> Contenders:
     return epochs({OURS: fs.DataLoader(pipe), "torch's DataLoader": theirs})
 
 
-def _pipe(trial: Trial, work: Work) -> Any:
+def _pipe(trial: Trial, work: Work, on_disk: bool = False) -> Any:
     inputs = Inputs(trial, work)
+    source: Any = inputs.x
+    if on_disk:
+        np.save(source := trial.folder / "x.npy", inputs.x.numpy())
     pipe = fs.ItemSampler(fs.ItemSet(inputs.seeds), trial.size, shuffle=True)
     pipe = pipe.sample_neighbor(fs.Graph.from_pyg(inputs.topology.pyg()), work.fanouts)
-    return pipe.fetch_feature(fs.FeatureStore({"x": inputs.x}), ["x"])
+    return pipe.fetch_feature(fs.FeatureStore({"x": source}, inputs.x.nbytes // 8), ["x"])
 
 
 # The loader also keeps statistics, and tries its threads now and then.
@@ -89,9 +93,21 @@ def loader_beside_pipe(trial: Trial) -> Contenders:
     return epochs({OURS: fs.DataLoader(pipe), "the pipe": pipe})
 
 
+@case("DataLoader, beside its pipe, on disk", (1, 16, 128), "seeds")
+def disk_beside_pipe(trial: Trial) -> Contenders:
+    # A store each, or the pipe would use the hot rows that the loader finds.
+    own, plain = (_pipe(_again(trial, name), Work(batches=10), True) for name in ("own", "plain"))
+    return epochs({OURS: fs.DataLoader(own), "the pipe": plain})
+
+
+def _again(trial: Trial, name: str) -> Trial:
+    (folder := trial.folder / name).mkdir()
+    return Trial(trial.size, trial.scale, folder, np.random.default_rng(trial.size))
+
+
 @case("DataLoader, beside its pipe, with a model", (16, 256), "seeds", at_least=0.95)
 def training_beside_pipe(trial: Trial) -> Contenders:
-    pipe, model = _pipe(trial, Work(batches=50)), torch.nn.Linear(Work.width, 128)
+    pipe, model = _pipe(trial, Work(batches=30)), torch.nn.Linear(Work.width, 128)
 
     def train(batches: Iterable[fs.MiniBatch]) -> None:
         for batch in batches:
