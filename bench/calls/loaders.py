@@ -93,7 +93,7 @@ def loader_beside_pipe(trial: Trial) -> Contenders:
     return epochs({OURS: fs.DataLoader(pipe), "the pipe": pipe})
 
 
-@case("DataLoader, beside its pipe, on disk", (1, 16, 128), "seeds")
+@case("DataLoader, beside its pipe, on disk", (1, 16, 128), "seeds", at_least=0.9)
 def disk_beside_pipe(trial: Trial) -> Contenders:
     # A store each, or the pipe would use the hot rows that the loader finds.
     own, plain = (_pipe(_again(trial, name), Work(batches=10), True) for name in ("own", "plain"))

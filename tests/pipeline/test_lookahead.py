@@ -47,6 +47,15 @@ def test_reads_wait_for_nothing_and_requests_are_fewer(store):
     assert store.stats().cpu.memory_bytes <= TENTH
 
 
+@pytest.mark.parametrize(("lookahead", "is_planned"), [("auto", False), (4, True)])
+def test_a_tiny_epoch_is_planned_only_once_unless_asked(store, samples, lookahead, is_planned):
+    loader = fs.DataLoader(fetched(store, OUTSIDERS[:20], 5), lookahead=lookahead)
+    assert check(loader) == 4 < len(samples)
+    samples.clear()
+    assert check(loader) == 4
+    assert (len(samples) > 4) == is_planned
+
+
 @pytest.mark.parametrize("lookahead", [1, 4, 1000])
 @pytest.mark.parametrize("workers", [1, 4])
 def test_any_window_leaves_nothing_to_wait_for(store, lookahead, workers):
