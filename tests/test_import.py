@@ -4,19 +4,22 @@ HEAVY = {"http", "matplotlib", "pyarrow", "pynvml", "tqdm", "triton"}
 
 
 def test_importing_loads_no_library_before_it_is_needed():
-    code = "import sys, numba, torch; had = {*sys.modules}; from featstore import *; "
+    code = "import sys, numba, torch; had = {*sys.modules}; import featstore; "
     code += "print(*{*sys.modules} - had)"
     loaded = run_python(code).split()
     assert "featstore.monitor" in loaded
     assert not HEAVY & {name.partition(".")[0] for name in loaded}
 
 
-def test_the_packages_names_and_parts_arrive_on_first_use():
-    code = """if True:
-        import sys, featstore as fs
-        assert not hasattr(fs, "__wrapped__") and "torch" not in sys.modules
-        assert issubclass(fs.datasets.DatasetError, ValueError)
-        assert {*fs.__all__, "__version__"} <= {*dir(fs)}
-        print(fs.Feature.__module__, hasattr(fs, "Featur"), hasattr(fs.monitor, "a.b"))
+def test_a_child_can_be_the_first_to_use_what_its_parent_imported():
+    code = """
+        import os, signal, featstore as fs, numpy as np, torch
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).sum()  # The child loses the team of threads that this starts.
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            fs.Feature(np.ones((50_000, 64))).read(np.arange(50_000))
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
     """
-    assert run_python(code).split() == ["featstore.feature", "False", "False"]
+    assert run_python(code).split() == ["0"]

@@ -1,10 +1,9 @@
 """Reading the datasets that people have, and converting them."""
 
-from typing import TYPE_CHECKING
+from featstore.program import IS_COMMAND
 
-from featstore.lazy import export_on_first_use
+if not IS_COMMAND:
+    from featstore.datasets.dataset import Dataset, Task, open_dataset
+    from featstore.datasets.tables import DatasetError
 
-if TYPE_CHECKING:
-    from featstore.datasets.api import *  # noqa: F403
-else:
-    __getattr__, __dir__ = export_on_first_use(__name__, "featstore.datasets.api")
+__all__ = ["Dataset", "DatasetError", "Task", "open_dataset"]

@@ -1,10 +1,9 @@
 """Where the memory and the time go, on every rank."""
 
-from typing import TYPE_CHECKING
+from featstore.program import IS_COMMAND
 
-from featstore.lazy import export_on_first_use
+if not IS_COMMAND:
+    from featstore.monitor.monitor import MemoryMonitor
+    from featstore.monitor.records import FeatureUsage, Gauge, GpuStats, Traffic, WorkerStats
 
-if TYPE_CHECKING:
-    from featstore.monitor.api import *  # noqa: F403
-else:
-    __getattr__, __dir__ = export_on_first_use(__name__, "featstore.monitor.api")
+__all__ = ["FeatureUsage", "Gauge", "GpuStats", "MemoryMonitor", "Traffic", "WorkerStats"]

@@ -1,4 +1,5 @@
 import errno
+import os
 import re
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from featstore.memory.limits import parse_bytes
 from featstore_kernels.disk import uring
 from tests.datasets import files
 from tests.datasets.files import edges_of, toy, write
-from tests.support.processes import run_python
+from tests.support.processes import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -143,15 +144,17 @@ def test_doctor_says_how_to_get_what_is_missing(tmp_path, monkeypatch, featstore
 def test_commands_that_need_no_tensors_import_no_torch(tmp_path):
     write(tmp_path / "e.csv", "0,1,0.5\n")
     write(tmp_path / "x.csv", "id,x,label\n0,1.5,a\n1,2.5,b\n")
-    code = f"""if True:
-        import os, sys, featstore.cli.top
-        from featstore.cli import main
-        os.chdir({str(tmp_path)!r})
-        assert main("convert --edges e.csv --features x.csv --undirected --out o".split()) == 0
-        assert main(["info", "o"]) == 0
-        print("torch" in sys.modules)
-    """
-    assert run_python(code).split()[-1] == "False"
+    write(tmp_path / "torch.py", "raise SystemExit('torch was imported')")
+    write(tmp_path / "bin/featstore", "from featstore.cli import main; raise SystemExit(main())")
+    path = os.pathsep.join(map(str, [tmp_path, ROOT, ROOT / "kernels"]))
+    for words in (
+        "-m featstore convert --edges e.csv --features x.csv --undirected --out o",
+        "-m featstore top --help",
+        "bin/featstore info o",
+    ):
+        subprocess.check_call(
+            [sys.executable, *words.split()], env=os.environ | {"PYTHONPATH": path}
+        )
 
 
 @pytest.mark.slow

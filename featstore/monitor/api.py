@@ -1,6 +1,0 @@
-"""The package's public names."""
-
-from featstore.monitor.monitor import MemoryMonitor
-from featstore.monitor.records import FeatureUsage, Gauge, GpuStats, Traffic, WorkerStats
-
-__all__ = ["FeatureUsage", "Gauge", "GpuStats", "MemoryMonitor", "Traffic", "WorkerStats"]
