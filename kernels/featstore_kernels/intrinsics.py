@@ -143,6 +143,16 @@ stream_64_bytes = _streaming_copy(64)
 
 
 @intrinsic
+def call_function(typing: Any, address: Any) -> Any:
+    """Calls a C function that takes nothing and returns an int."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.call(pointer_to(builder, args[0], ir.FunctionType(_INT, [])), [])
+
+    return types.int32(types.int64), generate
+
+
+@intrinsic
 def fence(typing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.fence("seq_cst")

@@ -16,7 +16,7 @@ from typing import Any
 import numba
 import torch
 
-from featstore_kernels.intrinsics import compiled
+from featstore_kernels.intrinsics import call_function, compiled, inlined
 
 _local = threading.local()
 _IMPORTING_PROCESS = os.getpid()
@@ -47,6 +47,18 @@ class TeamKernel:
             start(kernel.address, block.buffer_info()[0], team_size(), 0)
         else:
             kernel.ctypes(block.buffer_info()[0])
+
+
+@functools.cache
+def thread_numberer() -> int:
+    """What `thread_number` needs. Cached machine code cannot hold an address."""
+    return ctypes.cast(_runtime_function("omp_get_thread_num"), ctypes.c_void_p).value or 0
+
+
+@inlined
+def thread_number(numberer: int) -> Any:
+    """In a kernel: this thread's place in its team."""
+    return call_function(numberer) if numberer else 0
 
 
 def spare_forked_children() -> None:

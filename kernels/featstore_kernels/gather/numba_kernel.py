@@ -20,7 +20,7 @@ from featstore_kernels.intrinsics import (
     prefetch,
     stack_int64,
 )
-from featstore_kernels.openmp import TeamKernel, team_size
+from featstore_kernels.openmp import TeamKernel, team_size, thread_number, thread_numberer
 
 _BLOCK_ROWS = 512
 _FEWEST_BLOCKS = 4
@@ -44,7 +44,9 @@ def launch(
         and (row_bytes >= LINE and (positions is None or row_bytes % LINE == 0))
     )
     positions_at = 0 if positions is None else positions.data_ptr()
-    _move_rows(threads, 0, *job, positions_at, into_table, streaming)
+    lanes = min(threads, team_size()) or 1
+    team = thread_numberer(), lanes, *[0] * lanes
+    _move_rows(threads, *job, positions_at, into_table, streaming, *team)
 
 
 def can_assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> bool:
@@ -85,20 +87,26 @@ def _overlaps(
 
 @TeamKernel
 def _move_rows(arguments_at: int) -> None:
-    arguments = int64_pointer(arguments_at)  # The first counts the rows that have been claimed.
-    entries, num_segments, row_bytes = int64_pointer(arguments[1]), arguments[2], arguments[3]
-    rows, count, batch_at = int64_pointer(arguments[5]), arguments[6], arguments[7]
-    positions, has_positions = int64_pointer(arguments[8]), arguments[8] != 0
-    into_table, streaming = arguments[9] != 0, arguments[10] != 0
+    """Each thread starts on the lane that torch would give it, whose lines its core may have."""
+    arguments = int64_pointer(arguments_at)
+    entries, num_segments, row_bytes = int64_pointer(arguments[0]), arguments[1], arguments[2]
+    rows, count, batch_at = int64_pointer(arguments[4]), arguments[5], arguments[6]
+    positions, has_positions = int64_pointer(arguments[7]), arguments[7] != 0
+    into_table, streaming = arguments[8] != 0, arguments[9] != 0
+    home, lanes = thread_number(arguments[10]), arguments[11]
+    claimed_at = arguments_at + 12 * 8  # For each lane, the rows that have been claimed.
     ahead = rows_ahead(row_bytes)
     block = min(_BLOCK_BYTES // row_bytes + 1, _BLOCK_ROWS, count // _FEWEST_BLOCKS + 1)
     in_table = stack_int64(_LOCATED_ROWS)
 
-    while True:
-        first = fetch_add(arguments_at, block)
-        if first >= count:
-            break
-        size = min(block, count - first)
+    turn = 0
+    while turn < lanes:
+        lane = (home + turn) % lanes
+        first = lane * count // lanes + fetch_add(claimed_at + 8 * lane, block)
+        size = min(block, (lane + 1) * count // lanes - first)
+        if size <= 0:
+            turn += 1
+            continue
         for i in range(size + ahead):
             row = rows[min(first + i, count - 1)]
             in_table[i] = locate(entries, num_segments, row, row_bytes)
