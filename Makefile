@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without a GPU, torch's build does not matter, so development keeps to one known release.
 TORCH ?= torch==2.13.0
 
-.PHONY: example test test-slow test-dgl test-oldest test-newest lint bench
+.PHONY: example test test-slow test-dgl test-oldest test-newest test-bounds lint bench
 
 example: .venv/.ready
 	$(BIN)/python examples/node_classification.py
@@ -13,6 +13,9 @@ test: .venv/.ready
 
 test-slow: .venv/.ready
 	$(BIN)/python -m pytest -m "slow and not dgl"
+
+test-bounds: .venv/.ready
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -m "not slow and not dgl" --ignore tests/bench
 
 # DGL needs an older torch, so these run in an environment that micromamba builds.
 test-dgl: .venv/.ready

@@ -27,7 +27,7 @@ if not IS_COMMAND:
     from featstore.storage.files import RawFile
     from featstore.store import FeatureStore
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Aggregated",
     "CSCFormatBase",
