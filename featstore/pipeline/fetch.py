@@ -70,6 +70,10 @@ class FetchFeature(Stage):
                 batch.aggregated_features[key.name] = self._aggregate(job, key, self.aggregate)
         vars(batch).pop("blocks", None)
 
+    @property
+    def runs_users_code(self) -> bool:
+        return not all(_reads_its_tiers(self.store[key]) for key in self.keys)
+
     def is_stale(self, job: Job) -> bool:
         return job.versions[self] != self._versions()
 

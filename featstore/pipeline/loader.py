@@ -99,7 +99,7 @@ class DataLoader:
             # The lookahead stops first, which frees any worker that is waiting for it.
             with contextlib.ExitStack() as workers, self._planner.plan(route, numbers) as planned:
                 jobs, lookahead = planned
-                if lookahead or route.gpus:  # Training must not wait for a disk or a stream.
+                if lookahead or route.needs_threads:
                     prepared = self._start(route, jobs, lookahead, workers)
                 else:
                     prepared = self._pace.timed(self._paced(route, jobs, workers))
@@ -117,8 +117,12 @@ class DataLoader:
                 stretch = itertools.islice(jobs, self._pace.left)
                 yield from self._start(route, stretch, None, workers)
                 workers.close()
-            else:
+            elif torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
                 yield next(jobs).run(stages)
+            else:
+                with torch.inference_mode(False):  # Which enables gradients too, as on a thread.
+                    job = next(jobs).run(stages)
+                yield job
 
     def _start(
         self,

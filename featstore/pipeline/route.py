@@ -60,6 +60,12 @@ class Route:
         self.gpus = [device for device in dict.fromkeys(devices) if device.is_gpu]
         self.device = self.gpus[0] if self.gpus else HOST
 
+    @property
+    def needs_threads(self) -> bool:
+        """Training must not wait for a stream. A user's code would see its thread's autocast."""
+        early = self.head + self.middle + self.fetching
+        return bool(self.gpus) or any(stage.runs_users_code for stage in early)
+
     def accounts(self) -> dict[FeatureKey, Account]:
         """The caches that `fetching` reads."""
         return {

@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -66,6 +67,10 @@ class Stage(ABC):
 
     @abstractmethod
     def __call__(self, job: Job) -> None: ...
+
+    @property
+    def runs_users_code(self) -> bool:
+        return False
 
     def minibatch(self, job: Job) -> MiniBatch:
         if not isinstance(job.batch, MiniBatch):
@@ -179,6 +184,11 @@ class Transform(Stage):
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
+
+    @property
+    def runs_users_code(self) -> bool:
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return function is not exclude_seed_edges
 
     def __call__(self, job: Job) -> None:
         job.finished.clear()

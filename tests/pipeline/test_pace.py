@@ -2,10 +2,14 @@
 
 import itertools
 import threading
+from functools import partial
 
 import pytest
+import torch
 
 import featstore as fs
+from featstore.graphbolt import exclude_seed_edges
+from featstore.pipeline import loader as loading
 from featstore.pipeline import pace
 from tests.pipeline import world
 
@@ -54,28 +58,67 @@ def test_the_choice_follows_a_loop_that_changes(chooser):
     assert share_on_threads(chooser, (SLOW, 0), (0, 0), batches=5000) > 0.75
 
 
-@pytest.mark.parametrize("stretches", [[0], [1, 0], [3, 0, 0, 7], [100]])
-def test_any_change_of_threads_keeps_the_batches_and_their_transforms(monkeypatch, stretches):
-    counts, seen = itertools.cycle(stretches), ([], [])
+@pytest.fixture
+def store():
+    return fs.FeatureStore({"feat": world.rows(range(world.NODES))})
+
+
+def alternate(monkeypatch, stretches):
+    """So many batches on threads, or for 0, one without."""
+    counts = itertools.cycle(stretches)
 
     def choose(self):
         count = next(counts)
         self.on_threads, self.left = bool(count), count or 1
 
-    def pipe(early, late):
-        start = world.sampler().transform(early).sample_neighbor(world.graph(), world.FANOUTS)
-        return start.transform(late).fetch_feature(store, ["feat"])
-
-    def watch(log):
-        return lambda batch: log.append((batch.seeds.tolist(), threading.get_ident())) or batch
-
     monkeypatch.setattr(pace.Pace, "_choose", choose)
-    store = fs.FeatureStore({"feat": world.rows(range(world.NODES))})
-    plain, loader = pipe(*[lambda batch: batch] * 2), fs.DataLoader(pipe(*map(watch, seen)))
+
+
+@pytest.mark.parametrize("stretches", [[0], [1, 0], [3, 0, 0, 7], [100]])
+def test_any_change_of_threads_keeps_the_batches(monkeypatch, store, stretches):
+    def pipe():
+        pairs = fs.ItemSampler(fs.ItemSet(world.COMMUNITY.reshape(-1, 2)), 5, shuffle=True, seed=0)
+        sampled = pairs.sample_neighbor(world.graph(), world.FANOUTS)
+        exclude = partial(exclude_seed_edges, include_reverse_edges=True)
+        return sampled.transform(exclude).fetch_feature(store, ["feat"])
+
+    alternate(monkeypatch, stretches)
+    on_threads = set()
+    monkeypatch.setattr(loading, "limit_threads", on_threads.add)
+    plain, loader = pipe(), fs.DataLoader(pipe())
     expected, batches = [*plain, *plain], [*loader, *loader]
     assert list(map(world.contents, batches)) == list(map(world.contents, expected))
-    for log in seen:
-        assert [seeds for seeds, _ in log] == [batch.seeds.tolist() for batch in expected]
-        assert (len({thread for _, thread in log}) > 1) == any(stretches)
+    assert bool(on_threads) == any(stretches)
     next(itertools.islice(loader, 5, None))
     assert not world.background_threads()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_batches_do_not_show_the_loops_grad_mode(monkeypatch, store, mode):
+    alternate(monkeypatch, [0, 2])
+    items = fs.ItemSet((torch.arange(8), torch.ones(8, requires_grad=True)))
+    with mode():
+        for batch in fs.DataLoader(fs.ItemSampler(items, 1).fetch_feature(store, ["feat"])):
+            assert batch.labels.requires_grad
+            assert not batch.node_features["feat"].is_inference()
+            assert not torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("place", ["seeds", "sample", "feature"])
+def test_a_users_code_before_the_features_never_runs_on_the_loops_thread(store, place):
+    threads = set()
+
+    def watch(given):
+        threads.add(threading.current_thread())
+        return given
+
+    class Own:
+        read = staticmethod(watch)
+
+    pipe = world.sampler().transform(watch) if place == "seeds" else world.sampler()
+    pipe = pipe.sample_neighbor(world.graph(), world.FANOUTS)
+    pipe = pipe.transform(watch) if place == "sample" else pipe
+    store = fs.FeatureStore({"feat": Own()}) if place == "feature" else store
+    list(fs.DataLoader(pipe.fetch_feature(store, ["feat"])))
+    assert threads
+    assert threading.current_thread() not in threads
