@@ -142,9 +142,11 @@ def _taken(column: Tensor | range, positions: Tensor | range | int) -> Tensor:
             return torch.from_numpy(np.arange(own.start, own.stop, own.step))
         return torch.from_numpy(np.asarray(column.start + column.step * np.asarray(positions)))
     if isinstance(positions, Tensor):
-        # `index_select` is quicker, but copies a strided column whole.
-        is_plain = column.is_cpu and positions.ndim == 1 and column.is_contiguous()
-        return column.index_select(0, positions) if is_plain else column[positions]
+        # `index_select` is quicker, but copies a strided column whole, and lacks unsigned types.
+        is_plain = column.is_cpu and column.is_contiguous() and column.dtype.is_signed
+        if is_plain and positions.ndim == 1:
+            return column.index_select(0, positions)
+        return column[positions]
     part = positions if isinstance(positions, int) else slice(positions.start, positions.stop)
     return column[part].clone(memory_format=torch.contiguous_format)
 

@@ -42,6 +42,13 @@ def test_indexing_is_numpys_but_always_copies(index):
             got.fill_(-1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older ones may not index uint32 at all")
+def test_unsigned_tensors_can_be_shuffled():
+    items = fs.ItemSet(torch.arange(5).to(torch.uint32))
+    (seeds,) = epoch(fs.ItemSampler(items, 5, shuffle=True))
+    assert sorted(seeds) == [*range(5)]
+
+
 def test_iterating_gives_each_item():
     assert [int(item) for item in fs.ItemSet(2500)] == [*range(2500)]
 
