@@ -47,6 +47,7 @@ def expand_indptr(
     if (plain := plain_indptr(indptr, output_size)) is None:
         columns = torch.repeat_interleave(indptr.diff(), output_size=output_size)
     else:
-        expand_columns(plain, 0, expanded := np.empty(plain[-1], plain.dtype))
+        expanded = np.empty(plain[-1], np.int32 if plain.dtype == np.int32 else np.int64)
+        expand_columns(plain, 0, expanded)
         columns = torch.from_numpy(expanded)
     return (columns if node_ids is None else node_ids[columns]).to(dtype=dtype)

@@ -46,6 +46,10 @@ def test_columns_expand_as_in_torch(degrees, dtype):
     torch.testing.assert_close(pairs, torch.stack([-expected, expected]).long())
 
 
+def test_columns_may_be_too_many_for_the_type_of_indptr():
+    assert gb.expand_indptr(torch.tensor([0] * 300 + [1], dtype=torch.uint8)).tolist() == [299]
+
+
 @pytest.mark.parametrize("indptr", [[0, 9, 2], [0, 1, 9], [0, 1, 1], [-9, 0, 2]])
 def test_an_unsound_indptr_never_reaches_the_kernel(indptr):
     with pytest.raises(ValueError, match="indptr"):
