@@ -10,6 +10,7 @@ from torch import Tensor
 
 from featstore.sampling.types import etype_str_to_tuple
 from featstore_kernels.bounds import first_outside
+from featstore_kernels.csc import Integers, first_fall
 
 _FORMATS = ["coo", "csr", "csc"]
 
@@ -33,7 +34,7 @@ def create_block(
     relations, edge_frames = [], []
     for kind, (source, _, target) in edge_types.items():
         csc, size = columns[kind], (sources[source].size(0), targets[target].size(0))
-        if csc.indices.is_cpu and first_outside(csc.indices.numpy(), size[0]) >= 0:
+        if csc.indices.is_cpu and not _fits(csc.indptr.numpy(), csc.indices.numpy(), *size):
             raise ValueError("the layer's edges do not fit its nodes")
         arrays = csc.indptr, csc.indices, csc.indices[:0]
         relations.append(
@@ -46,6 +47,12 @@ def create_block(
     node_frames = [dgl.frame.Frame({dgl.NID: ids}) for ids in nodes]
     names = [name for _, name, _ in edge_types.values()]
     return DGLBlock(index, node_types, names, node_frames, edge_frames)
+
+
+def _fits(indptr: Integers, indices: Integers, sources: int, targets: int) -> bool:
+    """DGL's kernels trust these arrays, which a transform may have changed."""
+    is_whole = len(indptr) == targets + 1 and indptr[0] == 0 and indptr[-1] == len(indices)
+    return is_whole and first_fall(indptr) < 0 and first_outside(indices, sources) < 0
 
 
 @functools.lru_cache

@@ -65,6 +65,22 @@ def test_isolated_seeds_give_empty_blocks():
     assert nn.SAGEConv(4, 5, "mean")(batch.blocks[0], torch.ones(2, 4)).shape == (2, 5)
 
 
+@pytest.mark.parametrize(
+    ("indptr", "indices"),
+    [
+        ([0, 1, 3], [0, 1]),
+        ([0, 5, 2], [0, 1]),
+        ([1, 1, 2], [0, 1]),
+        ([0, 1], [0]),
+        ([0, 0, 1], [3]),
+    ],
+)
+def test_an_unsound_layer_never_reaches_dgl(indptr, indices):
+    csc = fs.CSCFormatBase(torch.tensor(indptr), torch.tensor(indices))
+    with pytest.raises(ValueError, match="do not fit"):
+        fs.SampledSubgraph(csc, torch.arange(2), torch.arange(3)).to_dgl()
+
+
 def test_cora_blocks_equal_dgls_own_with_full_fanouts(real_data):
     cora = real_data / "cora-ondisk"
     table = torch.from_numpy(np.load(cora / "node-feat.npy"))
