@@ -140,6 +140,16 @@ def test_typed_data_with_an_empty_relation(typed):
     assert batch["cites"].edge_index.shape == (2, 0)
 
 
+def test_types_that_the_sampler_lacks_are_empty_in_a_batch(typed):
+    sampler, held_out = NeighborSampler(typed, [-1]), ("paper", "is_in", "venue")
+    typed["venue"].x, typed[held_out].edge_index = world.rows(range(2)), torch.ones(2, 3).long()
+    typed[held_out].edge_attr = torch.arange(3)
+    batch = next(iter(NeighborLoader(typed, [-1], "paper", neighbor_sampler=sampler)))
+    assert (batch["venue"].num_nodes, len(batch["venue"].x)) == (0, 0)
+    assert (batch[held_out].edge_index.shape, len(batch[held_out].edge_attr)) == ((2, 0), 0)
+    assert (typed["venue"].num_nodes, typed[held_out].num_edges) == (2, 3)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_pygs_own_loaders_run_on_our_stores(data, workers):
     stores = FeatureStore(fs.FeatureStore({"x": data.x})), GraphStore(fs.Graph.from_pyg(data))

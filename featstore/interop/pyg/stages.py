@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +68,7 @@ class Assemble(Stage):
             self._columns["node", key] = _columns(data, parts[key], parts[key].is_node_attr)
         for key in sampler.edge_types.values():
             self._columns["edge", key] = _columns(data, parts[key], parts[key].is_edge_attr)
+        _empty_other_types(data, self._columns)
 
     def __call__(self, job: Job) -> None:
         batch, hops, both_ways = job.batch, job.batch.hops, self._sampler.is_bidirectional
@@ -116,6 +117,18 @@ def _selected(part: Any, columns: list[_Column], name: str, ids: Tensor | None) 
     if ids is not None:
         held.setdefault(name, ids)
     return held
+
+
+def _empty_other_types(data: Any, sampled: Container[tuple[str, Any]]) -> None:
+    """Types that the sampler's graph lacks have nothing in any batch."""
+    none = torch.empty(0, dtype=torch.int64)
+    for part in data.node_stores:
+        if ("node", part._key) not in sampled:
+            _selected(part, _columns(data, part, part.is_node_attr), "n_id", none)["num_nodes"] = 0
+    for part in data.edge_stores:
+        if ("edge", part._key) not in sampled:
+            held = _selected(part, _columns(data, part, part.is_edge_attr), "e_id", none)
+            held["edge_index"] = none.view(2, 0)
 
 
 def with_features(batch: Any, device: torch.device | None) -> Any:
