@@ -29,7 +29,7 @@ class Fault(NamedTuple):
 FAULTS = {
     "failed-write-back-drops-rows": Fault(
         "featstore/embedding/paging.py",
-        "ring.publish(self._dirty[dirty], dirty.astype(np.int32), used=False)",
+        "self._ring.publish(self._dirty[dirty], dirty.astype(np.int32), used=False)",
         "pass",
         "tests/embedding/test_paging.py -k failed_transfer",
     ),

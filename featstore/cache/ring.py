@@ -50,6 +50,16 @@ class Ring:
                 kernels.record_use(self._scores, self._clock, found)
         return slots, found
 
+    def find(self, rows: Ids, used: bool) -> Slots:
+        """Each row's slot, or -1, for a caller that keeps others from reserving meanwhile."""
+        with self._lock:
+            slots = self._find(rows)
+            if used:
+                found = np.empty_like(slots)
+                found = found[: kernels.without_negatives(slots, found)]
+                kernels.record_use(self._scores, self._clock, found)
+        return slots
+
     def reserve(self, count: int, urgent: bool) -> Slots:
         """Up to `count` empty slots, leased."""
         slots = np.empty(min(count, self.size), np.int32)
@@ -68,6 +78,10 @@ class Ring:
     def add_leases(self, slots: Slots, amount: int) -> None:
         with self._lock:
             kernels.add_leases(self._entries, self._clock, slots, amount)
+
+    def end_all_leases(self) -> None:
+        with self._lock:
+            self._entries["leases"] = self._clock["leased"] = 0
 
     def _find(self, rows: Ids) -> Slots:
         slots = np.empty(len(rows), np.int32)

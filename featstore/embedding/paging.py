@@ -6,7 +6,8 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,53 +66,63 @@ class Pager:
         self._dirty = np.full(size, _CLEAN)
         """Each slot's row, if the file does not have it as it is."""
         self.room_ahead = size // 2
-        self._held_ahead, self._holding = 0, threading.Lock()
+        self._held: dict[int, Slots] = {}
+        self._is_unsettled = False
+        """Whether an error or Ctrl-C has cut short a change of rows."""
         self._at_disk, self._pid = threading.Lock(), os.getpid()
+        self._at_slots = threading.RLock()  # The collector may end a prefetch during a visit.
 
     def visit(self, rows: Ids, use: Callable[[slice, Ids], None], writes: bool) -> None:
         """Calls `use` with consecutive pieces of `rows`, and their slots in `tables`.
 
         A visit that only reads counts as a use of the rows, and its misses are counted.
         """
+
+        def use_slots(piece: slice, slots: Slots) -> None:
+            if writes:
+                self._dirty[slots] = rows[piece]
+            use(piece, slots.astype(np.int64))
+
         step = min(self.room_ahead, _LARGEST_PIECE)
         for start in range(0, len(rows), step):
             piece = slice(start, min(start + step, len(rows)))
-            slots, missed = self._lease(rows[piece], used=not writes)
-            try:
-                if writes:
-                    self._dirty[slots] = rows[piece]
-                else:
-                    self.counters.count_hits(DISK, len(missed), self._weight_bytes)
-                use(piece, slots.astype(np.int64))
-            finally:
-                self._ring.add_leases(slots, -1)
+            misses = self._once_cached(rows[piece], partial(use_slots, piece), used=not writes)
+            if not writes:
+                self.counters.count_hits(DISK, misses, self._weight_bytes)
 
     def hold(self, rows: Ids) -> Slots:
         """Caches distinct rows ahead of use, as far as there is room, until `release`."""
-        with self._holding:
-            rows = rows[: min(self.room_ahead - self._held_ahead, _LARGEST_PIECE)]
-            self._held_ahead += len(rows)
-        try:
-            slots, missed = self._lease(rows, used=False)
-        except BaseException:
-            self.release(np.full(len(rows), -1, np.int32))
-            raise
-        self.counters.count_prefetched(len(missed))
-        return slots
 
-    def release(self, slots: Slots) -> None:
-        self._ring.add_leases(slots, -1)
-        with self._holding:
-            self._held_ahead -= len(slots)
+        def lease(slots: Slots) -> None:
+            self._ring.add_leases(slots, 1)
+            held[:] = slots
+
+        self._check_process()
+        with self._at_slots:
+            rows = rows[: min(self.room_ahead - sum(map(len, self._held.values())), _LARGEST_PIECE)]
+            held = np.full(len(rows), -1, np.int32)
+            self._held[id(held)] = held
+        try:
+            self.counters.count_prefetched(self._once_cached(rows, lease, used=False))
+        except BaseException:
+            self.release(held)
+            raise
+        return held
+
+    def release(self, held: Slots) -> None:
+        with self._at_slots:
+            self._ring.add_leases(held, -1)
+            self._held.pop(id(held), None)
 
     def get(self, rows: Ids) -> Tables:
         """For scans, which should not displace the cached rows."""
-        with self._disk() as file:
+        self._check_process()
+        with self._at_disk:
+            file, slots = self._settled_file(), self._ring.find(rows, used=False)
             values = {
                 name: np.empty((len(rows), *table.shape[1:]), np.float32)
                 for name, table in self.tables.items()
             }
-            slots = self._peek(rows)
             cached, missed = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
             file.read(rows[missed], values, missed)
             for name, table in self.tables.items():
@@ -120,8 +131,9 @@ class Pager:
 
     def set(self, rows: Ids, values: Tables) -> None:
         """Likewise. Whole rows need no read."""
-        with self._disk() as file:
-            slots = self._peek(rows)
+        self._check_process()
+        with self._at_disk:
+            file, slots = self._settled_file(), self._ring.find(rows, used=False)
             cached, missed = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
             self._dirty[slots[cached]] = rows[cached]
             for name, table in self.tables.items():
@@ -148,60 +160,51 @@ class Pager:
             if file is not None:
                 file.close()
 
-    def _lease(self, rows: Ids, used: bool) -> tuple[Slots, Ids]:
-        """A leased slot for each row, and the positions of those that had to be read."""
+    def _once_cached(self, rows: Ids, use: Callable[[Slots], None], used: bool) -> int:
+        """Calls `use` with the rows' slots, and returns how many of the rows were missing."""
         self._check_process()
-        ring = self._ring
-        slots = ring.lease_rows(rows, used)
-        if len(missed := np.flatnonzero(slots < 0)) == 0:
-            return slots, missed
-        ring.add_leases(slots, -1)  # Whoever is at the disk may need them.
-        with self._disk() as file:
-            slots = ring.lease_rows(rows, used=False)
+        with self._at_slots:
+            if (slots := self._ring.find(rows, used)).min(initial=0) >= 0:
+                use(slots)
+                return 0
+        with self._at_disk:  # No other thread moves a row.
+            file, slots = self._settled_file(), self._ring.find(rows, used=False)
             missed = np.flatnonzero(slots < 0)
-            try:
-                absent = sorted_distinct(rows[missed])
-                with self._vacated(file, len(absent)) as vacant:
-                    file.read(absent, self.tables, vacant.astype(np.int64))
-                    ring.publish(absent, vacant, used)
-                    slots[missed] = ring.lease_rows(rows[missed], used=False)
-            except BaseException:
-                ring.add_leases(slots, -1)
-                raise
-        return slots, missed
+            self._bring(file, sorted_distinct(rows[missed]), slots, used)
+            slots[missed] = self._ring.find(rows[missed], used=False)
+            with self._at_slots:
+                use(slots)
+        return len(missed)
 
-    @contextlib.contextmanager
-    def _vacated(self, file: WorkingFile, count: int) -> Iterator[Slots]:
-        """So many slots whose rows are safe in the file. If that fails, the rows stay cached."""
-        ring, slots = self._ring, np.empty(0, np.int32)
-        try:
-            try:
-                while len(slots) < count:  # Other threads' hits soon give up their leases.
-                    slots = np.append(slots, ring.reserve(count - len(slots), urgent=True))
-                dirty = slots[self._dirty[slots] != _CLEAN].astype(np.int64)
-                file.write(self._dirty[dirty], self.tables, dirty)
-                self._dirty[dirty] = _CLEAN
-            except BaseException:
+    def _bring(self, file: WorkingFile, rows: Ids, spared: Slots, used: bool) -> None:
+        """Reads `rows` into slots other than `spared`, once those slots' rows are in the file."""
+        ring, vacant = self._ring, np.empty(0, np.int32)
+        self._is_unsettled = True
+        ring.add_leases(spared, 1)
+        with self._at_slots:
+            while len(vacant) < len(rows):
+                vacant = np.append(vacant, ring.reserve(len(rows) - len(vacant), urgent=True))
+        dirty = vacant[self._dirty[vacant] != _CLEAN].astype(np.int64)
+        file.write(self._dirty[dirty], self.tables, dirty)
+        self._dirty[dirty] = _CLEAN
+        file.read(rows, self.tables, vacant.astype(np.int64))
+        ring.publish(rows, vacant, used)
+        ring.add_leases(np.append(spared, vacant), -1)
+        self._is_unsettled = False
+
+    def _settled_file(self) -> WorkingFile:
+        """First undoes a `_bring` that was cut short, wherever that was."""
+        if self._file is None:
+            raise ClosedError("the embedding is closed")
+        if self._is_unsettled:
+            with self._at_slots:
                 dirty = np.flatnonzero(self._dirty != _CLEAN)
-                ring.publish(self._dirty[dirty], dirty.astype(np.int32), used=False)
-                raise
-            yield slots
-        finally:
-            ring.add_leases(slots, -1)
-
-    def _peek(self, rows: Ids) -> Slots:
-        """For the thread at the disk, as no other moves a row."""
-        slots = self._ring.lease_rows(rows, used=False)
-        self._ring.add_leases(slots, -1)
-        return slots
-
-    @contextlib.contextmanager
-    def _disk(self) -> Iterator[WorkingFile]:
-        self._check_process()
-        with self._at_disk:
-            if self._file is None:
-                raise ClosedError("the embedding is closed")
-            yield self._file
+                self._ring.publish(self._dirty[dirty], dirty.astype(np.int32), used=False)
+                self._ring.end_all_leases()
+                for held in self._held.values():
+                    self._ring.add_leases(held, 1)
+            self._is_unsettled = False
+        return self._file
 
     def _check_process(self) -> None:
         if os.getpid() != self._pid:

@@ -100,7 +100,7 @@ def test_a_failed_transfer_is_raised_and_loses_no_update(monkeypatch, owner, nam
         assert embedding._rows.pager._ring.leased == 0
 
 
-def test_an_interrupt_as_slots_are_taken_loses_no_update():
+def test_interrupts_as_slots_are_taken_lose_no_update_and_no_slot():
     def interrupted(*args, **options):
         reserve(*args, **options)
         raise KeyboardInterrupt
@@ -108,9 +108,13 @@ def test_an_interrupt_as_slots_are_taken_loses_no_update():
     reserve = Ring.reserve
     with counting() as embedding:
         step(embedding, ids := torch.arange(3000))
-        with mock.patch.object(Ring, "reserve", interrupted), pytest.raises(KeyboardInterrupt):
-            embedding(ids[:150])
-        assert_counts(embedding, [ids])
+        pager = embedding._rows.pager
+        held = pager.hold(np.arange(2900, 3000))
+        for _ in range(3):
+            with mock.patch.object(Ring, "reserve", interrupted), pytest.raises(KeyboardInterrupt):
+                embedding(ids[:150])
+            assert_counts(embedding, [ids])
+            assert pager._ring.leased == len(held)
 
 
 def test_a_disk_that_drops_writes_is_found_out(monkeypatch):
