@@ -129,7 +129,8 @@ class OrderedMap(Generic[T, R]):
 
     def close(self) -> None:
         self._crew.stop()
-        self._outcomes.clear()
+        while self._outcomes:
+            self._outcomes.popitem()[1].discard()
 
     def _run(self) -> None:
         while True:
@@ -202,3 +203,7 @@ class _Outcome:
         if self._errors:
             raise self._errors.pop()  # Keeping it would make a cycle through its traceback.
         return self.value
+
+    def discard(self) -> None:
+        """An error's frames refer back to it, and would keep all they hold until a collection."""
+        self._errors.clear()

@@ -108,6 +108,25 @@ def test_results_are_freed_without_the_collector():
         gc.enable()
 
 
+def test_errors_that_nobody_takes_are_freed_without_the_collector():
+    class Failure(Exception):
+        def __init__(self):
+            alive.add(self)
+
+    def fail(_):
+        both_began.wait()
+        raise Failure
+
+    alive, both_began = weakref.WeakSet(), threading.Barrier(2)
+    gc.disable()
+    try:
+        with contextlib.suppress(Failure):
+            next(ordered_map(fail, iter(range(2)), threads=2, depth=2))
+        assert not alive  # Its frames may hold a cache that has been replaced.
+    finally:
+        gc.enable()
+
+
 def test_replay_runs_its_iterator_once_for_all_readers():
     pulled = []
     replay = Replay((pulled.append(number) or number for number in range(7, 500)), first=7)
