@@ -109,7 +109,7 @@ class Channel:
                 return listener.address
 
             def dial() -> None:
-                outgoing.update({p: addresses[p].dial(self.rank, seconds) for p in dialled})
+                outgoing.update({peer: self._dial(peer, addresses[peer]) for peer in dialled})
 
             addresses = self.together("connect", listen)
             self.together("connect", dial)
@@ -180,9 +180,19 @@ class Channel:
     def _join_hub(self) -> dict[int, Wire]:
         with self.watching(0):
             self._store.wait(["hub"], self._timeout)
-            if isinstance(hub := pickle.loads(found := self._store.get("hub")), Address):
-                return {0: hub.dial(self.rank, self._timeout.total_seconds())}
-        raise self.error_from(0, found)
+            pickled = self._store.get("hub")
+        if not isinstance(address := pickle.loads(pickled), Address):
+            raise self.error_from(0, pickled)
+        return {0: self._dial(0, address)}
+
+    def _dial(self, peer: int, address: Address) -> Wire:
+        try:
+            return address.dial(self.rank, self._timeout.total_seconds())
+        except OSError as error:
+            raise RankLostError(
+                f"cannot reach rank {self.names[peer]} at {address.host}, port {address.port}: "
+                f"{error}. If it is alive, set GLOO_SOCKET_IFNAME to a network that all ranks share"
+            ) from error
 
     def _gather_by_hub(self, message: T) -> list[T]:
         with self.watching():  # If the hub goes, it may only be passing on another's failure.

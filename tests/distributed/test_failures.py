@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -115,3 +116,17 @@ def name_a_missing_interface(rank):
 
 def test_a_first_rank_that_cannot_listen_tells_the_others(four_ranks):
     assert four_ranks.run(name_a_missing_interface) == [1] * 4
+
+
+def refuse_connections(rank):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+    refusal = mock.patch("socket.create_connection", side_effect=ConnectionRefusedError)
+    with refusal, pytest.raises(fs.RankLostError) as raised:
+        fs.DistributedItemSampler(fs.ItemSet(9), 4, group=group)
+    return str(raised.value)
+
+
+def test_a_rank_out_of_reach_is_not_said_to_have_died(four_ranks):
+    for text in four_ranks.run(refuse_connections)[1:]:
+        assert "cannot reach rank 0 at 127.0.0.1" in text
+        assert "GLOO_SOCKET_IFNAME" in text
