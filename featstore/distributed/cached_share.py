@@ -7,6 +7,7 @@ import threading
 import numpy as np
 from torch import Tensor
 
+from featstore.cache.counters import CPU
 from featstore.cache.fetcher import LOADING_STAGING, Fetcher
 from featstore.cache.hot_set import bitmap_bytes
 from featstore.device import HOST
@@ -47,6 +48,7 @@ class CachedShare(Share):
         out = hot.values.new_empty(len(rows), self.row_bytes)
         out.numpy()[is_hot] = hot.values.numpy()[ranks]
         out.numpy()[~is_hot] = super().read(rows[~is_hot]).numpy()
+        self.home._table.counters.count_hits(CPU, len(ranks), self.row_bytes)
         return out
 
     def write(self, rows: Ids, values: Tensor) -> None:

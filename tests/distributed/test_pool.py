@@ -172,6 +172,26 @@ def test_only_training_on_one_host_makes_a_pool(four_ranks, tmp_path, host_size,
     assert not any(four_ranks.run(pools, table, path, host_size, shuffle))
 
 
+def ask_for_hot_rows(rank, table, path):
+    partition = [15_000, 0, 12_000, 13_000]
+    with fs.Feature(path, BUDGET, group=dist.group.WORLD, partition=partition) as feature:
+        run_epoch(loader_of(feature, 10), table)
+        feature.resize(cpu_cache=BUDGET)
+        feature.sync()
+        before = feature.share_stats().cpu.hits
+        feature.sync()
+        sent = sent_for(feature, table, HOT)
+        feature.sync()
+        return sent, feature.share_stats().cpu.hits - before
+
+
+def test_a_rank_whose_share_fits_asks_for_hot_rows_and_they_count_as_hits(four_ranks, tmp_path):
+    path = stored(table := random_table((ROWS, WIDTH)), tmp_path)
+    sent, hits = zip(*four_ranks.run(ask_for_hot_rows, table, path), strict=True)
+    assert sent == (0, table[HOT].nbytes, 0, 0)
+    assert sum(hits) == len(HOT)
+
+
 def aggregate(rank, table):
     with fs.Feature(table, BUDGET // 2, group=dist.group.WORLD) as feature:
         run_epoch(loader_of(feature, 10), table)
