@@ -17,6 +17,8 @@ class Inbox:
         self._lock = threading.Lock()
 
     def put(self, rows: Ids) -> None:
+        if not len(rows):  # They would take no room, so nothing would bound their number.
+            return
         with self._lock:
             self._lists.append(rows)
             self._room -= len(rows)

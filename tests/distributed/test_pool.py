@@ -234,5 +234,6 @@ def test_an_inbox_that_nobody_empties_keeps_only_the_newest_rows():
     for start in range(0, 8, 2):
         inbox.put(np.arange(start, start + 2))
     assert [rows.tolist() for rows in inbox.take(1)] == [[4, 5]]
+    inbox.put(np.arange(0))
     inbox.put(np.arange(3))
     assert [rows.tolist() for rows in inbox.take(9)] == [[6, 7], [0, 1, 2]]
