@@ -23,7 +23,8 @@ from featstore.stats import Stats
 
 _REQUEST_BYTES = 4 << 20
 _IDLE_BUFFERS = 2
-_REQUEST, _REPLY = struct.Struct("<qq"), struct.Struct("<q")
+_REQUEST = struct.Struct("<qq")
+_NO_ERROR = b""
 _NO_ROWS = torch.from_numpy(np.empty((0, 0), np.uint8))
 
 
@@ -39,7 +40,7 @@ class Verb(enum.IntEnum):
 class Exchange:
     """Collective to create. A request is a verb and a count, the rows' numbers and any values.
 
-    A reply is the size of a pickled error, then that error or else, for a read, the values.
+    A reply is a pickled error, or else an empty one and then, for a read, the values.
     """
 
     def __init__(self, channel: Channel, layout: Layout, share: Share, writable: bool) -> None:
@@ -67,13 +68,12 @@ class Exchange:
         channel = self.channel
         if owner == channel.rank:
             return self._answer(verb, rows, values)
-        header = bytearray(_REPLY.size)
         reply = self._buffer(len(rows) if verb == Verb.READ else 0)
         with self._asking[owner], channel.watching(owner):
             wire = self._to_owners[owner]
             wire.send(_REQUEST.pack(verb, len(rows)), rows, values.numpy())
-            wire.receive(header)
-            wire.receive((error := bytearray(*_REPLY.unpack(header))) or reply)
+            if not (error := wire.receive_whole()):
+                wire.receive(reply)
             self._received[owner] += len(error) or reply.nbytes
         if error:
             raise channel.error_from(owner, bytes(error))
@@ -123,22 +123,26 @@ class Exchange:
         try:
             reply = self._answer(Verb(verb), rows, torch.from_numpy(values)).numpy()
         except Exception as error:
-            pickled = pickled_error(error)
-            wire.send(_REPLY.pack(len(pickled)), pickled)
+            wire.send_whole(pickled_error(error))
         else:
-            wire.send(_REPLY.pack(0), reply)
+            wire.send_whole(_NO_ERROR, reply)
 
     def _answer(self, verb: Verb, rows: Ids, values: Tensor) -> Tensor:
-        if verb == Verb.READ:
-            return self.share.read(rows)
-        if verb == Verb.WARM:
-            self.share.warm(rows)
-            return _NO_ROWS
-        if verb in (Verb.HOLD, Verb.FORETELL):
-            assert isinstance(self.share, CachedShare)
-            (self.share.hold if verb == Verb.HOLD else self.share.foretold.put)(rows)
-            return _NO_ROWS
-        # The first reader group passes writes on, so that all copies take them in one order.
+        match verb, self.share:
+            case Verb.READ, share:
+                return share.read(rows)
+            case Verb.WARM, share:
+                share.warm(rows)
+            case Verb.HOLD, CachedShare() as cached:
+                cached.hold(rows)
+            case Verb.FORETELL, CachedShare() as cached:
+                cached.foretold.put(rows)
+            case Verb.WRITE | Verb.FLUSH, _:
+                self._change_every_copy(verb, rows, values)
+        return _NO_ROWS
+
+    def _change_every_copy(self, verb: Verb, rows: Ids, values: Tensor) -> None:
+        """The first reader group passes writes on, so that all copies take them in one order."""
         with self._writing:
             if verb == Verb.WRITE:
                 self.share.write(rows, values)
@@ -146,7 +150,6 @@ class Exchange:
                 self.share.home.flush()
             for follower in self.layout.followers:
                 self.ask(follower, verb, rows, values)
-        return _NO_ROWS
 
     def _buffer(self, count: int) -> Bytes:
         return self._buffers.empty((count, self.share.row_bytes), np.dtype(np.uint8))

@@ -107,19 +107,19 @@ def open_shards(exchange: Exchange) -> list[OwnedShard]:
     offers = exchange.channel.gather("open", (own.handle if own else None, bool(share.memory)))
     shards: list[OwnedShard] = []
 
-    def open_all() -> None:
-        for member, owner in enumerate(layout.readers):
-            handle, is_whole = offers[owner]
-            memory = own.bytes if own and owner == layout.rank else handle and shared.attach(handle)
-            if is_whole and memory is not None:
-                shards.append(MappedShard(exchange, member, memory))
-            else:
-                shards.append(OwnedShard(exchange, member, on_disk=not is_whole))
-                if memory is not None:
-                    shards[-1].hot = HotRows(memory, share.row_bytes)
+    def open_one(member: int) -> OwnedShard:
+        handle, is_whole = offers[layout.readers[member]]
+        memory = own.bytes if own and member == layout.member else handle and shared.attach(handle)
+        if is_whole and memory is not None:
+            return MappedShard(exchange, member, memory)
+        shard = OwnedShard(exchange, member, on_disk=not is_whole)
+        if memory is not None:
+            shard.hot = HotRows(memory, share.row_bytes)
+        return shard
 
+    members = range(layout.group_size)
     try:
-        exchange.channel.together("open", open_all)
+        exchange.channel.together("open", lambda: shards.extend(map(open_one, members)))
     except BaseException:
         exchange.channel.leave()
         exchange.close()

@@ -48,8 +48,9 @@ class Wire:
                 raise ConnectionResetError("the connection was closed")
             views = _skip(views, size)
 
-    def send_whole(self, message: bytes) -> None:
-        self.send(_SIZE.pack(len(message)), message)
+    def send_whole(self, message: bytes, *rest: NDArray[Any]) -> None:
+        """A message for `receive_whole`, then any parts whose sizes the other end knows."""
+        self.send(_SIZE.pack(len(message)), message, *rest)
 
     def receive_whole(self) -> bytearray:
         self.receive(size := bytearray(_SIZE.size))
