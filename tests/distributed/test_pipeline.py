@@ -77,7 +77,7 @@ def train(rank, tables, paths, host_size, cpu_cache):
     with hosts_of(host_size):
         store.distribute(dist.group.WORLD, {"wide": [9000, 0, 7000, 4000]})
     # Reading ahead needs room for over three batches, and the smallest local cache has 450 rows.
-    pipe = fs.DistributedItemSampler(fs.ItemSet(1000), 8, shuffle=True, seed=0)
+    pipe = fs.DistributedItemSampler(fs.ItemSet(2000), 8, shuffle=True, seed=0)
     loader = fs.DataLoader(
         pipe.sample_neighbor(make_graph(), [2, 2]).fetch_feature(store, [*paths])
     )
