@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -99,8 +100,10 @@ def open_dataset(
     opener = _Opener(layout, DerivedCache(folder, cache_dir))
     # Unpacking a file keeps one core busy, so the features take another while the graph is built.
     with ThreadPoolExecutor(1, thread_name_prefix="featstore-convert") as pool:
+        coming: Iterator[ArrayFile] = map(opener.stored, layout.features)
         try:
-            coming = pool.map(opener.stored, layout.features)
+            with suppress(RuntimeError):  # No pool starts once the main thread has ended.
+                coming = pool.map(opener.stored, layout.features)
             graph = opener.graph(undirected, edge_ids, group)
             tasks = [opener.task(index, task) for index, task in enumerate(layout.tasks)]
             arrays = list(coming)

@@ -259,3 +259,10 @@ def test_a_bad_graph_stops_the_features_that_are_read_beside_it(
     with pytest.raises(DatasetError, match="there is no node 9999"):
         open_dataset(folder)
     assert not list(cache_folder.glob("*/*"))
+
+
+def test_a_thread_that_outlives_the_main_one_can_open_a_dataset(tmp_path, monkeypatch):
+    folder = files.write_ogb_text(tmp_path / "toy", GRAPH)
+    open_dataset(folder)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert np.array_equal(open_dataset(folder).feature["feat"][:], GRAPH.features)
