@@ -23,6 +23,7 @@ _HEADER_WORDS = {
     *("source", "src", "from", "head", "target", "dst", "dest", "destination", "to", "tail"),
     *("id", "node", "vertex", "name", "label", "labels", "class", "category"),
 }
+_DIGITS = re.compile(r"\d+")
 _QUOTED = re.compile(r'"[^"]*"')
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d+)(e[-+]?\d+)?", re.I)
 
@@ -142,9 +143,28 @@ def _count_preamble(rows: list[list[str]], width: int, numeric: list[int]) -> in
         elif len(row) != width:
             if is_number(row[0]) or (0 not in numeric and any(map(is_number, row))):
                 return count
-        elif any(is_number(row[i]) for i in numeric) or all(row[i] in missing for i in numeric):
+        elif (
+            any(is_number(row[i]) for i in numeric)
+            or all(row[i] in missing for i in numeric)
+            or _is_flawed_data(rows, count, numeric)
+        ):
             return count
     return len(rows)
+
+
+def _is_flawed_data(rows: list[list[str]], count: int, numeric: list[int]) -> bool:
+    """Whether a row with no numbers has ids like the later rows', and cannot be the header."""
+    row, before = rows[count], rows[count - 1] if count else []
+    follows_header = len(before) == len(row) and all(before[1:])
+    ids = [value for i, value in enumerate(row) if i not in numeric]
+    names_nothing = not any(row[i] for i in numeric)
+    return (follows_header or names_nothing) and all(ids) and _recurs(ids, rows[count + 1 :])
+
+
+def _recurs(values: list[str], later: list[list[str]]) -> bool:
+    """Whether one comes again, or one that differs from it only in digits."""
+    wanted = {_DIGITS.sub("0", value) for value in values if value}
+    return bool(wanted) and any(_DIGITS.sub("0", v) in wanted for row in later for v in row)
 
 
 def _is_pandas_header(rows: list[list[str]]) -> bool | None:
@@ -163,9 +183,7 @@ def _names_columns(row: list[str]) -> bool:
 
 
 def _is_text_header(rows: list[list[str]]) -> bool | None:
-    # A value belongs to the data if it comes again, or one that differs from it only in digits.
-    shapes = {re.sub(r"\d+", "0", value) for row in rows[1:] for value in row}
-    if any(value and re.sub(r"\d+", "0", value) in shapes for value in rows[0]):
+    if _recurs(rows[0], rows[1:]):
         return False
     return _names_columns(rows[0]) or None
 

@@ -71,6 +71,8 @@ def test_gzip(tmp_path):
         ("# note\n\na,b\n" + with_line(170, "3,1.5"), "line 173: '1.5' in column 'b'"),
         (with_line(170, "3,1e17"), "line 170: '1e17'"),
         (with_line(170, "3,"), "line 170: column 2 has no value"),
+        ("n1,n2,\n" + lines("n{},n{},0.5\n"), "line 1: column 3 has no value"),
+        ("src,dst,w\nn1,n2,#REF!\n" + lines("n{},n{},0.5\n"), "line 2: '#REF!' in column 'w'"),
         (with_line(170, "3"), "line 170: expected 2 columns in '3'"),
         (with_line(170, "3,4,5"), "line 170: expected 2 columns"),
         (with_line(170, '3,"4'), "line 170: a quote is not closed"),
@@ -104,6 +106,11 @@ def test_names_stay_text(tmp_path, content):
     converted = convert_files(tmp_path / "out", edges=write(tmp_path / "e.csv", content))
     assert converted.ids == ["#tag", "NA", "zoë x"]
     assert converted.edges == [[0, 1], [1, 2], [2, 0]]
+
+
+def test_a_header_may_look_like_the_names_below_it(tmp_path):
+    path = write(tmp_path / "e.csv", "A title,,\nn1,n2,w\n" + lines("n{},n{},0.5\n"))
+    assert convert_files(tmp_path / "out", edges=path).features == {"w": [[0.5]] * len(EDGES)}
 
 
 @pytest.mark.parametrize(("header", "count"), [(True, 2), (False, 3)])
