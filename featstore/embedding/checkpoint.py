@@ -66,8 +66,13 @@ def save(
             return []
         if not draft.is_dir():
             raise FileNotFoundError(f"{folder} must be the same, shared folder on every rank")
-        extras = [_write_extra(draft, extra)] if is_first and extra is not None else []
-        return [*extras, *(part for span in _spans(rows) for part in _write(draft, rows, span))]
+        try:
+            extras = [_write_extra(draft, extra)] if is_first and extra is not None else []
+            return [*extras, *(p for span in _spans(rows) for p in _write(draft, rows, span))]
+        except OSError as error:
+            if error.errno and not error.filename:  # A write does not say which disk is full.
+                error.filename = str(folder)
+            raise
 
     def publish() -> None:
         sync_path(draft)

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import resource
 import signal
 import zlib
 
@@ -272,3 +273,16 @@ def test_wholegraphs_part_files_load(tmp_path):
         fs.wholegraph_files(prefix, WIDTH)
     with pytest.raises(FileNotFoundError, match="no files are named"):
         fs.wholegraph_files(tmp_path / "other", WIDTH)
+
+
+def test_a_full_disk_is_named_and_spares_the_old_checkpoint(saved):
+    (folder, rows), limits = saved, resource.getrlimit(resource.RLIMIT_FSIZE)
+    with make("adam") as embedding:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+        try:
+            with pytest.raises(OSError, match=r"too large.*saved"):
+                embedding.save(folder)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        embedding.load(folder)
+        assert torch.equal(rows_of(embedding), rows)
