@@ -114,7 +114,8 @@ class DataLoader:
         stages = route.middle + route.sampling + route.fetching
         while True:
             if self._pace.on_threads:
-                stretch = itertools.islice(jobs, self._pace.left)
+                # Ctrl-C may have come between the end of a stretch and the choice of the next.
+                stretch = itertools.islice(jobs, max(self._pace.left, 1))
                 yield from self._start(route, stretch, None, workers)
                 workers.close()
             elif torch.is_grad_enabled() and not torch.is_inference_mode_enabled():

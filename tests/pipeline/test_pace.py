@@ -93,6 +93,20 @@ def test_any_change_of_threads_keeps_the_batches(monkeypatch, store, stretches):
     assert not world.background_threads()
 
 
+def test_a_loader_goes_on_after_ctrl_c_in_the_choice(monkeypatch, store):
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pace.Pace, "on_threads", True)
+    loader = fs.DataLoader(world.fetched(store))
+    with monkeypatch.context() as patch:
+        patch.setattr(pace.Pace, "_choose", interrupt)
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                list(loader)
+    assert world.check(loader) == len(loader)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_batches_do_not_show_the_loops_grad_mode(monkeypatch, store, mode):
     alternate(monkeypatch, [0, 2])
