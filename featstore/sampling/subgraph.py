@@ -21,7 +21,6 @@ from featstore_kernels.sample.pairs import drop_pairs
 
 TypedIds = Tensor | dict[str, Tensor]
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # 2.2
-_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def as_tensors(typed: Mapping[Kind, Any]) -> TypedIds:
@@ -37,7 +36,7 @@ def as_pairs(values: Any, name: str) -> Ids:
 
 def plain_indptr(indptr: Tensor, edges: int | None) -> Integers | None:
     """Checked, for a kernel on the CPU. None if it is elsewhere, or being traced."""
-    if _is_compiling() or _is_tracing() or type(indptr) is not Tensor or not indptr.is_cpu:
+    if _is_traced() or type(indptr) is not Tensor or not indptr.is_cpu:
         return None
     array = as_integers(indptr, "indptr")
     if array.ndim != 1 or not len(array) or array[0] < 0 or first_fall(array) >= 0:
@@ -46,6 +45,16 @@ def plain_indptr(indptr: Tensor, edges: int | None) -> Integers | None:
     if edges is not None and array[-1] != edges:
         raise ValueError(f"indptr spans {array[-1]} edges, but there are {edges}")
     return array
+
+
+def _is_traced() -> bool:
+    """By `compile`, `jit`, `func` or `make_fx`, none of which can follow NumPy or a kernel."""
+    return bool(
+        _is_compiling()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    )
 
 
 @dataclass

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import featstore as fs
 import featstore.graphbolt as gb
@@ -44,6 +45,15 @@ def test_columns_expand_as_in_torch(degrees, dtype):
     torch.testing.assert_close(gb.expand_indptr(indptr), expected)
     pairs = fs.CSCFormatBase(indptr, -expected).edge_index()
     torch.testing.assert_close(pairs, torch.stack([-expected, expected]).long())
+
+
+def test_edge_index_works_under_torchs_transforms_and_tracers():
+    def edges(indptr):
+        return fs.CSCFormatBase(indptr, torch.tensor([2, 2, 0])).edge_index()
+
+    indptr = torch.tensor([0, 1, 3])
+    assert torch.func.grad(lambda x: x[edges(indptr)].sum())(torch.ones(3)).tolist() == [2, 2, 2]
+    assert make_fx(edges)(indptr)(torch.tensor([0, 3, 3]))[1].tolist() == [0, 0, 0]
 
 
 def test_columns_may_be_too_many_for_the_type_of_indptr():
