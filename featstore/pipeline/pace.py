@@ -54,17 +54,29 @@ class Pace:
         return min(map(sum, self._steps)) > _CLEAR_LOSS * self._to_beat
 
     def _choose(self) -> None:
+        wait, step = self._take_timings()
+        if self._to_beat is not None:
+            self._end_trial(is_won=step < self._to_beat)
+        elif self.on_threads or wait > _HANDOVER_SECONDS:
+            self.on_threads, self.left, self._to_beat = not self.on_threads, _TRIAL, step
+        else:
+            self._stretch_further()
+
+    def _take_timings(self) -> tuple[float, float]:
+        """The typical wait and whole step since the last call."""
         waits, trainings = zip(*self._steps, strict=True)
         self._steps.clear()
         # Waits come in bursts, and only the longest is a fluke. Training may pause to validate.
         wait = statistics.fmean(sorted(waits)[:-1] or waits)
-        step = wait + statistics.median(trainings)
-        to_beat, self._to_beat = self._to_beat, None
-        if to_beat is None and (self.on_threads or wait > _HANDOVER_SECONDS):
-            self.on_threads, self.left, self._to_beat = not self.on_threads, _TRIAL, step
-            return
-        if to_beat is not None and step < to_beat:
+        return wait, wait + statistics.median(trainings)
+
+    def _end_trial(self, is_won: bool) -> None:
+        self._to_beat = None
+        if is_won:
             self._stretch = _TRIAL
-        elif to_beat is not None:
+        else:
             self.on_threads = not self.on_threads
+        self._stretch_further()
+
+    def _stretch_further(self) -> None:
         self.left = self._stretch = min(self._stretch * _GROWTH, _LONGEST_STRETCH)

@@ -27,7 +27,8 @@ class Appending:
     def extend(self, *parts: Ids) -> None:
         known, self.nodes = len(self.nodes), np.concatenate([self.nodes, *parts])
         for ids in parts:
-            ids[:] = np.arange(known, known := known + len(ids))
+            ids[:] = np.arange(known, known + len(ids))
+            known += len(ids)
 
 
 class NeighborSampler:
