@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import math
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -25,9 +26,11 @@ from featstore.cache.table import ClosedError, Table
 from featstore.cache.track import Outdated, Rows, Track
 from featstore.device import Device
 from featstore.dtypes import Ids
+from featstore.memory import pages
 
 T = TypeVar("T")
 _FEWEST_PROFILED_BATCHES = 8
+_TRIMMING_SECONDS = 2  # Faulting the pages in again takes some milliseconds.
 
 
 Accounts = Mapping[Any, Account]
@@ -56,6 +59,7 @@ class Lookahead:
         self._unfinished = 0
         self._is_interrupted = False
         self._finishing = threading.Lock()
+        self._trimmed_at = time.monotonic()
 
     def open(self) -> bool:
         """Is there anything to plan? Tables that fit are loaded here, where Ctrl-C reaches."""
@@ -92,6 +96,9 @@ class Lookahead:
     def stop(self) -> None:
         self._crew.stop()
         self._errors = []
+        if time.monotonic() - self._trimmed_at > _TRIMMING_SECONDS:
+            pages.trim_heap()  # Or each epoch's threads would add to the peak.
+            self._trimmed_at = time.monotonic()
 
     def _run(self, future: Future) -> None:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
@@ -37,6 +38,12 @@ def zeros(
         with contextlib.suppress(OSError):
             region.madvise(_MADV_WIPEONFORK)
     return np.frombuffer(region, dtype, count, start).reshape(shape)
+
+
+def trim_heap() -> None:
+    """Gives the system what glibc keeps of freed memory, much of it for threads that have ended."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Borrowed:
