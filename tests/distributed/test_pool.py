@@ -52,7 +52,7 @@ def train(rank, table, path, options):
         feature.resize(cpu_cache=BUDGET)
         run_epoch(loader, table)
         assert feature.stats().cpu.budget_bytes == stats.cpu.budget_bytes == BUDGET
-    assert shared_memory_in_use() == before  # Though the loader lives on.
+    assert not shared_memory_in_use() - before  # Though the loader lives on.
     return sent, stats.cpu.memory_bytes, own.disk.hits, own.prefetched_rows
 
 
