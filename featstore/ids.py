@@ -72,9 +72,9 @@ def sort_together(rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
 
 def last_of_each(ids: Ids) -> tuple[Ids, Ids]:
     """A sorted copy of the distinct ids, and where each occurs last."""
-    ids, positions = ids.copy(), np.arange(len(ids))
+    positions = np.arange(len(ids))
     if len(ids) < 2 or (ids[:-1] < ids[1:]).all():
-        return ids, positions
+        return ids.copy(), positions
     rows, positions = sort_together(ids, positions)
     is_last = first_of_each(rows[::-1])[::-1]
     return (rows, positions) if is_last.all() else (rows[is_last], positions[is_last])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import tempfile
 import time
 from collections.abc import Callable
@@ -45,7 +44,9 @@ def time_case(name: str, scale: float) -> list[dict[str, Any]]:
 
 def _measure(job: Job) -> tuple[float, int]:
     """The better time of two runs, and the most memory that they add."""
-    ctypes.CDLL(None).malloc_trim(0)  # Or a small job would run in memory that is counted already.
+    from featstore.memory.pages import trim_heap
+
+    trim_heap()  # Or a small job would run in memory that is counted already.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, seconds = disk.resident_bytes(), []
     for _ in range(2):

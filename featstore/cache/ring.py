@@ -36,15 +36,10 @@ class Ring:
         """How many slots have a lease."""
         return int(self._clock["leased"][0])
 
-    def lease_rows(self, rows: Ids, used: bool) -> Slots:
-        """Each row's slot, leased, or -1."""
-        return self.lease(rows, used)[0]
-
     def lease(self, rows: Ids, used: bool) -> tuple[Slots, Slots]:
-        """`lease_rows`, and the same without the -1s."""
+        """Each row's slot, leased, or -1; and the same without the -1s."""
         with self._lock:
-            slots, found = self._find(rows), np.empty(len(rows), np.int32)
-            found = found[: kernels.without_negatives(slots, found)]
+            found = _present(slots := self._find(rows))
             kernels.add_leases(self._entries, self._clock, found, 1)
             if used:
                 kernels.record_use(self._scores, self._clock, found)
@@ -55,9 +50,7 @@ class Ring:
         with self._lock:
             slots = self._find(rows)
             if used:
-                found = np.empty_like(slots)
-                found = found[: kernels.without_negatives(slots, found)]
-                kernels.record_use(self._scores, self._clock, found)
+                kernels.record_use(self._scores, self._clock, _present(slots))
         return slots
 
     def reserve(self, count: int, urgent: bool) -> Slots:
@@ -87,3 +80,8 @@ class Ring:
         slots = np.empty(len(rows), np.int32)
         kernels.find(self._index, rows, slots, np.empty_like(rows))
         return slots
+
+
+def _present(slots: Slots) -> Slots:
+    kept = np.empty_like(slots)
+    return kept[: kernels.without_negatives(slots, kept)]

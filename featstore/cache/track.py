@@ -60,7 +60,7 @@ class Track:
             if tiers is None or tiers.slots is not self.slots:
                 raise Outdated
             held = tiers.hold(rows.astype(np.int64))
-        slots = self.slots.ring.lease_rows(requested.astype(np.int64), used=False)
+        slots, _ = self.slots.ring.lease(requested.astype(np.int64), used=False)
         self.slots.release(held)
         stops = itertools.accumulate(map(len, requests), initial=0)
         parts = (slots[start:stop] for start, stop in itertools.pairwise(stops))

@@ -14,10 +14,10 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
+from featstore_kernels.copying import LINE
 from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch
 
 Integers = NDArray[np.integer[Any]]
-_LINE_BYTES = 64
 _RUN = 16
 
 
@@ -77,9 +77,9 @@ def _append(
     indices[place], edge_ids[place] = row, edge_id
     if shift:
         columns[place] = uint64(column) - (bucket << uint64(shift))
-        prefetch(address_of(indices, place) + _LINE_BYTES)
-        prefetch(address_of(edge_ids, place) + _LINE_BYTES)
-        prefetch(address_of(columns, place) + _LINE_BYTES)
+        prefetch(address_of(indices, place) + LINE)
+        prefetch(address_of(edge_ids, place) + LINE)
+        prefetch(address_of(columns, place) + LINE)
 
 
 @kernel

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from array import array
-from typing import Any
 
 import numpy as np
-from numba import types
-from numba.core import cgutils
 from torch import Tensor
 
 from featstore_kernels.copying import LINE
-from featstore_kernels.intrinsics import fetch_add, inlined, int64_pointer, intrinsic, prefetch
+from featstore_kernels.intrinsics import (
+    fetch_add,
+    float32_pointer,
+    inlined,
+    int64_pointer,
+    prefetch,
+    stack_float32,
+)
 from featstore_kernels.openmp import TeamKernel
 
 _ROWS_AHEAD = 4
@@ -37,34 +41,16 @@ def launch(
     _update_rows(threads, 0, *addresses, coefficients.buffer_info()[0], count, width, moments)
 
 
-@intrinsic
-def _floats(typing: Any, address: Any) -> Any:
-    pointer = types.CPointer(types.float32)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(pointer))
-
-    return pointer(types.int64), generate
-
-
-@intrinsic
-def _floats_on_stack(typing: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.alloca_once(builder, context.get_value_type(types.float32), size=_COLUMNS)
-
-    return types.CPointer(types.float32)(), generate
-
-
 @TeamKernel
 def _update_rows(arguments_at: int) -> None:
     arguments = int64_pointer(arguments_at)  # The first counts the rows that have been claimed.
     weights, state, gradients = arguments[1], arguments[2], arguments[3]
     rows, starts = int64_pointer(arguments[4]), int64_pointer(arguments[5])
-    order, coefficients = int64_pointer(arguments[6]), _floats(arguments[7])
+    order, coefficients = int64_pointer(arguments[6]), float32_pointer(arguments[7])
     count, width, moments = arguments[8], arguments[9], arguments[10]
     step_size, scale, eps = coefficients[0], coefficients[1], coefficients[2]
     first_rate, second_rate = coefficients[3], coefficients[4]
-    row_bytes, last, total = 4 * width, starts[count] - 1, _floats_on_stack()
+    row_bytes, last, total = 4 * width, starts[count] - 1, stack_float32(_COLUMNS)
 
     while True:
         first = fetch_add(arguments_at, _BLOCK_ROWS)
@@ -78,7 +64,7 @@ def _update_rows(arguments_at: int) -> None:
                 columns, offset = min(width - column, _COLUMNS), 4 * column
                 for k in range(starts[i], starts[i + 1]):
                     _prefetch_row(gradients, order[min(k + _ROWS_AHEAD, last)], row_bytes)
-                    gradient = _floats(gradients + order[k] * row_bytes + offset)
+                    gradient = float32_pointer(gradients + order[k] * row_bytes + offset)
                     if k == starts[i]:
                         for j in range(columns):
                             total[j] = gradient[j] * scale
@@ -86,18 +72,18 @@ def _update_rows(arguments_at: int) -> None:
                         for j in range(columns):
                             total[j] += gradient[j] * scale
 
-                weight = _floats(weights + rows[i] * row_bytes + offset)
+                weight = float32_pointer(weights + rows[i] * row_bytes + offset)
                 state_at = state + rows[i] * moments * row_bytes + offset
                 if moments == 0:
                     for j in range(columns):
                         weight[j] -= step_size * total[j]
                 elif moments == 1:
-                    squares = _floats(state_at)
+                    squares = float32_pointer(state_at)
                     for j in range(columns):
                         squares[j] += total[j] * total[j]
                         weight[j] -= step_size * (total[j] / (np.sqrt(squares[j]) + eps))
                 else:
-                    mean, squares = _floats(state_at), _floats(state_at + row_bytes)
+                    mean, squares = float32_pointer(state_at), float32_pointer(state_at + row_bytes)
                     for j in range(columns):
                         mean[j] += (total[j] - mean[j]) * first_rate
                         squares[j] += (total[j] * total[j] - squares[j]) * second_rate
