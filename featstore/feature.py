@@ -31,6 +31,7 @@ from featstore.pending import PendingRead
 from featstore.stats import Stats
 from featstore.storage import npy
 from featstore.storage.source import Source, SourceLike
+from featstore.tracing import check_has_memory, untraced
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -105,6 +106,7 @@ class Feature:
             os.unlink(os.path.expanduser(path))
             raise
 
+    @untraced
     def read(
         self, ids: Any = None, *, device: DeviceLike | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
@@ -114,6 +116,7 @@ class Feature:
             device: where they should go if the feature has no device of its own.
             dtype: `torch.float32` widens float16 or bfloat16 rows as they are gathered.
         """
+        self._table.follow_source(ids)
         wanted = self.device or device
         is_usual = type(ids) is Tensor and (wanted is None or wanted == CPU)
         if is_usual and (rows := self._table.read_in_place(ids, dtype)) is not None:
@@ -121,6 +124,7 @@ class Feature:
         read = self._table.read if dtype is None else partial(self._read_as, dtype)
         return self._serve(read, ids, device)
 
+    @untraced
     def aggregate(
         self,
         ids: Any,
@@ -148,23 +152,27 @@ class Feature:
             )
             return self._table.aggregate(tiers, flat, edges, mean=reduce == "mean")
 
+        self._table.follow_source(ids)
         return self._serve(aggregate, ids, device)
 
+    @untraced
     def read_async(self, ids: Any) -> Iterator[PendingRead]:
         """GraphBolt's staged read: yields once, an object whose `wait()` gives the rows."""
         device, own = open_device(self._device_for(ids)), as_integers(ids, "ids").copy()
         read = partial(self.read, own, device=device.torch_device)
         tiers = self._table.tiers
         is_quick = tiers and tiers.in_place and own.size * tiers.source.row_bytes < _WORTH_A_THREAD
-        yield PendingRead(read, lambda: self.version, device, in_background=not is_quick)
+        return _one_stage(PendingRead(read, lambda: self.version, device, not is_quick))
 
     def read_async_num_stages(self, ids_device: torch.device) -> int:
         return 1
 
+    @untraced
     def update(self, value: Tensor, ids: Any = None) -> None:
         """Writes rows to the source and to every cached copy. Of repeated ids the last wins.
 
         Without `ids`, the feature becomes `value`, of any shape and dtype, and no file is touched.
+        A feature that writes to a file refuses that with `ValueError`, as it would save no more.
         """
         table = self._table
         if ids is not None:
@@ -175,6 +183,7 @@ class Feature:
             table.rebind(Source(value, writable=False))
         self._budget.release(table)
 
+    @untraced
     def __getitem__(self, index: Any) -> Tensor:
         """`read`, which here also takes a slice or a mask, and further indices within a row."""
         if isinstance(index, tuple):
@@ -208,7 +217,8 @@ class Feature:
 
     @property
     def version(self) -> int:
-        """Goes up with every update."""
+        """Goes up with every update, and every change of the source from outside."""
+        self._table.follow_source()
         return self._table.version
 
     def metadata(self) -> dict[str, Any]:
@@ -303,7 +313,7 @@ class Feature:
         table = self._table
         while True:
             with table.lock:
-                tiers = None if table.source.has_moved else table.tiers
+                tiers = table.tiers
                 if tiers is not None and (tiers.device.is_gpu or wanted.type == "cpu"):
                     flat = checked_on_gpu(ids, len(self), tiers.device, is_finished)
                     checked = self._checked(ids) if flat is None else (flat, tuple(ids.shape))
@@ -324,6 +334,7 @@ class Feature:
         given = as_integers(ids, "ids")
         flat = checked_ids(given, source.num_rows, self.name, "rows")
         value = value if isinstance(value, Tensor) else torch.as_tensor(value)
+        check_has_memory(value, "the value")
         if value.dtype is not source.dtype:
             raise TypeError(f"{self.name} holds {source.dtype}, but the value is {value.dtype}")
         if value.shape != (expected := (*given.shape, *source.row_shape)):
@@ -349,6 +360,11 @@ class Feature:
 
     def _device_for(self, ids: Any) -> torch.device:
         return self.device or (ids.device if isinstance(ids, Tensor) else CPU)
+
+
+def _one_stage(read: PendingRead) -> Iterator[PendingRead]:
+    """A generator of its own, so that `read_async` takes its ids when it is called."""
+    yield read
 
 
 def _distributed() -> type[Feature]:

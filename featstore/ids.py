@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from featstore.dtypes import Ids
 from featstore.sizes import POSITION_BITS
+from featstore.tracing import refuse_tracers
 from featstore_kernels.bounds import first_outside
 
 
 def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
     """A tensor, array or sequence as an integer array, without a copy where possible."""
     if isinstance(values, torch.Tensor):
+        refuse_tracers()
         if values.is_floating_point():
             raise TypeError(f"{name} must be integers, not {values.dtype}")
         array = values.numpy(force=not values.is_cpu)

@@ -217,7 +217,7 @@ class FeatureStore:
                         partition=partitions[key],
                         read_group_size=read_group_size,
                     )
-                    undoing.callback(spread[feature].close)
+                    undoing.push(spread[feature])
             undoing.pop_all()
         for key, feature in own.items():
             self[key] = spread[feature]
@@ -232,15 +232,13 @@ class FeatureStore:
             feature.flush()
 
     def close(self) -> None:
-        with contextlib.ExitStack() as closing:  # One failed flush must not stop the others.
-            for feature in self._own_features():
-                closing.callback(feature.close)
+        self._closing().close()
 
     def __enter__(self) -> FeatureStore:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._closing().__exit__(*exception)
 
     def __reduce__(self) -> tuple[Any, ...]:
         budgets = (
@@ -260,6 +258,13 @@ class FeatureStore:
         self._changes[key] = self._changes.get(key, 0) + 1
         if isinstance(previous, Feature) and previous not in self._own_features():
             previous.leave(self._budget)
+
+    def _closing(self) -> contextlib.ExitStack:
+        """One failed flush must not keep the other features from closing."""
+        stack = contextlib.ExitStack()
+        for feature in self._own_features():
+            stack.push(feature)
+        return stack
 
     def _own_features(self) -> list[Feature]:
         return list(dict.fromkeys(f for f in self._features.values() if isinstance(f, Feature)))

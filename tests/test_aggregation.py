@@ -1,6 +1,5 @@
 """`Feature.aggregate` and `read(dtype=)` over every tier."""
 
-import os
 from unittest import mock
 
 import pytest
@@ -10,7 +9,7 @@ import featstore as fs
 from featstore.cache import row_memory
 from featstore.cache import table as table_module
 from tests.support.layers import assert_aggregated, random_layer, random_numbers
-from tests.support.tables import assert_same, random_ids, stored
+from tests.support.tables import assert_same, break_rows_from, random_ids, stored
 
 TABLE = random_numbers((300, 24), torch.float16)
 SLOT = TABLE[0].nbytes + 50
@@ -102,12 +101,12 @@ def test_more_ids_than_one_plan_takes(tmp_path, device, monkeypatch):
     assert_aggregated(feature.aggregate(IDS, *LAYER), TABLE[IDS], *LAYER)
 
 
-def test_a_failed_read_leaves_no_lease(tmp_path, device):
+def test_a_failed_read_leaves_no_lease(tmp_path, device, monkeypatch):
     path = stored(TABLE, tmp_path)
     feature = fs.Feature(path, 20 * SLOT, 0, device)
     feature.read(IDS[:10])
-    os.truncate(path, 200)
-    with pytest.raises(OSError, match="cut short"):
+    break_rows_from(1, monkeypatch)
+    with pytest.raises(OSError, match="bad sector"):
         feature.aggregate(IDS, *LAYER)
     assert_nothing_is_leased(feature)
 

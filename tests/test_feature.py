@@ -179,9 +179,8 @@ def test_memory_that_cannot_be_written_is_still_read(device, source, reason):
 
 
 @every_budget
-@pytest.mark.parametrize("writable", [False, True])
-def test_rebinding_touches_no_file(path, device, budgets, writable):
-    feature, before = fs.Feature(path, *budgets, device, writable), path.read_bytes()
+def test_rebinding_touches_no_file(path, device, budgets):
+    feature, before = fs.Feature(path, *budgets, device), path.read_bytes()
     feature.read(IDS)
     other = random_table((120, 2, 5), torch.bfloat16)
     feature.update(other)

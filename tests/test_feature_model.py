@@ -46,6 +46,8 @@ class FeatureAgainstTensor(stateful.RuleBasedStateMachine):
         self.source = list(map(stored, parts, itertools.repeat(self.folder), kinds))
         self.budgets = self.bytes_for(cpu, gpu)
         self.feature = fs.Feature(self.source, *self.budgets, self.device, writable=True)
+        self.other = fs.Feature(self.source, 0, 0, writable=True)
+        self.has_files = any(size and kind in FILE_KINDS for size, kind in shards)
 
     @stateful.rule(count=counts, seed=seeds)
     def read(self, count, seed):
@@ -61,12 +63,7 @@ class FeatureAgainstTensor(stateful.RuleBasedStateMachine):
 
     @stateful.rule(count=counts, seed=seeds)
     def update(self, count, seed):
-        ids = self.some_ids(count, seed)
-        values = random_table((len(ids), *self.table.shape[1:]), self.table.dtype, seed + 1)
-        self.feature.update(values, ids)
-        for row, value in zip(ids.tolist(), values, strict=True):
-            self.table[row] = value
-        self.read_again()
+        self.write(self.feature, count, seed)
 
     @stateful.rule(count=counts, seed=seeds)
     def read_ahead(self, count, seed):
@@ -79,9 +76,19 @@ class FeatureAgainstTensor(stateful.RuleBasedStateMachine):
     @stateful.precondition(lambda self: len(self.returned) > 8)
     @stateful.rule(count=counts, row=row_shapes, dtype=dtypes, kind=st.sampled_from(MEMORY_KINDS))
     def rebind(self, count, row, dtype, kind):
-        self.table = random_table((count, *row), dtype, seed=count)
-        self.source, self.recent = stored(self.table, self.folder, kind), self.recent[:0]
-        self.feature.update(self.source)
+        table = random_table((count, *row), dtype, seed=count)
+        source = stored(table, self.folder, kind)
+        if self.has_files:
+            with pytest.raises(ValueError, match="would cut the feature from"):
+                self.feature.update(source)
+        else:
+            self.table, self.source, self.recent = table, source, self.recent[:0]
+            self.feature.update(source)
+            self.other = fs.Feature(source, 0, 0)
+
+    @stateful.rule(count=counts, seed=seeds)
+    def update_through_another_feature(self, count, seed):
+        self.write(self.other, count, seed)
 
     @stateful.rule(cpu=shares, gpu=shares)
     def resize(self, cpu, gpu):
@@ -101,6 +108,14 @@ class FeatureAgainstTensor(stateful.RuleBasedStateMachine):
             assert_same(fs.Feature(self.source).read(), self.table)
         for rows, expected in self.returned:
             assert_same(rows, expected)
+
+    def write(self, feature, count, seed):
+        ids = self.some_ids(count, seed)
+        values = random_table((len(ids), *self.table.shape[1:]), self.table.dtype, seed + 1)
+        feature.update(values, ids)
+        for row, value in zip(ids.tolist(), values, strict=True):
+            self.table[row] = value
+        self.read_again()
 
     def some_ids(self, count, seed):
         """Half are those read last, which are likely to be cached."""

@@ -47,7 +47,8 @@ def test_errors_name_the_key(store):
         store.read(*EDGE_KEY, [100])
 
 
-def test_every_change_gives_a_new_version(store):
+def test_every_change_gives_a_new_version():
+    store = fs.FeatureStore({"x": TABLE.clone()})
     versions = [store.version("x")]
     for change in (
         lambda: store["x"].update(TABLE[:1], [0]),

@@ -44,9 +44,7 @@ class Budget:
     def admit(self, table: Table, device: Device) -> None:
         """Gives a table its share. One that has moved to a GPU stays there."""
         with self._lock:
-            if table.source.has_moved:
-                with table.lock.alone():
-                    table.follow_tensors()
+            table.follow_source()
             residence = table.residence
             if residence is None or (device.is_gpu and not residence.device.is_gpu):
                 with table.lock.alone():

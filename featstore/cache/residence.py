@@ -26,13 +26,16 @@ class Residence:
 
         self.fetched = np.array([segment is None for segment in self.segments], np.bool_)
         self.on_gpu = ~self.fetched & np.array([s.on_gpu for s in source.shards], np.bool_)
+        may_be_cached = np.array([shard.may_be_cached for shard in source.shards], np.bool_)
+        self.for_cpu, self.for_gpu = self.fetched & may_be_cached, ~self.on_gpu & may_be_cached
+        """The shards of which each tier may hold copies."""
         # Slots go to the slowest shards. Locked ones gain only from the GPU's.
-        slowest = self.fetched if self.fetched.any() else ~self.on_gpu
+        slowest = self.for_cpu if self.for_cpu.any() else self.for_gpu
         self.cacheable = ShardMask(source.bounds, slowest)
         sizes = np.array([shard.size for shard in source.shards], np.int64)
         self.need = Share(
-            cpu=int(sizes[self.fetched].sum()),
-            gpu=int(sizes[~self.on_gpu].sum()) if device.is_gpu else 0,
+            cpu=int(sizes[self.for_cpu].sum()),
+            gpu=int(sizes[self.for_gpu].sum()) if device.is_gpu else 0,
         )
 
     def _reach(self, shard: Shard) -> Tensor | None:

@@ -38,10 +38,11 @@ class RowMemory:
 
         held = np.zeros_like(residence.fetched)
         if capacity.whole_on_gpu or capacity.whole_on_cpu:
-            held = ~residence.on_gpu if capacity.whole_on_gpu else residence.fetched
+            held = residence.for_gpu if capacity.whole_on_gpu else residence.for_cpu
         self.holds_copies = bool(held.any())
+        self._guards = source.guard(held | (residence.cacheable.chosen & bool(capacity.slots)))
         self.absent = residence.fetched & ~held
-        self.on_gpu = residence.on_gpu | capacity.whole_on_gpu
+        self.on_gpu = residence.on_gpu | (held & capacity.whole_on_gpu)
 
         segments: list[Tensor | int] = [
             shard.num_rows if segment is None else segment

@@ -78,7 +78,7 @@ class Table:
     def read_in_place(self, ids: Tensor, dtype: torch.dtype | None) -> Tensor | None:
         """A read that needs no lock: it is thrown away if a writer has come meanwhile."""
         stamp = self.lock.stamp
-        tiers = None if stamp is None or self.source.has_moved else self.tiers
+        tiers = None if stamp is None else self.tiers
         if tiers is None or tiers.in_place is None:
             return None
         rows = tiers.in_place.read(ids, dtype)
@@ -123,12 +123,13 @@ class Table:
 
     def write(self, ids: Ids, values: Tensor) -> None:
         """Writes contiguous host `values` through to the source. Of repeated ids the last wins."""
-        self.follow_tensors()
+        self._catch_up()
         source, tiers = self.source, self.tiers
         is_only_copy = tiers is None or tiers.in_place is not None
         if is_only_copy and source.flat is not None and can_assign(source.flat, ids, values):
             self.version += 1
             assign(source.flat, ids, values)
+            source.announce_write()
             return
         rows, positions = last_of_each(ids)
         source.check_writable(rows)
@@ -146,6 +147,8 @@ class Table:
         except BaseException:
             self.tiers = None  # Some copies may now differ from the source.
             raise
+        finally:
+            source.announce_write()
 
     @property
     def capacity(self) -> Capacity:
@@ -198,12 +201,20 @@ class Table:
         """What a lookahead sweeps for this table."""
         return [Track(key, self, tiers)] if (tiers := self.tiers) and tiers.slots else []
 
-    def follow_tensors(self) -> None:
-        if self.source.has_moved:
-            self._forget()
-            self.source.follow_tensors()
+    def follow_source(self, ids: Any = None) -> None:
+        """Before a read, and without the lock: drops the copies of a source that has changed."""
+        if self.source.has_changed(ids):
+            with self.lock.alone():
+                self._catch_up()
 
     def rebind(self, source: Source) -> None:
+        for shard in self.source.shards:
+            if shard.writes_to_a_file:
+                raise ValueError(
+                    f"update(value) without ids would cut the feature from {shard.name}, and "
+                    "nothing more would be saved. To write every row, pass "
+                    "ids=torch.arange(len(feature)); to replace the table, make a new feature"
+                )
         self._forget()  # First, so that neither Ctrl-C nor a fork can pair it with the old tiers.
         self.version += 1
         old, self.source = self.source, source
@@ -252,6 +263,17 @@ class Table:
             tiers.work_on(
                 ids, lambda n: self._outputs.tensor(device, (n, row_bytes), torch.uint8), work
             )
+
+    def _catch_up(self) -> None:
+        source, tiers = self.source, self.tiers
+        if not source.has_changed():
+            return
+        self.version += 1
+        if source.has_moved:
+            self._forget()
+        elif tiers and (tiers.slots or tiers.memory.holds_copies):
+            self.tiers = None
+        source.catch_up()
 
     def _forget(self) -> None:
         self.tiers = self.residence = self.profile = None

@@ -47,6 +47,7 @@ class Tiers:
         memory = self.memory = RowMemory(residence, capacity, counters)
         self.fetcher = memory.fetcher
         self._tally = Tally(source, memory.on_gpu, memory.absent, counters)
+        self._absent = ShardMask(source.bounds, memory.absent)
         self._is_all_absent = bool(memory.absent.all())
         self._reads_users_gpu_memory = bool(residence.on_gpu.any())
 
@@ -186,12 +187,14 @@ class Tiers:
         """Completes `out[positions] = table[rows]`, for the misses of a read of `asked` ids."""
         if not (len(rows) and (self.fetcher or self.capacity.slots)):
             return
-        if not (self._is_all_absent or self.residence.cacheable.chosen.all()):
-            cacheable = self.residence.cacheable.covers(rows)
-            rows, positions = rows[cacheable], positions[cacheable]
-        rows, positions = sort_together(rows, positions)
-        self.memory.fetch(rows, positions, out)
-        if self.capacity.slots and len(rows):
+        cacheable = self.residence.cacheable
+        if self.fetcher:
+            rows, positions = sort_together(*self._absent.select_with(rows, positions))
+            self.memory.fetch(rows, positions, out)
+        if not self.capacity.slots:
+            return
+        rows, positions = sort_together(*cacheable.select_with(rows, positions))
+        if len(rows):
             self._admit(slots, rows, positions, out, asked)
 
     def _admit(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor, asked: int) -> None:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
 import os
 import pickle
+import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +23,7 @@ from featstore.distributed.wire import Address, Listener, Wire
 T = TypeVar("T")
 
 _SETTLING_SECONDS = 0.2
+_QUIET_SECONDS = 10
 
 
 class RankLostError(ConnectionError):
@@ -126,10 +131,30 @@ class Channel:
         error.__cause__ = RuntimeError(f"rank {self.names[peer]} failed")
         return error
 
+    @property
+    def is_severed(self) -> bool:
+        return self._failure is not None
+
+    def await_close(self) -> None:
+        """Collective. Returns once every rank has come to close the channel.
+
+        An exception that is being handled may be harmless, or on its way to end this rank. Only a
+        `with` block knows which, so this waits, but shows the exception if the wait is long.
+        """
+        message = "close() is waiting for the other ranks, while this exception is being handled"
+        report = functools.partial(logging.getLogger("featstore").warning, exc_info=sys.exc_info())
+        reporter = threading.Timer(_QUIET_SECONDS, report, [message])
+        if sys.exc_info()[0] and self.size > 1:
+            reporter.start()
+        try:
+            self.gather("close", None)
+        finally:
+            reporter.cancel()
+
     def leave(self) -> None:
         """Collective. Disconnects once no rank is still in an earlier call."""
         with contextlib.suppress(RuntimeError, RankLostError):
-            self.gather("close", None)
+            self.await_close()
         self.sever()
         for spoke in self._spokes.values():  # No other thread uses these.
             spoke.close()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import enum
 import struct
-import sys
 import threading
 
 import numpy as np
@@ -80,13 +79,13 @@ class Exchange:
         return torch.from_numpy(reply)
 
     def close(self) -> None:
-        """Collective, except while an exception is in flight: the others may never come then."""
+        """Collective, unless the channel has been severed."""
         if self._closed:
             return
         self._closed = True
         try:
-            if sys.exc_info()[0] is None:
-                self.channel.gather("close", None)
+            if not self.channel.is_severed:
+                self.channel.await_close()
                 try:
                     self.channel.together("close", self.share.home.flush)
                 finally:

@@ -18,7 +18,7 @@ from featstore.distributed.channel import connecting
 from featstore.distributed.exchange import Exchange
 from featstore.distributed.partition import Partition, agree_on_layout
 from featstore.distributed.shards import open_shards
-from featstore.distributed.share import whole_share, without_hits
+from featstore.distributed.share import agree_on_writes, whole_share, without_hits
 from featstore.distributed.table import GroupTable
 from featstore.feature import Feature
 from featstore.memory.limits import format_bytes
@@ -63,6 +63,8 @@ class DistributedFeature(Feature):
             home, room = self._home, self._home._own_budget.cpu_total()
             self._layout = agree_on_layout(channel, len(home), partition, read_group_size, room)
             is_alone = self._layout.group_size == 1 and not writable
+            if not is_alone:
+                agree_on_writes(channel, home._table.source, writable)
             channel.together("Feature", take)
         self._exchange = Exchange(channel, self._layout, self._share, writable)
         self._wrote = False
@@ -144,6 +146,11 @@ class DistributedFeature(Feature):
         """Collective. This rank goes on serving its share until all have called it."""
         super().close()
         self._exchange.close()
+
+    def __exit__(self, *exception: object) -> None:
+        if exception[0] is not None:  # The other ranks may never come to close it.
+            self._exchange.channel.sever()
+        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self.name} belongs to a process group; build it on each rank instead")

@@ -10,10 +10,22 @@ from featstore.cache.track import Rows
 from featstore.distributed import shared
 from featstore.distributed.exchange import Exchange, Verb
 from featstore.distributed.hot_rows import HotRows
+from featstore.distributed.share import Share
 from featstore.dtypes import Bytes, Ids
 from featstore.ids import first_of_each
-from featstore.storage.shard import MemoryShard
+from featstore.storage.shard import MemoryShard, Watch
 from featstore_kernels.gather import SegmentTable, gather
+
+
+class _SourceWatch(Watch):
+    """Every rank has the whole source open, so each sees for itself that it has changed."""
+
+    def __init__(self, share: Share) -> None:
+        self._share = share
+
+    def has_changed(self) -> bool:
+        self._share.check_source()
+        return False
 
 
 class OwnedShard(MemoryShard):
@@ -28,6 +40,8 @@ class OwnedShard(MemoryShard):
         self._first_owner, self._first_row = member, layout.bounds[member]
         self._written = False
         self.on_disk = on_disk
+        if member == next((i for i, count in enumerate(layout.counts) if count), None):
+            self.watch = _SourceWatch(exchange.share)  # One shard asks on behalf of all.
         super().__init__(
             f"rank {exchange.channel.names[self.owner]}'s share of {home.name}",
             (layout.counts[member], *home.size()),

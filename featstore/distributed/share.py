@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import secrets
 
 import torch
 from torch import Tensor
 
 from featstore import registry
 from featstore.cache.fetcher import load_rows
+from featstore.distributed.channel import Channel
 from featstore.distributed.shared import SharedMemory
 from featstore.dtypes import Ids
 from featstore.feature import Feature
 from featstore.stats import Stats, TierStats
 from featstore.storage.arrays import as_bytes
+from featstore.storage.file_watch import SIGNATURES
+from featstore.storage.source import Source
 
 
 class Share:
@@ -39,8 +43,13 @@ class Share:
 
     def read(self, rows: Ids) -> Tensor:
         if self._held is not None:
+            self.check_source()
             return self._held.read(torch.from_numpy(rows))
         return as_bytes(self.home.read(rows + self.span.start), self.row_bytes)
+
+    def check_source(self) -> None:
+        """Raises `OSError` if the table has been changed from outside."""
+        self.home._table.follow_source()
 
     def write(self, rows: Ids, values: Tensor) -> None:
         typed = values.view(self.home.dtype).view(len(rows), *self.home.size())
@@ -62,6 +71,17 @@ class Share:
     def close(self) -> None:
         self._held = self.memory = None
         self.home.close()
+
+
+def agree_on_writes(channel: Channel, source: Source, writable: bool) -> None:
+    """Collective. From now on, a change that no rank made with `update` is an error.
+
+    Ranks sign the files that they write, which tells their updates from an outsider's.
+    """
+    own = secrets.choice(SIGNATURES[1:]), not writable or source.can_sign()
+    signatures, can_sign = zip(*channel.gather("Feature", own), strict=True)
+    peers = signatures[:1] if all(can_sign) else SIGNATURES
+    source.share(signatures[0], peers if writable else ())
 
 
 def whole_share(home: Feature, span: range) -> Share:

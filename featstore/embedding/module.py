@@ -231,6 +231,8 @@ class Embedding(torch.nn.Module):
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if exception[0] is not None:  # The other ranks may never come to close it.
+            self._channel.sever()
         self.close()
 
     def get_extra_state(self) -> Tensor:

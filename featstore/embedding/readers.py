@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
@@ -50,9 +49,7 @@ class Reader:
         return self._rows.stats()
 
     def close(self) -> None:
-        if sys.exc_info()[0] is None:  # Otherwise the other ranks may never come.
-            self._channel.leave()
-        self._channel.sever()
+        self._channel.leave()
         self._channel.release()
         self._rows.close()
 

@@ -27,7 +27,8 @@ from featstore.ids import sort_together
 from featstore.memory import pages
 from featstore.sizes import index_dtype
 from featstore.storage import npy
-from featstore.storage.files import LARGEST_SECTOR, FileShard, cut_short, open_file
+from featstore.storage.file_watch import cut_short
+from featstore.storage.files import LARGEST_SECTOR, FileShard, open_file
 from featstore.storage.reader import SMALLEST_MEASURED, DiskReader
 
 _NOWHERE = 0

@@ -40,6 +40,15 @@ def zeros(
     return np.frombuffer(region, dtype, count, start).reshape(shape)
 
 
+def memmap_of(array: Any) -> Any:
+    """The `np.memmap` that `array` is a view of, or None."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return array
+        array = array.base
+    return None
+
+
 def trim_heap() -> None:
     """Gives the system what glibc keeps of freed memory, much of it for threads that have ended."""
     with contextlib.suppress(AttributeError):

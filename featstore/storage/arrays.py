@@ -11,8 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featstore.dtypes import Ids, carrier_dtype, torch_dtype
-from featstore.memory.pages import Borrowed
+from featstore.memory.pages import Borrowed, memmap_of
+from featstore.storage.mapping import claim_pages
+from featstore.storage.memory_watch import ArrayWatch, MemmapWatch, TensorWatch
 from featstore.storage.shard import MemoryShard
+from featstore.tracing import check_has_memory, refuse_tracers
 from featstore_kernels.gather import SegmentTable, gather, scatter
 
 _COPY_BYTES = 1 << 20
@@ -22,18 +25,38 @@ _MAPS = Path("/proc/self/maps")
 def shard_of_tensor(tensor: Tensor, name: str) -> MemoryShard:
     if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
         raise TypeError(f"{name} must be a dense tensor on the CPU or a CUDA device")
+    refuse_tracers()
+    check_has_memory(tensor, name)
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(f"{name} is a lazy view; call resolve_conj() or resolve_neg() on it")
-    tensor = tensor.detach()
+    shard: MemoryShard
     if tensor.is_cuda:
-        return GpuShard(tensor, name)
-    array = tensor.view(torch_dtype(carrier_dtype(tensor.dtype))).numpy()
-    return shard_of_array(array, name, tensor.dtype)
+        shard = GpuShard(tensor.detach(), name)
+    else:
+        array = tensor.detach().view(torch_dtype(carrier_dtype(tensor.dtype))).numpy()
+        shard = _shard_on(array, name, tensor.dtype)
+    shard.watch = watch = TensorWatch(tensor)
+    shard.may_be_cached &= watch.sees_changes
+    return shard
 
 
-def shard_of_array(array: NDArray[Any], name: str, dtype: torch.dtype | None = None) -> MemoryShard:
-    kind = FlatShard if array.flags.c_contiguous and array.dtype.isnative else StridedShard
-    return kind(array, name, dtype or torch_dtype(array.dtype))
+def shard_of_array(array: NDArray[Any], name: str) -> MemoryShard:
+    # A view of our own stays writable while the watch makes the user's array read-only.
+    shard = _shard_on(array.view(), name, torch_dtype(array.dtype))
+    if shard.memmap is None:
+        shard.watch = watch = ArrayWatch(array)
+        shard.may_be_cached &= watch.sees_changes
+    else:
+        shard.watch, shard.may_be_cached = MemmapWatch(shard.memmap), False
+    return shard
+
+
+def _shard_on(array: NDArray[Any], name: str, dtype: torch.dtype) -> StridedShard:
+    if array.flags.c_contiguous and array.dtype.isnative:
+        return FlatShard(array, name, dtype)
+    shard = StridedShard(array, name, dtype)
+    shard.may_be_cached = False  # The host reads all memory where it is, so no write is missed.
+    return shard
 
 
 def as_bytes(tensor: Tensor, row_bytes: int) -> Tensor:
@@ -53,7 +76,7 @@ class StridedShard(MemoryShard):
         if array.size and any(size > 1 and not stride for size, stride in strides):
             refusal = "it is an expanded view, whose elements share memory"
         super().__init__(name, array.shape, dtype, refusal)
-        self.array = array
+        self.array, self.memmap = array, memmap_of(array)
         self._native = array.dtype.newbyteorder("=")
 
     def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
@@ -63,12 +86,21 @@ class StridedShard(MemoryShard):
             part = part.reshape(-1).view(np.uint8).reshape(len(part), -1)
             out.numpy()[positions[start : start + step]] = part
 
+    @property
+    def writes_to_a_file(self) -> bool:
+        return self.memmap is not None and self.memmap.mode != "c" and self.refusal is None
+
     def write(self, rows: Ids, values: Tensor) -> None:
-        self.array[rows] = values.numpy().view(self._native).reshape(-1, *self.row_shape)
+        if self.writes_to_a_file:
+            claim_pages(self.array, rows, self.name, for_writing=True)
+        self._store(rows, values)
 
     def flush(self) -> None:
-        if isinstance(self.array, np.memmap) and self.refusal is None:
-            self.array.flush()
+        if self.memmap is not None and self.refusal is None:
+            self.memmap.flush()
+
+    def _store(self, rows: Ids, values: Tensor) -> None:
+        self.array[rows] = values.numpy().view(self._native).reshape(-1, *self.row_shape)
 
 
 class FlatShard(StridedShard):
@@ -84,7 +116,7 @@ class FlatShard(StridedShard):
     def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
         gather(self._table, torch.from_numpy(rows), out, torch.from_numpy(positions))
 
-    def write(self, rows: Ids, values: Tensor) -> None:
+    def _store(self, rows: Ids, values: Tensor) -> None:
         scatter(self._table, torch.from_numpy(rows), values)
 
     def lockable_memory(self) -> Tensor | None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import io
 import math
 import mmap
 import os
@@ -22,7 +20,8 @@ from torch import Tensor
 from featstore.dtypes import Ids, stored_dtype, torch_dtype
 from featstore.storage import descriptors, npy, page_cache
 from featstore.storage.arrays import StridedShard
-from featstore.storage.mapping import RewriteWatch
+from featstore.storage.file_watch import FileWatch, OpenedFile
+from featstore.storage.mapping import claim_pages
 from featstore.storage.shard import Shard
 from featstore.storage.writer import write_rows
 
@@ -57,7 +56,8 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
         raise ValueError(f"{path} is not a regular file")
     with descriptors.for_shard(path), open(path, "r+b" if writable else "rb", buffering=0) as file:
         descriptors.keep_spares(file.fileno())
-        size = os.fstat(file.fileno()).st_size
+        status = os.fstat(file.fileno())
+        size = status.st_size
         start = file.read(len(np.lib.format.MAGIC_PREFIX))
         if start.startswith(b"PK\x03\x04") and zipfile.is_zipfile(file):
             raise ValueError(
@@ -82,31 +82,30 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
             raise TypeError(f"{path}: {error}") from None
         by_columns = layout.fortran_order and len(layout.shape) > 1
         foreign = (by_columns or not layout.dtype.isnative) and 0 not in layout.shape
-        return (MappedFileShard if foreign else FileShard)(path, file, layout, dtype)
-
-
-def cut_short(path: str) -> OSError:
-    return OSError(errno.EIO, "The file was cut short while it was open", path)
+        opened = OpenedFile(path, file, status, os.pread(file.fileno(), layout.data_offset, 0))
+        return (MappedFileShard if foreign else FileShard)(opened, layout, dtype)
 
 
 class FileShard(Shard):
     """Row-major rows, which the disk reader fetches past the page cache where it can."""
 
     on_disk = True
+    watch: FileWatch
 
-    def __init__(self, path: str, file: io.FileIO, layout: npy.Layout, dtype: torch.dtype) -> None:
-        super().__init__(path, layout.shape, dtype, None if file.writable() else _READ_ONLY)
-        self.data_offset, self._watch = layout.data_offset, RewriteWatch(file.fileno(), path)
+    def __init__(self, file: OpenedFile, layout: npy.Layout, dtype: torch.dtype) -> None:
+        path, stream = file.path, file.stream
+        super().__init__(path, layout.shape, dtype, None if stream.writable() else _READ_ONLY)
+        self.data_offset = layout.data_offset
         with contextlib.ExitStack() as opened:
-            self.fd, self.sector = _open_direct(path) or (os.dup(file.fileno()), 1)
+            self.fd, self.sector = _open_direct(path) or (os.dup(stream.fileno()), 1)
             opened.callback(os.close, self.fd)
             # Writes are buffered. A direct read flushes them first.
-            self._write_fd = os.dup(file.fileno()) if file.writable() else None
+            self._write_fd = os.dup(stream.fileno()) if stream.writable() else None
             if self._write_fd is not None:
                 opened.callback(os.close, self._write_fd)
             self._close = weakref.finalize(self, opened.pop_all().close)
         self._close.atexit = False
-        self._written, self._sync = False, _Sync(path)
+        self._written, self._sync, self.watch = False, _Sync(path), FileWatch(file, self.fd)
 
     def read_at_hand(self, first: int, out: Tensor) -> int:
         try:
@@ -119,18 +118,16 @@ class FileShard(Shard):
         finally:
             os.close(buffered)
 
-    def check_current(self) -> None:
-        self._watch.check()
+    def check_layout(self) -> None:
+        self.watch.check_layout()
 
     def write(self, rows: Ids, values: Tensor) -> None:
         assert self._write_fd is not None
-        if os.fstat(self._write_fd).st_size < self.data_offset + self.size:
-            raise cut_short(self.name)  # Writing would fill the lost rows with zeros.
-        self.check_current()
-        self._written = True
-        failure = write_rows(
-            self._write_fd, self.data_offset, rows, values.data_ptr(), self.row_bytes
-        )
+        with self.watch.writing():
+            self._written = True
+            failure = write_rows(
+                self._write_fd, self.data_offset, rows, values.data_ptr(), self.row_bytes
+            )
         if failure:
             raise OSError(failure, os.strerror(failure), self.name)
 
@@ -144,43 +141,50 @@ class FileShard(Shard):
             self.flush()
         finally:
             self._close()
-            self._watch.close()
 
 
 class MappedFileShard(StridedShard):
     """A column-major or byte-swapped file. Right, but slow unless it fits in memory."""
 
     on_disk = True
+    watch: FileWatch
 
-    def __init__(self, path: str, file: io.FileIO, layout: npy.Layout, dtype: torch.dtype) -> None:
-        self._sync, self._watch = _Sync(path), RewriteWatch(file.fileno(), path)
-        access = mmap.ACCESS_WRITE if file.writable() else mmap.ACCESS_READ
-        self._map = mmap.mmap(file.fileno(), layout.file_size, access=access)
+    def __init__(self, file: OpenedFile, layout: npy.Layout, dtype: torch.dtype) -> None:
+        path, stream = file.path, file.stream
+        access = mmap.ACCESS_WRITE if stream.writable() else mmap.ACCESS_READ
+        with contextlib.ExitStack() as opened:
+            opened.callback(os.close, fd := os.dup(stream.fileno()))
+            self._map = mmap.mmap(fd, layout.file_size, access=access)
+            self._close = weakref.finalize(self, opened.pop_all().close)
+        self._close.atexit = False
         array = np.frombuffer(self._map, layout.dtype, offset=layout.data_offset)
         super().__init__(
             array.reshape(layout.shape, order="F" if layout.fortran_order else "C"), path, dtype
         )
-        self.refusal = None if file.writable() else _READ_ONLY
+        self.refusal = None if stream.writable() else _READ_ONLY
+        self._has_holes = file.status.st_blocks * 512 < layout.file_size
+        self._sync, self.watch = _Sync(path), FileWatch(file, fd)
 
-    def check_current(self) -> None:
-        self._watch.check()
+    @property
+    def writes_to_a_file(self) -> bool:
+        return self.refusal is None
+
+    def check_layout(self) -> None:
+        self.watch.check_layout()
 
     def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
-        self._check_size()
+        self.check_layout()  # Touching a part that has been cut off would kill the process.
+        if self._has_holes:
+            claim_pages(self.array, rows, self.name, for_writing=False)
         super().fetch(rows, out, positions)
 
     def write(self, rows: Ids, values: Tensor) -> None:
-        self._check_size()
-        self.check_current()
-        super().write(rows, values)
+        with self.watch.writing():
+            super().write(rows, values)
 
     def flush(self) -> None:
         if self.refusal is None:
             self._sync(self._map.flush)
-
-    def _check_size(self) -> None:
-        if self._map.size() < len(self._map):  # Touching the lost part would kill the process.
-            raise cut_short(self.name)
 
 
 @dataclass

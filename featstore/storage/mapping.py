@@ -9,21 +9,25 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import weakref
 from ctypes import c_int, c_long, c_size_t, c_void_p
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from featstore.dtypes import Ids
+from featstore.ids import first_of_each
 from featstore.memory.pages import HUGE_PAGE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
 _libc.mmap.restype = c_long
 _MOST_PIECES = 1024  # IOV_MAX
-_MARK = b"/dev/null/\0"  # No directory. Rows can spell a path that exists: 46 is ".".
+_MOST_PROBES = 1 << 18
 
 
 class Mapping:
@@ -61,39 +65,31 @@ def store_rows(fd: int, offsets: Ids, values_at: int, row_bytes: int) -> int:
     return len(pieces)
 
 
-class RewriteWatch:
-    """Notices that a file has been emptied, as `np.save` and `cp` do before they write.
+def claim_pages(array: NDArray[Any], rows: Ids, name: str, for_writing: bool) -> None:
+    """Has the system touch each page of `array[rows]`, so that touching it here is safe.
 
-    Its times cannot tell that from another rank's update. But emptying a file, and nothing else,
-    takes away private copies of its first page. Ours holds a path, for `access` to read.
+    A page in a hole takes room on the disk when it is first written, and on tmpfs when it is read.
     """
-
-    def __init__(self, fd: int, path: str) -> None:
-        self._path = path
-        self._page: Mapping | None = None
-        try:
-            page = Mapping(fd, 0, len(_MARK), mmap.MAP_PRIVATE)
-        except OSError as error:
-            if error.errno != errno.ENOMEM:
-                return  # Some file systems cannot map.
-            cause = "Each shard takes a memory map. Raise vm.max_map_count, or use fewer shards"
-            raise OSError(error.errno, cause, path) from None
-        output, entry = os.pipe()
-        with open(output, "rb"), open(entry, "wb", buffering=0) as pipe:
-            pipe.write(_MARK)
-            _libc.read(output, c_void_p(page.address), len(_MARK))
-        if _is_marked(page):  # An empty file has no first page.
-            self._page = page
-
-    def check(self) -> None:
-        if (page := self._page) and not _is_marked(page):
-            cause = "The file was saved anew or cut short while it was open; make a new feature"
-            raise OSError(errno.ESTALE, cause, self._path)
-
-    def close(self) -> None:
-        self._page = None
-
-
-def _is_marked(page: Mapping) -> bool:
-    failed = _libc.access(c_void_p(page.address), os.F_OK)
-    return bool(failed) and ctypes.get_errno() == errno.ENOTDIR
+    strides = zip(array.shape[1:], array.strides[1:], strict=True)
+    steps = (np.arange(size) * stride for size, stride in strides)
+    starts = functools.reduce(np.add.outer, steps, np.zeros(1, np.int64)).ravel()
+    # Of a row's bytes, the first and last in each page's worth reach every page that it has.
+    edges = np.sort(np.concatenate([starts, starts + array.itemsize - 1]))
+    pages = edges // mmap.PAGESIZE
+    edges = edges[first_of_each(pages) | first_of_each(pages[::-1])[::-1]]
+    output, entry = os.pipe()
+    with open(output, "rb", buffering=0) as pipe, open(entry, "wb"):
+        for part in np.array_split(rows, len(rows) * len(edges) // _MOST_PROBES + 1):
+            addresses = np.add.outer(edges, array.ctypes.data + part * array.strides[0]).ravel()
+            addresses = addresses[first_of_each(addresses // mmap.PAGESIZE)]
+            for first in range(0, len(addresses), _MOST_PIECES):
+                pieces = np.ones((count := min(len(addresses) - first, _MOST_PIECES), 2), np.int64)
+                pieces[:, 0] = addresses[first : first + count]
+                # One byte of each page goes into the pipe and, for a write, back to its place.
+                vector = c_void_p(pieces.ctypes.data), count
+                done = _libc.writev(entry, *vector)
+                if done == count:
+                    done = _libc.readv(output, *vector) if for_writing else len(pipe.read(count))
+                if done != count:
+                    cause = "The mapped file's disk is full, or has failed"
+                    raise OSError(errno.ENOSPC, cause, name)

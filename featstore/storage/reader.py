@@ -11,7 +11,8 @@ import numpy as np
 from featstore.dtypes import Ids
 from featstore.storage.cost import DiskCost
 from featstore.storage.engines import Engine
-from featstore.storage.files import LARGEST_SECTOR, FileShard, cut_short
+from featstore.storage.file_watch import cut_short
+from featstore.storage.files import LARGEST_SECTOR, FileShard
 from featstore_kernels.disk.blocking import END_OF_FILE, NO_FAILURE
 from featstore_kernels.disk.requests import FILE, REQUEST, merge_rows
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
@@ -27,12 +27,38 @@ def check_shape(name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         )
 
 
+class Watch(ABC):
+    """Tells whether a shard's rows are still those that were last seen."""
+
+    @abstractmethod
+    def has_changed(self) -> bool:
+        """Whether someone else has changed the shard. Every read asks, so this must be quick."""
+
+    def catch_up(self) -> bool:
+        """Accepts the shard as it is now. Returns False if it must be opened again instead."""
+        return False
+
+    def guard(self) -> object:
+        """Before rows are copied: while the result lives, any change will show, or be refused."""
+        return None
+
+    def can_sign(self) -> bool:
+        """Whether our writes can be marked, so that other ranks know them from an outsider's."""
+        return True
+
+    def share(self, signature: int, peers: Container[int]) -> None:  # noqa: B027
+        """From now on our writes bear `signature`, and those signed by `peers` are not changes."""
+
+
 class Shard(ABC):
     """Consecutive rows of a table. Rows travel as uint8 tensors of shape `[n, row_bytes]`."""
 
     on_disk = False
     segment: Tensor | None = None
     """All the rows, if they are one flat buffer that kernels can read in place."""
+    watch: Watch | None = None
+    may_be_cached = True
+    """False if its rows can change without a sign, so that a copy of them could go stale."""
 
     def __init__(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, refusal: str | None
@@ -54,6 +80,10 @@ class Shard(ABC):
     def on_gpu(self) -> bool:
         return self.segment is not None and self.segment.is_cuda
 
+    @property
+    def writes_to_a_file(self) -> bool:
+        return self.on_disk and self.refusal is None
+
     def lockable_memory(self) -> Tensor | None:
         """The whole allocation around `segment`, if it may be page-locked."""
         return None
@@ -65,8 +95,8 @@ class Shard(ABC):
         """
         return 0
 
-    def check_current(self) -> None:  # noqa: B027
-        """Raises OSError if the rows fetched so far may be of another table."""
+    def check_layout(self) -> None:  # noqa: B027
+        """Raises OSError if the rows fetched so far may have come from the wrong places."""
 
     @abstractmethod
     def write(self, rows: Ids, values: Tensor) -> None:

@@ -25,6 +25,13 @@ class ShardMask(NamedTuple):
             return np.full(len(rows), self.chosen.all())
         return self.chosen[np.searchsorted(self.bounds, rows, side="right") - 1]
 
+    def select_with(self, rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
+        """Those of the valid `rows` that lie in a chosen shard, and their `positions`."""
+        if self.chosen.all():
+            return rows, positions
+        covered = self.covers(rows)
+        return rows[covered], positions[covered]
+
     def select(self, ids: Ids) -> Ids:
         """Those of any `ids` that are rows of a chosen shard."""
         if first_outside(ids, self.num_rows) >= 0:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
+import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -13,14 +15,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featstore.dtypes import Ids
+from featstore.ids import as_integers
 from featstore.storage.arrays import FlatShard, shard_of_array, shard_of_tensor
+from featstore.storage.file_watch import changed_under_ranks
 from featstore.storage.files import FileShard, RawFile, open_file
+from featstore.storage.memory_watch import CountingWatch
 from featstore.storage.reader import DiskReader
-from featstore.storage.shard import MemoryShard, Shard, check_shape
+from featstore.storage.shard import MemoryShard, Shard, Watch, check_shape
 from featstore_kernels.gather import SegmentTable
 
 ShardLike = str | os.PathLike[str] | RawFile | Tensor | NDArray[Any] | Shard
 SourceLike = ShardLike | Sequence[ShardLike]
+_FEW_SHARDS = 8
 
 
 class Source:
@@ -30,7 +36,7 @@ class Source:
             raise ValueError("a feature needs at least one shard")
         self.parts = [_with_absolute_path(part) for part in given]
         """What was given, in a form that another process can open."""
-        shards = [_open(part, i, writable) for i, part in enumerate(self.parts)]
+        shards = [_open(part, f"shard {i}", writable) for i, part in enumerate(self.parts)]
         first = shards[0]
         for shard in shards:
             if (shard.dtype, shard.row_shape) != (first.dtype, first.row_shape):
@@ -46,28 +52,59 @@ class Source:
         self.bounds: Ids = np.cumsum(
             [0, *(shard.num_rows for shard in self.shards)], dtype=np.int64
         )
-        kept = (part for part, shard in zip(self.parts, shards, strict=True) if shard.num_rows)
-        self._tensors = {
-            i: (part.detach(), part.data_ptr())
-            for i, part in enumerate(kept)
-            if isinstance(part, Tensor)
-        }
-        self.flat = self._flat_table()
-        """All the shards, if the CPU's kernels can write them in place."""
+        self._parts_with_rows = [p for p, s in zip(self.parts, shards, strict=True) if s.num_rows]
+        self._writable = writable
+        self._guards_of_shares: list[object] | None = None
+        self._index_shards()
 
     @property
     def has_moved(self) -> bool:
-        """`share_memory_`, which sending a tensor to a process calls, frees its old memory."""
-        for tensor, address in self._tensors.values():  # noqa: SIM110 (this is on every read)
-            if tensor.data_ptr() != address:
+        """Whether a tensor has given up the memory that its shard points to."""
+        return any(watch.has_moved for watch in self._counting_watches)
+
+    def has_changed(self, ids: Any = None) -> bool:
+        """Whether someone else has changed it. The unchecked `ids` may narrow the question."""
+        watches = self._watches
+        if len(watches) > _FEW_SHARDS and isinstance(ids, Tensor) and ids.is_cpu:
+            watches = self._watches_for(ids)
+        for watch in watches:  # noqa: SIM110 (this is on every read)
+            if watch.has_changed():
                 return True
         return False
 
-    def follow_tensors(self) -> None:
-        for i, (tensor, _) in self._tensors.items():
-            self.shards[i] = shard_of_tensor(tensor, self.shards[i].name)
-            self._tensors[i] = tensor, tensor.data_ptr()
-        self.flat = self._flat_table()
+    def catch_up(self) -> None:
+        """Accepts all changes. Raises if a shard is no longer a table of its shape and dtype."""
+        try:
+            for i, shard in enumerate(self.shards):
+                if shard.watch and shard.watch.has_changed():
+                    if self._guards_of_shares is not None:
+                        raise changed_under_ranks(shard.name)
+                    if not shard.watch.catch_up():
+                        self.shards[i] = self._reopened(i)
+                        shard.close()
+        finally:
+            self._index_shards()
+
+    def guard(self, copied: Iterable[bool]) -> list[object]:
+        """`Watch.guard` for the shards that are marked."""
+        marked = itertools.compress(self.shards, copied)
+        return [shard.watch.guard() for shard in marked if shard.watch]
+
+    def can_sign(self) -> bool:
+        return all(watch.can_sign() for watch in self._watches)
+
+    def share(self, signature: int, peers: Container[int]) -> None:
+        """`Watch.share`. A change from outside could not reach the ranks' copies, so it raises."""
+        for watch in self._watches:
+            watch.share(signature, peers)
+        self._guards_of_shares = self.guard(itertools.repeat(True))
+
+    def announce_write(self) -> None:
+        """Tells the memory's other users of our own write, which to this source is no change."""
+        for watch in self._counting_watches:
+            watch.announce_write()
+        for watch in self._counting_watches:  # Only now, as views of the same memory share a count.
+            watch.catch_up()
 
     def open_reader(
         self, staging_bytes: int, report: Callable[[int, int], None]
@@ -92,7 +129,7 @@ class Source:
         if reader is not None:
             reader.fetch(rows, out.data_ptr(), positions)
         for shard, _, _ in parts:
-            shard.check_current()
+            shard.check_layout()
 
     def read_at_hand(self, first: int, out: Tensor) -> int:
         """`Shard.read_at_hand`, for rows of any shards."""
@@ -103,7 +140,7 @@ class Source:
                 break
             rest = out[done : start + shard.num_rows - first]
             done += shard.read_at_hand(first + done - start, rest)
-            shard.check_current()
+            shard.check_layout()
         return done
 
     def check_writable(self, rows: Ids) -> None:
@@ -120,8 +157,9 @@ class Source:
         _call_all(shard.flush for shard in self.shards)
 
     def close(self) -> None:
-        shards, self.shards, self.parts, self._tensors = self.shards, [], [], {}
-        self.flat = None
+        shards, self.shards, self.parts, self._parts_with_rows = self.shards, [], [], []
+        self._guards_of_shares = None
+        self._index_shards()
         _call_all(shard.close for shard in shards)
 
     def _split(self, rows: Ids) -> list[tuple[Shard, int, slice]]:
@@ -134,16 +172,40 @@ class Source:
             for i in np.flatnonzero(cuts[1:] > cuts[:-1])
         ]
 
-    def _flat_table(self) -> SegmentTable | None:
+    def _index_shards(self) -> None:
+        self._watches = [shard.watch for shard in self.shards if shard.watch]
+        self._counting_watches = [w for w in self._watches if isinstance(w, CountingWatch)]
         flat = [
             shard.segment
             for shard in self.shards
             # Values could share a mapped file's memory at another address.
-            if type(shard) is FlatShard
-            and not (shard.refusal or isinstance(shard.array, np.memmap))
+            if type(shard) is FlatShard and not shard.refusal and shard.memmap is None
         ]
         is_flat = len(flat) == len(self.shards) and self.row_bytes
-        return SegmentTable(flat, self.row_bytes) if is_flat else None
+        self.flat = SegmentTable(flat, self.row_bytes) if is_flat else None
+        """All the shards, if the CPU's kernels can write them in place."""
+
+    def _watches_for(self, ids: Tensor) -> list[Watch]:
+        """Asking a file takes a system call, so a few ids among many files ask only theirs."""
+        shards = self.shards
+        if ids.numel() >= len(shards):
+            return self._watches
+        numbers = self.bounds.searchsorted(as_integers(ids, "ids").ravel(), "right") - 1
+        return [w for i in set(numbers.tolist()) if 0 <= i < len(shards) and (w := shards[i].watch)]
+
+    def _reopened(self, i: int) -> Shard:
+        old, part = self.shards[i], self._parts_with_rows[i]
+        try:
+            new = _open(part, old.name, self._writable)
+            was, now = (f"{s.dtype} {(s.num_rows, *s.row_shape)}" for s in (old, new))
+            if now != was:
+                raise ValueError(f"it was {was}, and is {now}")
+        except (TypeError, ValueError) as error:
+            if isinstance(part, Tensor):
+                raise ValueError(f"{old.name} has changed: {error}; make a new feature") from None
+            cause = f"The file was saved anew or cut short ({error}); make a new feature"
+            raise OSError(errno.ESTALE, cause, old.name) from None
+        return new
 
 
 def _call_all(calls: Iterable[Callable[[], None]]) -> None:
@@ -161,16 +223,16 @@ def _with_absolute_path(part: Any) -> Any:
     return part
 
 
-def _open(part: Any, index: int, writable: bool) -> Shard:
+def _open(part: Any, name: str, writable: bool) -> Shard:
     if isinstance(part, Shard):
         return part
     if isinstance(part, str | RawFile):
         return open_file(part, writable)
     if isinstance(part, Tensor):
-        return shard_of_tensor(part, f"shard {index}")
+        return shard_of_tensor(part, name)
     if isinstance(part, np.ndarray):
-        return shard_of_array(part, f"shard {index}")
+        return shard_of_array(part, name)
     raise TypeError(
-        f"shard {index} is of type {type(part).__name__}; "
+        f"{name} is of type {type(part).__name__}; "
         "expected a .npy path, an fs.RawFile, a tensor or an array"
     )

@@ -1,7 +1,9 @@
 """Ranks that die, stall or leave. Each test needs processes of its own."""
 
+import contextlib
 import datetime
 import gc
+import io
 import os
 import signal
 import time
@@ -88,6 +90,41 @@ def test_a_rank_that_raises_does_not_wait_in_close(four_ranks, failing):
     texts = four_ranks.run(raise_on, failing)
     assert texts.pop(failing) == "'a bug'"
     assert all(f"lost contact with rank {failing}" in text for text in texts)
+
+
+def train_below_an_except_block(rank):
+    world = dist.group.WORLD
+    store = fs.FeatureStore({"x": fs.Feature(torch.ones(10, 2), cpu_cache=0, group=world)})
+    try:
+        raise FileNotFoundError("no checkpoint yet")
+    except FileNotFoundError:
+        with fs.Embedding(10, 2, None, std=0, cpu_cache=0, group=world) as embedding:
+            time.sleep(0.2 * rank)
+            total = embedding(torch.arange(10)).sum()
+        time.sleep(0.2 * rank)
+        total += store["x"].read().sum()
+        store.close()
+    return total.item()
+
+
+def test_closing_below_an_except_block_waits_for_the_other_ranks(four_ranks):
+    assert four_ranks.run(train_below_an_except_block) == [20] * 4
+
+
+def close_long_before_the_others(rank):
+    feature = fs.Feature(torch.ones(10, 2), group=dist.group.WORLD)
+    impatient = mock.patch("featstore.distributed.channel._QUIET_SECONDS", 0.1)
+    with impatient, contextlib.redirect_stderr(io.StringIO()) as output:
+        try:
+            time.sleep(bool(rank))
+            raise KeyError("a bug")
+        except KeyError:
+            feature.close()
+    return output.getvalue()
+
+
+def test_a_long_wait_in_close_shows_the_exception_that_is_being_handled(four_ranks):
+    assert "KeyError: 'a bug'" in four_ranks.run(close_long_before_the_others)[0]
 
 
 def test_a_script_that_never_closes_exits_cleanly(tmp_path):

@@ -14,7 +14,7 @@ import featstore as fs
 from featstore.distributed import exchange
 from tests.support.groups import hosts_of, last_ranks, random_partition, shared_memory_in_use
 from tests.support.strict_device import strict_gpu
-from tests.support.tables import assert_same, random_ids, random_table, stored
+from tests.support.tables import assert_same, break_rows_from, random_ids, random_table, stored
 
 ROWS = 3000
 SHAPES = [((33,), torch.float32), ((), torch.int64), ((2, 3), torch.bfloat16), ((5,), torch.bool)]
@@ -184,19 +184,19 @@ def test_threads_and_resizes_do_not_deadlock(four_ranks, tmp_path):
     assert four_ranks.run(read_from_threads, table, path) == [[True] * 24] * 4
 
 
-def read_a_cut_file(rank, table, path):
-    with fs.Feature(path, cpu_cache=0, group=dist.group.WORLD) as feature:
-        if rank == 0:
-            os.truncate(path, table.nbytes * 3 // 4 + 4096)
+def read_a_failing_disk(rank, table, path):
+    feature = fs.Feature(path, cpu_cache=0, group=dist.group.WORLD)
+    with pytest.MonkeyPatch.context() as patch, feature:
+        break_rows_from(ROWS - 1, patch)
         feature.sync()
-        with pytest.raises(OSError, match="cut short"):
+        with pytest.raises(OSError, match="bad sector"):
             feature.read([ROWS - 1])
         assert_same(feature.read([0, ROWS * 3 // 4]), table[[0, ROWS * 3 // 4]])
 
 
 def test_an_owners_error_reaches_the_reader_and_serving_goes_on(four_ranks, tmp_path):
     table = random_table((ROWS, 16))
-    four_ranks.run(read_a_cut_file, table, stored(table, tmp_path))
+    four_ranks.run(read_a_failing_disk, table, stored(table, tmp_path))
 
 
 def misuse(rank, folder):

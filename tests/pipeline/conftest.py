@@ -22,9 +22,14 @@ def no_thread_is_given_up_on(monkeypatch):
 
 
 @pytest.fixture
-def store(tmp_path):
+def writable():
+    return True
+
+
+@pytest.fixture
+def store(tmp_path, writable):
     """The table on disk with a tenth of it cached. Nothing may be running or leased afterwards."""
-    with world.make_store(tmp_path, gpu_cache=world.TENTH // 10, writable=True) as store:
+    with world.make_store(tmp_path, gpu_cache=world.TENTH // 10, writable=writable) as store:
         yield store
         world.assert_at_rest(store)
 

@@ -10,6 +10,7 @@ import torch
 import featstore as fs
 from tests.pipeline import world
 from tests.pipeline.world import NODES, OUTSIDERS, TENTH, check, counting, fetched, rows
+from tests.support.tables import break_rows_from
 
 
 @pytest.fixture
@@ -36,6 +37,7 @@ def test_resize(store, loader, rest, budget):
     assert (spent.waited < 0.05 * spent.cpu) == (budget > 0)
 
 
+@pytest.mark.parametrize("writable", [False])
 def test_rebinding_to_another_width_and_dtype(store, loader, rest, tmp_path):
     store.update("node", None, "feat", torch.arange(NODES))
     batches = [*rest, *loader]
@@ -44,6 +46,7 @@ def test_rebinding_to_another_width_and_dtype(store, loader, rest, tmp_path):
     assert torch.equal(torch.from_numpy(np.load(tmp_path / "feat.npy")), rows(range(NODES)))
 
 
+@pytest.mark.parametrize("writable", [False])
 def test_rebinding_to_too_few_rows_fails_the_very_next_batch(store, rest):
     store["feat"].update(torch.ones(5))
     with pytest.raises(IndexError, match="feat has 5 rows"):
@@ -92,10 +95,10 @@ def test_a_file_cut_short_is_named_and_leaves_no_wrong_row(store, loader, rest, 
     assert spent.waited == 0
 
 
-def test_a_failed_read_ahead_is_raised_by_the_batch_that_needs_the_row(store, tmp_path):
-    os.truncate(tmp_path / "feat.npy", NODES * world.ROW_BYTES // 2)
+def test_a_failed_read_ahead_is_raised_by_the_batch_that_needs_the_row(store, monkeypatch):
+    break_rows_from(NODES // 2, monkeypatch)
     pipe = world.sampler([*range(300), NODES - 1], shuffle=False).fetch_feature(store, ["feat"])
     batches = iter(fs.DataLoader(pipe))
     assert len(list(itertools.islice(batches, 30))) == 30
-    with pytest.raises(OSError, match="cut short"):
+    with pytest.raises(OSError, match="bad sector"):
         next(batches)

@@ -1,8 +1,6 @@
-"""Updates of files, by each way that they can take, and files that change under a feature."""
+"""Updates of files, by each way that they can take."""
 
-import errno
 import os
-import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ import torch
 
 import featstore as fs
 from featstore.storage import mapping, page_cache, writer
-from tests.support.tables import FILE_KINDS, assert_same, random_ids, random_table, stored
+from tests.support.tables import assert_same, random_ids, random_table, stored
 
 ROWS = 12_000
 TABLE, OTHER = (random_table((ROWS, 33), seed=seed) for seed in range(2))
@@ -79,57 +77,3 @@ def test_a_table_loads_whole_from_the_page_cache_and_the_disk(tmp_path, monkeypa
     feature = fs.Feature([stored(part, tmp_path) for part in TABLE.split([7000, 5000])])
     assert_same(feature.read(), TABLE)
     assert feature.stats().disk_bytes_read >= TABLE.nbytes
-
-
-@pytest.mark.parametrize("kind", FILE_KINDS)
-@pytest.mark.parametrize("cache", [0, 50_000])
-@pytest.mark.parametrize("writable", [False, True])
-def test_a_file_that_is_saved_anew_is_neither_read_nor_written(tmp_path, kind, cache, writable):
-    sources = [stored(table, tmp_path, kind) for table in (TABLE, OTHER)]
-    path, other = (getattr(source, "path", source) for source in sources)
-    feature = fs.Feature(sources[0], cache, writable=writable)
-    assert_same(feature.read([1]), TABLE[[1]])
-    shutil.copyfile(other, path)
-    with pytest.raises(OSError, match=f"saved anew.*{path.name}"):
-        feature.read([1, 2])
-    with pytest.raises(OSError, match=path.name):
-        feature.update(TABLE[:1], [0])
-    assert_same(fs.Feature(sources[0]).read(), OTHER)
-
-
-def test_a_file_that_is_saved_anew_is_not_loaded_whole(tmp_path):
-    feature = fs.Feature(path := stored(TABLE, tmp_path))
-    np.save(path, OTHER.double().numpy())
-    with pytest.raises(OSError, match="saved anew"):
-        feature.read([0])
-
-
-@pytest.mark.parametrize("first", [0, ord("."), ord("/")])
-def test_a_file_that_is_saved_anew_is_noticed_whatever_it_starts_with(tmp_path, first):
-    np.arange(100).tofile(path := tmp_path / "labels")
-    feature = fs.Feature(fs.RawFile(path, torch.int64), 0)
-    np.arange(first, first + 100).tofile(path)
-    with pytest.raises(OSError, match="saved anew"):
-        feature.read([1])
-
-
-def test_only_a_lack_of_memory_maps_keeps_a_file_from_opening(tmp_path, monkeypatch):
-    path, failures = stored(TABLE, tmp_path), [errno.ENOMEM, errno.ENODEV]
-
-    def fail(*arguments):
-        raise OSError(failures.pop(), "cannot map")
-
-    monkeypatch.setattr("featstore.storage.mapping.Mapping", fail)
-    assert_same(fs.Feature(path).read(), TABLE)
-    with pytest.raises(OSError, match=f"max_map_count.*{path.name}"):
-        fs.Feature(path)
-
-
-def test_other_changes_to_a_file_are_not_taken_for_that(tmp_path):
-    feature = fs.Feature(path := stored(TABLE, tmp_path), 0)
-    with fs.Feature(path, writable=True) as second:
-        second.update(OTHER[:5], range(5))
-    os.utime(path)
-    evict(path)
-    os.replace(stored(OTHER, tmp_path), path)
-    assert_same(feature.read([4, 5]), torch.stack([OTHER[4], TABLE[5]]))

@@ -1,14 +1,17 @@
 """Too little of something: cache, or file descriptors."""
 
+import contextlib
 import gc
 import resource
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 import featstore as fs
 from tests.pipeline import world
+from tests.support.mounts import mounted
 from tests.support.processes import run_child
 from tests.support.tables import assert_same, random_ids, random_table, stored
 from tests.support.threads import forks_beside_threads
@@ -99,3 +102,26 @@ def test_too_many_shards_for_the_hard_limit(tmp_path, kind, writable):
         assert_same(fs.Feature(files[:5], 0, writable=writable).read(), TABLE[:15])
 
     run_child("fork", use)
+
+
+@pytest.mark.parametrize("kind", ["column-major", "big-endian", "memmap", "plain"])
+def test_updating_a_sparse_file_on_a_full_disk_is_an_error(tmp_path, kind):
+    def use(folder):
+        dtype, by_columns = ">f4" if kind == "big-endian" else "f4", kind == "column-major"
+        path, shape = folder / "x.npy", (100_000, 16)
+        mapped = np.lib.format.open_memmap(path, "w+", dtype, shape, by_columns)
+        feature = fs.Feature(mapped if kind == "memmap" else path, 0, writable=True)
+        feature.update(torch.ones(1, 16), [0])
+        with pytest.raises(OSError, match="No space"):
+            (folder / "filler").write_bytes(bytes(2 << 20))
+        with pytest.raises(OSError, match="Errno 28"):
+            feature.update(torch.ones(1, 16), [50_000])
+        if kind != "memmap":  # On tmpfs, even a read of a hole through a map needs room.
+            with contextlib.suppress(OSError):
+                assert not feature.read([50_000]).any()
+        (folder / "filler").unlink()
+        feature.update(torch.ones(1, 16), [50_000])
+        assert feature.read([0, 1, 50_000]).sum(1).tolist() == [16, 0, 16]
+
+    with mounted(tmp_path / "small", "tmpfs", "size=1m") as folder:
+        run_child("fork", use, folder)

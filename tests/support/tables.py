@@ -1,5 +1,6 @@
 """Tables of random bits, every way to store one, and exact comparison."""
 
+import errno
 import math
 import uuid
 
@@ -8,6 +9,7 @@ import torch
 
 import featstore as fs
 from featstore.dtypes import carrier_dtype, stored_dtype
+from featstore.storage.reader import DiskReader
 
 FILE_KINDS = ("npy", "raw", "fortran", "big-endian")
 MEMORY_KINDS = ("tensor", "array", "strided", "unaligned")
@@ -78,6 +80,18 @@ def sparse_file(path, num_rows, rows):
             file.seek(row * width)
             file.write(values.numpy().tobytes())
     return fs.RawFile(path, torch.uint8, width)
+
+
+def break_rows_from(first, monkeypatch):
+    """The disk fails to read these rows of any table, though no file changes."""
+    fetch = DiskReader.fetch
+
+    def failing(reader, rows, *others):
+        if len(rows) and rows[-1] >= first:
+            raise OSError(errno.EIO, "bad sector")
+        fetch(reader, rows, *others)
+
+    monkeypatch.setattr(DiskReader, "fetch", failing)
 
 
 def hits_of(feature, ids):

@@ -1,0 +1,196 @@
+"""Notices that a file has changed behind the caches that hold its rows."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import io
+import os
+import struct
+import time
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from featstore.storage.shard import Watch
+
+SIGNATURES = range(1_000_000)
+"""What a writer can sign a file with: the digits of its time below a millisecond."""
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which Python does not name. It ticks every 1 to 10 ms.
+_LONGEST_TICK_NS = 20_000_000
+_LONGEST_DIRTY_NS = 300 * 10**9  # Linux writes a changed page back after about 30 seconds.
+_F_OFD_GETLK, _F_OFD_SETLKW = 36, 38  # Some builds of Python lack these names.
+_LOCK = struct.Struct("hhqqi4x")
+_LOCKED_BYTE = 1 << 62
+
+
+class _Stamp(NamedTuple):
+    file: tuple[int, int]
+    """The device and the inode."""
+    size: int
+    mtime: int
+    ctime: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> _Stamp:
+        file = status.st_dev, status.st_ino
+        return cls(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class OpenedFile(NamedTuple):
+    path: str
+    stream: io.FileIO
+    status: os.stat_result
+    """From before the header was read."""
+    header: bytes
+    """All that comes before the first row."""
+
+
+class FileWatch(Watch):
+    """Goes by what `stat` says of the path, or of the open file once nothing has that path.
+
+    Args:
+        fd: the open file, which the caller keeps open.
+    """
+
+    def __init__(self, file: OpenedFile, fd: int) -> None:
+        self._path, self._header, self._writable = file.path, file.header, file.stream.writable()
+        self._fd, self._stamp = fd, _Stamp.of(file.status)
+        self._signature: int | None = None
+        self._peers: Container[int] | None = None
+
+    def has_changed(self) -> bool:
+        differs = self._differs()
+        if differs and self._peers:
+            with self._turn():  # A rank that has written may not have signed yet.
+                return self._differs()
+        return differs
+
+    def catch_up(self) -> bool:
+        now = self._now()
+        # On overlayfs, a file that is open only for reading may be a lower layer's old copy.
+        is_ours = now.file == self._stamp.file and (self._writable or not self._has_path())
+        if not (is_ours and self._has_same_layout(now)):
+            return False
+        self._stamp = now
+        return True
+
+    def guard(self) -> None:
+        self._await_tick()
+        # A write through a memory map changes the file's time only if the page was clean.
+        if time.time_ns() - self._stamp.ctime < _LONGEST_DIRTY_NS:
+            with contextlib.suppress(OSError), open(self._reopening_path, "rb") as file:
+                os.fdatasync(file)
+
+    def check_layout(self) -> None:
+        """Raises `OSError` unless the open file still has its rows in the same places."""
+        now = self._now()
+        is_rewritten = now.file == self._stamp.file and now != self._stamp
+        if is_rewritten and now.size < self._stamp.size:
+            raise cut_short(self._path)
+        if is_rewritten and not self._has_same_layout(now):
+            raise OSError(errno.ESTALE, "The file was saved anew while it was in use", self._path)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """For our own writes, which are not changes. Writers take turns, so that none hides one."""
+        if not (self._has_path() or os.fstat(self._fd).st_nlink):
+            cause = "The file has been deleted, so an update would be lost"
+            raise FileNotFoundError(errno.ENOENT, cause, self._path)
+        with self._turn():
+            if was_changed := self._differs():
+                if self._peers is not None:
+                    raise changed_under_ranks(self._path)
+                self.check_layout()
+            try:
+                yield
+            finally:
+                self._sign()
+                if not was_changed and (now := self._now())[:2] == self._stamp[:2]:
+                    self._stamp = now
+
+    def can_sign(self) -> bool:
+        # It takes a lock on the file, and the right to set its times to the nanosecond.
+        with contextlib.suppress(OSError), self._turn() as is_locked:
+            probe = time.time_ns() | 1
+            os.utime(self._fd, ns=(probe, os.fstat(self._fd).st_mtime_ns))
+            return is_locked and os.fstat(self._fd).st_atime_ns % 100 != 0
+        return False
+
+    def share(self, signature: int, peers: Container[int]) -> None:
+        self._signature, self._peers = signature, peers
+
+    @property
+    def _reopening_path(self) -> str:
+        return f"/proc/self/fd/{self._fd}"
+
+    def _has_path(self) -> bool:
+        return os.access(self._path, os.F_OK)
+
+    def _now(self) -> _Stamp:
+        try:
+            return _Stamp.of(os.stat(self._path))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return _Stamp.of(os.fstat(self._fd))
+
+    def _differs(self) -> bool:
+        now, known = self._now(), self._stamp
+        if self._peers is None:
+            return now != known
+        is_known = now.mtime == known.mtime or now.mtime % len(SIGNATURES) in self._peers
+        return now[:2] != known[:2] or not is_known
+
+    def _has_same_layout(self, now: _Stamp) -> bool:
+        with open(self._reopening_path, "rb", buffering=0) as file:  # Ours needs aligned reads.
+            return now.size == self._stamp.size and file.read(len(self._header)) == self._header
+
+    def _sign(self) -> None:
+        """Gives the file a time finer than the kernel's clock, which any later write replaces."""
+        now = time.time_ns()
+        if self._signature is not None:
+            now += self._signature - now % len(SIGNATURES)
+        try:
+            os.utime(self._fd, ns=(now, now))
+        except OSError:  # Only the file's owner may.
+            self._await_tick()
+
+    def _await_tick(self) -> None:
+        """Before Linux 6.13, all writes within one tick give a file the same time."""
+        changed = self._now().ctime
+        while 0 <= changed - time.clock_gettime_ns(_FILE_CLOCK) < _LONGEST_TICK_NS:
+            time.sleep(0.001)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """Keeps out the file's other features, in any process. Yields whether it could."""
+        with contextlib.ExitStack() as held:
+            is_locked = False
+            with contextlib.suppress(OSError):  # Some file systems have no locks.
+                # Opened anew, as a forked child would share the locks of our own descriptor.
+                fd = os.open(self._reopening_path, os.O_WRONLY)
+                held.callback(os.close, fd)
+                kind, start = _lock(fd, _F_OFD_GETLK, fcntl.F_WRLCK)
+                if kind == fcntl.F_UNLCK or start == _LOCKED_BYTE:  # Or the user has locked it.
+                    _lock(fd, _F_OFD_SETLKW, fcntl.F_WRLCK)
+                    held.callback(_lock, fd, _F_OFD_SETLKW, fcntl.F_UNLCK)
+                    is_locked = True
+            yield is_locked
+
+
+def cut_short(path: str) -> OSError:
+    return OSError(errno.EIO, "The file was cut short while it was open", path)
+
+
+def changed_under_ranks(name: str) -> OSError:
+    cause = (
+        "The source was changed after ranks had taken their shares of it. Change it with update(), "
+        "or build the feature again"
+    )
+    return OSError(errno.ESTALE, cause, name)
+
+
+def _lock(fd: int, command: int, kind: int) -> tuple[int, int]:
+    """Returns the kind and the start of the lock that the system reports."""
+    reply = fcntl.fcntl(fd, command, _LOCK.pack(kind, os.SEEK_SET, _LOCKED_BYTE, 1, 0))
+    found, _, start, *_ = _LOCK.unpack(reply)
+    return found, start
