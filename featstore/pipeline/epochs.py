@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from featstore.pipeline.stages import Job
-from featstore.sampling.items import HeteroItemSet, ItemSet
+from featstore.sampling.items import HeteroItemSet, ItemSet, refuse_transposed_pairs
 from featstore.sampling.minibatch import MiniBatch
 from featstore_kernels.random import derive_key
 
@@ -41,6 +41,7 @@ class Epochs:
     ) -> None:
         if not isinstance(items, ItemSet | HeteroItemSet):
             raise TypeError(f"expected an fs.ItemSet, not {type(items).__name__}")
+        refuse_transposed_pairs(items)
         if operator.index(batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         self.items, self.batch_size = items, operator.index(batch_size)

@@ -107,6 +107,18 @@ def vector(values: Any, name: str) -> Integers:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def two_rows(edges: Any, name: str) -> tuple[Any, Any]:
+    """The sources and the destinations of an `edge_index`, or of a pair of arrays."""
+    if len(edges) != 2:
+        shape = tuple(getattr(edges, "shape", (len(edges),)))
+        raise ValueError(
+            f"{name} must have two rows, the sources and the destinations, but has shape {shape}; "
+            "transpose edges of shape (n, 2)"
+        )
+    sources, targets = edges
+    return sources, targets
+
+
 def _check_counts(*counts: int) -> None:
     """The range check is unsigned, so every id would pass for a negative count."""
     if min(counts) < 0:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from featstore.ids import as_integers
-from featstore.sampling.adjacency import Adjacency, vector
+from featstore.sampling.adjacency import Adjacency, two_rows, vector
 from featstore.sampling.sorting import sort_by_column
 from featstore.sampling.types import Kind, endpoints, etype_tuple_to_str
 from featstore_kernels.bounds import first_outside
@@ -45,14 +45,14 @@ def read_dgl(graph: Any, typed: bool) -> Parts:
 
 def read_pyg(data: Any) -> Parts:
     typed = hasattr(data, "node_types")
-    counts = {store._key if typed else None: count_pyg_nodes(store) for store in data.node_stores}
     edges = {}
     for store in data.edge_stores:
         kind = etype_tuple_to_str(store._key) if typed else None
         if "edge_index" not in (held := store.to_dict()):
             raise ValueError(f"{kind or 'the data'} has no edge_index; adj_t is not supported")
-        ends = held["edge_index"].as_subclass(torch.Tensor)
-        edges[kind] = as_integers(ends, "edge_index"), held
+        ends = as_integers(held["edge_index"].as_subclass(torch.Tensor), "edge_index")
+        edges[kind] = two_rows(ends, f"the edge_index of {kind or 'the data'}"), held
+    counts = {store._key if typed else None: count_pyg_nodes(store) for store in data.node_stores}
     return _from_edge_lists(edges, counts)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from featstore.sampling.adjacency import Adjacency, vector
+from featstore.sampling.adjacency import Adjacency, two_rows, vector
 from featstore.sampling.foreign import Attribute, read_dgl, read_fused, read_pyg
 from featstore.sampling.gpu_graph import GpuGraph
 from featstore.sampling.scratch import Scratch
@@ -54,6 +54,12 @@ class Graph:
         if isinstance(indptr, Mapping):
             if indices is not None or edge_ids is not None:
                 raise TypeError("a typed graph's indices and edge_ids go in its dict of arrays")
+            for kind, parts in indptr.items():
+                if len(parts) not in (2, 3):
+                    raise ValueError(
+                        f"{kind} needs (indptr, indices) or (indptr, indices, edge_ids), but has "
+                        f"{len(parts)} entries; for a list of edges, use Graph.from_edges"
+                    )
             arrays = {kind: (*parts, None)[:3] for kind, parts in indptr.items()}
         else:
             arrays = {None: (indptr, indices, edge_ids)}
@@ -80,7 +86,15 @@ class Graph:
         `undirected` adds the reverse of every edge but a self-loop, under the same id. For a typed
         graph, pass `{"src:rel:dst": (src, dst)}` and `num_nodes` by type.
         """
-        edges = dict(src) if isinstance(src, Mapping) else {None: (src, dst)}
+        if isinstance(src, Mapping):
+            edges = {kind: two_rows(ends, kind) for kind, ends in src.items()}
+        elif dst is None:
+            raise ValueError(
+                "from_edges takes src and dst, of one dimension each: pass *edge_index for edges "
+                "of shape (2, n), or *pairs.T for (n, 2)"
+            )
+        else:
+            edges = {None: (src, dst)}
         if num_nodes is None and None in edges:
             ends = vector(src, "src"), vector(dst, "dst")
             num_nodes = max((int(ids.max()) + 1 for ids in ends if len(ids)), default=0)

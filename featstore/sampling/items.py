@@ -13,10 +13,12 @@ from torch import Tensor
 
 from featstore.dtypes import Ids
 from featstore.ids import as_integers
+from featstore.sampling.types import Kind, by_type
 
 Positions = Ids | range | int
 """A range has a step of one, and is not empty."""
 _ITERATED_AT_ONCE = 1024
+_TRANSPOSE = "pairs need the shape (n, 2), so transpose seeds of shape (2, n)"
 
 
 class ItemSet:
@@ -45,7 +47,8 @@ class ItemSet:
         self._columns = dict(zip(self.names, map(_as_column, columns), strict=True))
         lengths = {name: len(column) for name, column in self._columns.items()}
         if len(set(lengths.values())) > 1:
-            raise ValueError(f"the columns must be of one length, but have {lengths}")
+            advice = f"; {_TRANSPOSE}" if _may_be_transposed(self._columns.get("seeds")) else ""
+            raise ValueError(f"the columns must be of one length, but have {lengths}{advice}")
         self._count = lengths[self.names[0]]
 
     def __len__(self) -> int:
@@ -115,6 +118,32 @@ class HeteroItemSet:
 
     def __repr__(self) -> str:
         return f"HeteroItemSet({self.itemsets})"
+
+
+def refuse_transposed_pairs(items: ItemSet | HeteroItemSet) -> None:
+    """Raises for seeds in PyG's layout, which would pass for two long rows of nodes.
+
+    Two such rows are taken as meant if another column has two entries as well, or if their type
+    names a node type for each of their columns.
+    """
+    for kind, own in _by_type(items).items():
+        seeds: Any = own._columns.get("seeds")
+        if len(own.names) > 1 or not _may_be_transposed(seeds):
+            continue
+        if kind is None or len(kind.split(":")) != seeds.shape[1]:
+            raise ValueError(
+                f"the seeds of {kind or 'the ItemSet'} have shape {tuple(seeds.shape)}; "
+                f"{_TRANSPOSE}. If they are two rows of nodes, say so with a second column: "
+                'ItemSet((seeds, torch.arange(2)), ("seeds", "indexes"))'
+            )
+
+
+def _may_be_transposed(seeds: Tensor | range | None) -> bool:
+    return isinstance(seeds, Tensor) and seeds.ndim == 2 and len(seeds) == 2 != seeds.shape[1]
+
+
+def _by_type(items: ItemSet | HeteroItemSet) -> dict[Kind, ItemSet]:
+    return by_type(items if isinstance(items, ItemSet) else items.itemsets)
 
 
 def _as_item(columns: dict[str, Any]) -> Any:

@@ -37,8 +37,13 @@ def add_reverse_edges(
     edges: TypedIds, reverse_etypes_mapping: Mapping[str, str] | None = None
 ) -> TypedIds:
     """`[n, 2]` pairs and their reverses. Typed pairs need to be told each reverse's edge type."""
+    for pairs in by_type(edges).values():
+        if not isinstance(pairs, Tensor):
+            raise TypeError(f"edges must be a tensor of shape (n, 2), not {type(pairs).__name__}")
+        if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.is_floating_point():
+            as_pairs(pairs, "edges")  # It raises. Sound pairs are spared its copy from a GPU.
     if isinstance(edges, Tensor):
-        return _with_reverses(edges, edges)
+        return torch.cat([edges, edges.flip(1)])
     if not reverse_etypes_mapping:
         raise ValueError("the reverses of typed edges need a reverse_etypes_mapping")
     both = dict(edges)
@@ -46,14 +51,8 @@ def add_reverse_edges(
         if (reverse := reverse_etypes_mapping.get(kind)) is not None:
             if endpoints(reverse) != endpoints(kind)[::-1]:
                 raise ValueError(f"{reverse!r} cannot be the reverse of {kind!r}")
-            both[reverse] = _with_reverses(both.get(reverse, pairs[:0]), pairs)
+            both[reverse] = torch.cat([both.get(reverse, pairs[:0]), pairs.flip(1)])
     return both
-
-
-def _with_reverses(earlier: Tensor, pairs: Tensor) -> Tensor:
-    if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.is_floating_point():
-        as_pairs(pairs, "edges")
-    return torch.cat([earlier, pairs.flip(1)])
 
 
 def exclude_seed_edges(
@@ -69,14 +68,15 @@ def exclude_seed_edges(
         _check_reverses(reverse_etypes_mapping, by_type(pairs), by_type(layers[0].sampled_csc))
     if include_reverse_edges:
         pairs = add_reverse_edges(pairs, reverse_etypes_mapping)
-    minibatch.sampled_subgraphs = []
+    remaining = []
     for number, layer in enumerate(layers):
         rest, kept = layer.without(pairs)
-        minibatch.sampled_subgraphs.append(rest)
+        remaining.append(rest)
         features = minibatch.edge_features[number] if minibatch.edge_features else {}
         for key, rows in features.items():
             if (kind := key[0] if isinstance(key, tuple) else None) in kept:
                 features[key] = rows[kept[kind].to(rows.device)]
+    minibatch.sampled_subgraphs = remaining
     vars(minibatch).pop("blocks", None)
     return minibatch
 

@@ -39,7 +39,7 @@ def compact(graph: Graph, seeds: Any) -> tuple[Any, TypedIds | None]:
     with graph.scratch.numberings() as numberings:
         for kind, rows in typed.items():
             compacted[kind] = positions = np.empty(rows.shape, np.int64)
-            for node_type, part in _parts(kind, rows.shape[1]):
+            for node_type, part in _parts(graph, kind, rows.shape[1]):
                 ids = _checked(graph, node_type, rows[:, part])
                 numberings[node_type].extend(ids)
                 positions[:, part] = ids.reshape(positions[:, part].shape)
@@ -64,12 +64,16 @@ def _checked(graph: Graph, kind: Kind, ids: Any) -> Ids:
     return checked_ids(ids, count_of(graph, kind), kind or "the graph", "nodes").copy()
 
 
-def _parts(kind: Kind, width: int) -> list[tuple[Kind, slice]]:
+def _parts(graph: Graph, kind: Kind, width: int) -> list[tuple[Kind, slice]]:
     """The columns of each node type. "a:b:c" names three columns' types, or a pair's relation."""
     if kind is None:
         return [(None, slice(None))]
     names = kind.split(":")
-    names = names if len(names) == width else names[::2]
+    if len(names) != width or (width == 3 and names[1] not in graph.node_counts):
+        names = names[::2]
     if len(names) != width:
-        raise ValueError(f"the seeds of {kind!r} have {width} columns, which that does not name")
+        raise ValueError(
+            f"the seeds of {kind!r} have {width} columns, which that does not name among the node "
+            f"types {list(graph.node_counts)}; pairs need the shape (n, 2), so transpose (2, n)"
+        )
     return [(name, slice(i, i + 1)) for i, name in enumerate(names)]

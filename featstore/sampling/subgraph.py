@@ -30,7 +30,10 @@ def as_tensors(typed: Mapping[Kind, Any]) -> TypedIds:
 def as_pairs(values: Any, name: str) -> Ids:
     pairs = as_integers(values, name)
     if pairs.shape[1:] != (2,):
-        raise ValueError(f"{name} must be pairs, of shape (n, 2), but have shape {pairs.shape}")
+        advice = "; transpose them" if pairs.ndim == 2 and len(pairs) == 2 else ""
+        raise ValueError(
+            f"{name} must be pairs, of shape (n, 2), but have shape {pairs.shape}{advice}"
+        )
     return flat_ids(pairs).reshape(-1, 2)
 
 
@@ -121,7 +124,8 @@ class SampledSubgraph:
         columns, kept = by_type(self.sampled_csc), {}
         if isinstance(edges, Mapping) == (None in columns):
             raise ValueError("give edges as a dict by type for a typed layer, else as a tensor")
-        for kind, pairs in by_type(edges).items():
+        for kind, given in by_type(edges).items():
+            pairs = as_pairs(given, "the edges to exclude")
             if (csc := columns.get(kind)) is None:
                 continue
             source, target = endpoints(kind)
@@ -129,7 +133,7 @@ class SampledSubgraph:
                 csc,
                 by_type(self.original_row_node_ids).get(source),
                 by_type(self.original_column_node_ids).get(target),
-                as_pairs(pairs, "the edges to exclude"),
+                pairs,
             )
             if indptr[-1] < len(keep):
                 kept[kind] = torch.from_numpy(keep)

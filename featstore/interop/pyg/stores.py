@@ -11,7 +11,7 @@ from torch_geometric import data as pyg
 
 from featstore import store as ours
 from featstore.interop.pyg.names import our_type, pyg_edge_type
-from featstore.sampling.adjacency import Adjacency
+from featstore.sampling.adjacency import Adjacency, two_rows
 from featstore.sampling.graph import Graph
 from featstore.sampling.sorting import copied, sort_by_column, taken
 from featstore.sampling.subgraph import CSCFormatBase
@@ -105,7 +105,7 @@ class GraphStore(pyg.GraphStore):
                 raise ValueError(
                     f"size gives {end or 'the graph'} {count} nodes, not {counts[end]}"
                 )
-        sources, targets = map(torch.as_tensor, edge_index)
+        sources, targets = map(torch.as_tensor, two_rows(edge_index, "edge_index"))
         if layout == "csc":
             edges = Adjacency.from_csc(targets, sources, None, *self._size(kind, counts))
         else:
