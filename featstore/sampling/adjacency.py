@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import mmap
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from featstore.ids import as_integers
 from featstore.memory import pages
+from featstore.sampling import mapped
 from featstore.sampling.sorting import copied, sort_by_column
 from featstore.sizes import MOST_ROWS, index_dtype
 from featstore_kernels.bounds import first_outside
 from featstore_kernels.csc import Integers, first_fall
+
+_ARRAYS = "indptr", "indices", "edge_ids"
+_map_again = mapped.map_again  # Graphs that were pickled by 0.2.0 ask for it under this name.
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,13 @@ class Adjacency:
     indices: Integers
     edge_ids: Integers | None
     """Each edge's id, where that is not its position."""
+    files: dict[str, mapped.MappedFile] = field(init=False, default_factory=dict)
+    """By the name of the array, for those that stay on disk."""
+
+    def __post_init__(self) -> None:
+        for name in _ARRAYS:
+            if mapped.mapping_of(array := getattr(self, name)) is not None:
+                self.files[name] = mapped.MappedFile(array)
 
     @classmethod
     def from_csc(
@@ -78,15 +88,16 @@ class Adjacency:
 
     @property
     def is_mapped(self) -> bool:
-        return any(_mapping(array) is not None for array in self.arrays)
+        return bool(self.files)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Adjacency, tuple(map(_portable, (self.indptr, self.indices, self.edge_ids)))
+        in_files = {name: file.portable() for name, file in self.files.items()}
+        return Adjacency, tuple(in_files.get(name, getattr(self, name)) for name in _ARRAYS)
 
 
 def lockable(array: Integers) -> Integers:
     """One of an `Adjacency`'s arrays, or a copy of it if it is a file's or may share its pages."""
-    whole = _mapping(array)
+    whole = mapped.mapping_of(array)
     if whole is None and array.nbytes >= pages.HUGE_PAGE:
         return array
     copy = pages.zeros(len(array), np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
@@ -94,7 +105,7 @@ def lockable(array: Integers) -> Integers:
         whole.base.madvise(mmap.MADV_SEQUENTIAL)
     copy[:] = array
     if whole is not None:
-        _for_random_reads(array)
+        mapped.for_random_reads(array)
     return copy
 
 
@@ -102,6 +113,7 @@ def vector(values: Any, name: str) -> Integers:
     array = as_integers(values, name)
     if isinstance(values, np.memmap) and array.size:
         array = values
+    mapped.refuse_cut_short(array)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, but has shape {array.shape}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -129,52 +141,9 @@ def _check_counts(*counts: int) -> None:
 
 def _keep(array: Integers, largest: int) -> Integers:
     """A mapped file as it is. Otherwise a narrow copy, safe from later edits."""
-    if isinstance(array, np.memmap) and array.flags.c_contiguous and _mapping(array) is not None:
-        return _for_random_reads(array)
+    if mapped.can_stay_mapped(array):
+        return mapped.for_random_reads(array)
     return copied(array, index_dtype(largest))
-
-
-def _mapping(array: Any) -> Any:
-    """The `np.memmap` that `array` is a view of, or None."""
-    while isinstance(array, np.ndarray):
-        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-            return array
-        array = array.base
-    return None
-
-
-def _for_random_reads(array: Integers) -> Integers:
-    _mapping(array).base.madvise(mmap.MADV_RANDOM)  # Readahead would evict more than it saves.
-    return np.asarray(array)
-
-
-class _ByPath:
-    """Pickles a mapped array as its place in its file."""
-
-    def __init__(self, array: Integers, whole: Any) -> None:
-        offset = whole.offset + array.ctypes.data - whole.ctypes.data
-        self._place = whole.filename, array.dtype, "r", offset, array.shape
-        self._stamp = _stamp(whole.filename)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _map_again, (self._stamp, *self._place)
-
-
-def _stamp(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
-
-
-def _map_again(stamp: tuple[int, int], path: str, *place: Any) -> Integers:
-    if _stamp(path) != stamp:  # Its edges are not checked again.
-        raise ValueError(f"{path} has changed since the graph was pickled; build the graph again")
-    return _for_random_reads(np.memmap(path, *place))
-
-
-def _portable(array: Integers | None) -> Any:
-    whole = _mapping(array)
-    in_file = whole is not None and whole.filename and whole.mode != "c"
-    return _ByPath(array, whole) if array is not None and in_file else array
 
 
 def _bad_edge(edge: int, source: Any, target: Any, node: Any, count: int) -> ValueError:

@@ -58,6 +58,7 @@ class GpuNeighborSampler:
         graph, picker = sampler.graph, sampler.picker
         if not picker.is_uniform or graph.total_num_nodes > triton_numbering.MOST_NODES:
             return None
+        graph.check_files()
         relations = {}
         for kind, edges in picker.relations.items():
             if (reached := graph.gpu.reach(edges, device)) is None:
@@ -67,6 +68,7 @@ class GpuNeighborSampler:
 
     def sample(self, seeds: Any, key: int) -> list[SampledSubgraph]:
         """`NeighborSampler.sample`, finished and in the GPU's memory."""
+        self.graph.check_files()
         checked = checked_nodes(self.graph, seeds)
         layers = []
         try:

@@ -34,6 +34,7 @@ class Graph:
         self.node_counts = dict(node_counts)
         self.scratch = Scratch(self.node_counts)
         self.gpu = GpuGraph(memory)
+        self._files = [file for edges in relations.values() for file in edges.files.values()]
         self._attributes = dict(attributes or {})
         self._weighted: dict[str, dict[Kind, Weighted]] = {}
 
@@ -48,8 +49,8 @@ class Graph:
         """The edges into node `v` come from `indices[indptr[v] : indptr[v + 1]]`.
 
         An edge's id is its position, unless `edge_ids` says otherwise. Arrays are copied, except an
-        `np.memmap`, which stays on disk and must not change. For a typed graph, pass
-        `{"src:rel:dst": (indptr, indices[, edge_ids])}` and `num_nodes` by type.
+        `np.memmap`, which stays on disk: once its file changes, sampling raises `ValueError`. For a
+        typed graph, pass `{"src:rel:dst": (indptr, indices[, edge_ids])}` and `num_nodes` by type.
         """
         if isinstance(indptr, Mapping):
             if indices is not None or edge_ids is not None:
@@ -136,8 +137,14 @@ class Graph:
         self._weighted.pop(name, None)
         return self
 
+    def check_files(self) -> None:
+        """For samplers: raises `ValueError` if a file that the graph maps has changed."""
+        for file in self._files:
+            file.check()
+
     def weighted(self, name: str | None) -> dict[Kind, Weighted]:
         """For samplers: the relations under these weights, or under none."""
+        self.check_files()
         plain = {kind: Weighted(edges) for kind, edges in self.relations.items()}
         if name is None:
             return plain

@@ -78,6 +78,7 @@ class HopSampler:
             self._nodes_per_seed = 1 + sum(accumulate(self._fanouts, operator.mul))
 
     def sample(self, seeds: Any, key: int) -> Hops:
+        self.graph.check_files()
         checked = checked_nodes(self.graph, seeds)
         if self._disjoint:
             # Trees are numbered through the seeds in the order given.

@@ -60,6 +60,7 @@ class NeighborSampler:
 
     def sample(self, seeds: Any, key: int) -> list[SampledSubgraph]:
         """The layers, outermost first. They are a function of the seeds and `key` alone."""
+        self.graph.check_files()
         checked = checked_nodes(self.graph, seeds)
         if not self.deduplicate:
             return self._sample({kind: Appending(ids) for kind, ids in checked.items()}, key)
@@ -102,5 +103,6 @@ def _no_picks(nodes: int) -> Picks:
 
 
 def _edge_ids(picker: Picker, picks: Mapping[Kind, Picks]) -> TypedIds:
+    picker.graph.check_files()  # The ids may be asked for long after the sampling.
     edges = {kind: (picks.get(kind) or _no_picks(0)).edges for kind in picker.relations}
     return as_tensors({kind: picker.edge_ids(kind, own) for kind, own in edges.items()})

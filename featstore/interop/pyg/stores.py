@@ -124,6 +124,7 @@ class GraphStore(pyg.GraphStore):
         self, attr: Any, layout: Any, store: bool = False
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Also each edge's place in COO. PyG's own would sort our columns to COO, and back."""
+        self.graph.check_files()
         kind = our_type(attr.edge_type)
         edges, (sources, targets) = self.graph.relations[kind], self._size(kind)
         places = _places_by_id(edges)
