@@ -57,14 +57,25 @@ def read_pyg(data: Any) -> Parts:
 
 
 def count_pyg_nodes(store: Any) -> int:
-    """PyG does not know that a feature has a length, and would guess from the edges."""
-    held = store.to_dict()
-    tables = [key for key, value in held.items() if hasattr(value, "read") and "edge" not in key]
-    if "num_nodes" not in held and tables:
-        return len(held["x" if "x" in held else tables[0]])
-    if (count := store.num_nodes) is None:
+    if (count := count_by_features(store)) is None and (count := store.num_nodes) is None:
         raise ValueError(f"set num_nodes for {store._key or 'the data'}")
     return int(count)
+
+
+def count_by_features(store: Any) -> int | None:
+    """The number of nodes, where only a feature tells it. PyG would guess from the edges."""
+    held = store._mapping
+    if "num_nodes" in held:
+        return None
+    if "x" in held:
+        return len(held["x"]) if hasattr(held["x"], "read") else None
+    edges = held["edge_index"].shape[-1] if "edge_index" in held else None
+    for key, value in held.items():
+        is_candidate = hasattr(value, "read") and "edge" not in key
+        # As for a tensor, only the name can say that one with a row for each edge is the nodes'.
+        if is_candidate and (len(value) != edges or key in ("feat", "pos") or "node" in key):
+            return len(value)
+    return None
 
 
 def read_fused(

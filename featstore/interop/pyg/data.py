@@ -12,6 +12,7 @@ from torch_geometric.data import Data, HeteroData
 
 from featstore.feature import Feature
 from featstore.interop.pyg.names import our_type, part_of, pyg_edge_type
+from featstore.sampling.foreign import count_by_features, count_pyg_nodes
 from featstore.sampling.graph import Graph
 from featstore.store import FeatureKey, FeatureStore
 
@@ -32,7 +33,8 @@ def take_features(data: Any, graph: Graph, domains: Mapping[str, str]) -> Featur
         for name, value in list(part.items()):
             if isinstance(value, Feature):
                 if kind is None:
-                    domain = domains.get(name) or _domain_of(name, value, graph)
+                    counts = part.num_nodes, graph.total_num_edges
+                    domain = domains.get(name) or domain_of(name, value, *counts)
                 else:
                     domain = "node" if kind in graph.node_counts else "edge"
                 store.borrow(FeatureKey(domain, kind, name), value)
@@ -44,13 +46,21 @@ def take_features(data: Any, graph: Graph, domains: Mapping[str, str]) -> Featur
     return store
 
 
-def _domain_of(name: str, feature: Feature, graph: Graph) -> str:
+def domain_of(name: str, feature: Feature, nodes: int, edges: int) -> str:
     """PyG's rule for a tensor in a `Data`: its length decides, and only in a tie its name."""
-    counts = {"node": graph.num_nodes, "edge": graph.num_edges}
+    counts = {"node": nodes, "edge": edges}
     fitting = [domain for domain, count in counts.items() if count == len(feature)]
     if not fitting:
-        raise ValueError(f"{name} has {len(feature)} rows, which fits no part of {graph}")
+        raise ValueError(f"{name} has {len(feature)} rows, for {nodes} nodes and {edges} edges")
     return fitting[-1 if "edge" in name else 0]
+
+
+def set_node_counts(data: Any) -> None:
+    """Tells PyG the numbers that only features know, so that it finds the nodes' tensors too."""
+    for part in data.node_stores:
+        if (count := count_by_features(part)) is not None:
+            part.num_nodes = count
+            vars(part).pop("_cached_attr", None)  # What PyG made of the attributes by its guess.
 
 
 def _is_wide(value: Any) -> bool:
@@ -85,7 +95,9 @@ def completed(data: Any, graph: Graph) -> Any:
     for part in data.stores:  # What PyG took for a node attribute before it knew their number.
         vars(part).pop("_cached_attr", None)
     for kind, count in graph.node_counts.items():
-        part_of(data, kind).num_nodes = count
+        # A graph that was built from the edges alone lacks the last nodes if they have none.
+        part = data._store if kind is None else data[kind]
+        part.num_nodes = count_pyg_nodes(part) if "x" in part or "num_nodes" in part else count
     for part in (part_of(data, pyg_edge_type(kind)) for kind in graph.relations):
         if "edge_index" not in part:
             part.edge_index = torch.empty(2, 0, dtype=torch.int64)

@@ -19,7 +19,7 @@ from featstore.interop.pyg.data import (
     completed,
     take_features,
 )
-from featstore.interop.pyg.sampler import NeighborSampler
+from featstore.interop.pyg.sampler import NeighborSampler, graph_of
 from featstore.interop.pyg.stages import Assemble, SampleHops, with_features
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FetchFeature
@@ -80,7 +80,7 @@ class NeighborLoader(DataLoader):
             raise TypeError("neighbor_sampler must be featstore.interop.pyg's NeighborSampler")
         subgraph_type = subgraph_type if directed else "induced"
         self.node_sampler = neighbor_sampler or NeighborSampler(
-            data, num_neighbors, subgraph_type, replace, disjoint, weight_attr=weight_attr
+            graph_of(data), num_neighbors, subgraph_type, replace, disjoint, weight_attr=weight_attr
         )
         graph = self.node_sampler.graph
         self.data, self._domains = data, {}

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbors, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
 from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
+from featstore.interop.pyg.data import set_node_counts
 from featstore.interop.pyg.names import pyg_edge_type
+from featstore.interop.pyg.own_loaders import add_feature_rows, check_pairs
 from featstore.interop.pyg.stores import GraphStore
 from featstore.sampling.graph import Graph
 from featstore.sampling.hops import Hops, HopSampler
@@ -20,6 +24,9 @@ from featstore.sampling.subgraph import as_tensors
 
 class NeighborSampler(BaseSampler):
     """PyG's `NeighborSampler`, for its `NodeLoader` and `LinkLoader`.
+
+    Any attribute of those loaders' data may be an `fs.Feature`, and batches get its rows. Where
+    only a feature tells the number of nodes, the sampler sets the data's `num_nodes`.
 
     Args:
         data: a `Data`, a `HeteroData`, an `fs.Graph`, our `GraphStore`, or a pair of stores.
@@ -39,7 +46,9 @@ class NeighborSampler(BaseSampler):
     ) -> None:
         if SubgraphType(subgraph_type) == SubgraphType.induced:
             raise NotImplementedError('subgraph_type="induced" is not supported')
-        self.graph = _graph_of(data)
+        self.graph = graph_of(data)
+        if isinstance(data, Data | HeteroData):
+            set_node_counts(data)
         self.is_bidirectional = SubgraphType(subgraph_type) == SubgraphType.bidirectional
         self.disjoint = disjoint
         self.edge_types = {kind: pyg_edge_type(kind) for kind in self.graph.relations}
@@ -50,10 +59,20 @@ class NeighborSampler(BaseSampler):
         return self.finish(node_sample(index, self._sample))
 
     def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> Any:
+        check_pairs(sys._getframe(1))
         counts = self.graph.num_nodes
         return self.finish(
             edge_sample(index, self._sample, counts, self.disjoint, None, neg_sampling)
         )
+
+    @property
+    def edge_permutation(self) -> None:
+        """None, as edge ids are the data's own.
+
+        PyG's loaders ask for it just before they build a batch, and in the process that builds it.
+        That makes it the one place where the rows of features can be added.
+        """
+        add_feature_rows(sys._getframe(1), self.graph)
 
     def finish(self, output: Any) -> Any:
         return output.to_bidirectional() if self.is_bidirectional else output
@@ -84,7 +103,7 @@ class NeighborSampler(BaseSampler):
         return self.output(self.hops.sample(seeds, int(torch.randint(2**62, ()))))
 
 
-def _graph_of(data: Any) -> Graph:
+def graph_of(data: Any) -> Graph:
     if isinstance(data, tuple):
         data = data[1]
         if not isinstance(data, GraphStore):
