@@ -188,6 +188,34 @@ def test_the_feature_store_reads_and_updates_by_any_index(index):
         store.put_tensor(table[index], "paper", "x", index)
 
 
+@pytest.mark.parametrize("source", [str, lambda path: np.load(path, mmap_mode="r+")])
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.numpy])
+def test_an_update_of_every_row_reaches_a_writable_file(tmp_path, source, form):
+    np.save(path := tmp_path / "x.npy", np.zeros((5, world.WIDTH), np.float32))
+    table = world.rows(range(5))
+    with fs.FeatureStore({"x": source(path)}, writable=True) as ours:
+        store = FeatureStore(ours)
+        store.update_tensor(form(table), group_name=None, attr_name="x", index=None)
+        table[2] = -1
+        store.update_tensor(table[2], None, "x", 2)
+        for other in (table[:4], str(path)):
+            with pytest.raises(ValueError, match="put_tensor"):
+                store.update_tensor(other, None, "x", None)
+        with pytest.raises(TypeError, match="float64"):
+            store.update_tensor(table.double(), None, "x", None)
+    assert np.array_equal(np.load(path), table)
+
+
+def test_an_update_of_every_row_replaces_a_tensor_or_a_read_only_file(tmp_path):
+    np.save(path := tmp_path / "x.npy", zeros := np.zeros(5))
+    store = FeatureStore(fs.FeatureStore({"file": path, "memory": torch.from_numpy(zeros)}))
+    for name in ("file", "memory", "new"):
+        store.update_tensor(torch.ones(5), None, name, None)
+        assert torch.equal(store.get_tensor(None, name, None), torch.ones(5))
+    assert not zeros.any()
+    assert not np.load(path).any()
+
+
 @pytest.mark.parametrize("given", ["coo", "csr", "csc"])
 def test_the_graph_store_converts_between_layouts(given):
     forms = {

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_geometric import data as pyg
 
 from featstore import store as ours
+from featstore.feature import Feature
 from featstore.interop.pyg.names import our_type, pyg_edge_type
 from featstore.sampling.adjacency import Adjacency, two_rows
 from featstore.sampling.graph import Graph
@@ -48,7 +49,24 @@ class FeatureStore(pyg.FeatureStore):
         ]
 
     def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
-        """Keeps the rows that `index` leaves out, which PyG's own would drop."""
+        """Keeps the rows that `index` leaves out, which PyG's own would drop.
+
+        With `index=None`, a feature that writes to a file gets all its rows written. Any other
+        is replaced.
+
+        Raises:
+            ValueError: If that file's table does not have the shape of `tensor`.
+        """
+        attr = self._tensor_attr_cls.cast(*args, **kwargs)
+        is_whole = attr.is_fully_specified() and attr.index is None and _key(attr) in self.store
+        if is_whole and _writes_to_a_file(feature := self.store[_key(attr)]):
+            if not isinstance(tensor, Tensor | np.ndarray) or tensor.shape != feature.shape:
+                raise ValueError(
+                    f"{feature.name} writes to a file, so its update needs a tensor of shape "
+                    f"{tuple(feature.shape)}; to replace it and leave the file, use put_tensor"
+                )
+            self.store.update(*_key(attr), torch.as_tensor(tensor), torch.arange(len(feature)))
+            return True
         return bool(self.put_tensor(tensor, *args, **kwargs))
 
     def _put_tensor(self, tensor: Any, attr: Any) -> bool:
@@ -153,6 +171,19 @@ class GraphStore(pyg.GraphStore):
 def _key(attr: Any) -> ours.FeatureKey:
     domain = "edge" if isinstance(attr.group_name, tuple) else "node"
     return ours.FeatureKey(domain, our_type(attr.group_name), attr.attr_name)
+
+
+def _writes_to_a_file(feature: Any) -> bool:
+    if not isinstance(feature, Feature):
+        return False
+    source = getattr(
+        feature, "_home", feature
+    )._table.source  # With a group, `_home` has the files.
+    return any(
+        not shard.refusal
+        and (shard.on_disk or isinstance(getattr(shard, "array", None), np.memmap))
+        for shard in source.shards
+    )
 
 
 def _ids(index: Any, count: int) -> Tensor:
