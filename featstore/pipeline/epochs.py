@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from featstore.pipeline.stages import Job
-from featstore.sampling.items import HeteroItemSet, ItemSet, refuse_transposed_pairs
+from featstore.sampling.items import HeteroItemSet, ItemSet, checksum, refuse_transposed_pairs
 from featstore.sampling.minibatch import MiniBatch
 from featstore_kernels.random import derive_key
 
@@ -58,6 +59,8 @@ class Epochs:
         self._skipped = 0
         self._place = 0, 0
         """An epoch, and how many of its batches have been delivered."""
+        self._checksum: int | None = None
+        """Kept for an epoch, because a script may save after every batch."""
 
     def __len__(self) -> int:
         return self._batches
@@ -65,7 +68,7 @@ class Epochs:
     def begin(self) -> range:
         """Starts the next epoch, and returns the numbers of its batches."""
         epoch, skipped = self._place = self.upcoming, self._skipped
-        self.upcoming, self._skipped = epoch + 1, 0
+        self.upcoming, self._skipped, self._checksum = epoch + 1, 0, None
         return range(epoch * len(self) + skipped, self.upcoming * len(self))
 
     def mark_delivered(self, number: int) -> None:
@@ -88,10 +91,13 @@ class Epochs:
     def state_dict(self) -> dict[str, int]:
         """The same on all ranks that are in step, so that any one of them can save it."""
         epoch, batch = self._place
-        return {"seed": self.seed, "epoch": epoch, "batch": batch, **self._layout()}
+        if self._checksum is None:
+            self._checksum = checksum(self.items)
+        items = {"checksum": self._checksum, "owner": self._owner()}
+        return {"seed": self.seed, "epoch": epoch, "batch": batch, **self._layout(), **items}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        if missing := self.state_dict().keys() - state.keys():
+        if missing := {"seed", "epoch", "batch", *self._layout()} - state.keys():
             raise ValueError(f"this is not a loader's state: it lacks {sorted(missing)}")
         for name, own in self._layout().items():
             if state[name] != own:
@@ -99,6 +105,14 @@ class Epochs:
         seed, epoch, batch = (operator.index(state[name]) for name in ("seed", "epoch", "batch"))
         if epoch < 0 or not 0 <= batch < max(self._rounds, 1):
             raise ValueError(f"the state names batch {batch} of epoch {epoch}, which cannot be")
+        # An epoch that has not begun is right for any items. States from 0.2.0 have no owner.
+        is_comparable = batch and state.get("owner") == self._owner()
+        if is_comparable and state["checksum"] != checksum(self.items):
+            raise ValueError(
+                "the state was saved within an epoch of other seeds, or of these in another "
+                "order; build the same items, or start the next epoch with "
+                f"set_epoch({epoch + 1}) instead of loading it"
+            )
         self.seed, self.upcoming, self._skipped = seed, epoch, batch
         self.set_epoch(epoch)
 
@@ -116,6 +130,11 @@ class Epochs:
             batch = MiniBatch()
             vars(batch).update(self.items.take(positions))
             yield Job(number, derive_key(self.seed, epoch, index), batch)
+
+    def _owner(self) -> int:
+        """The rank whose items these are. A script may split the seeds, and save one state."""
+        is_alone = self.deal.ranks == 1 and dist.is_available() and dist.is_initialized()
+        return dist.get_rank() if is_alone else 0
 
     def _layout(self) -> dict[str, int]:
         """What must be equal for a place to mean the same items."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from featstore.sampling.types import Kind, by_type
 
 Positions = Ids | range | int
 """A range has a step of one, and is not empty."""
-_ITERATED_AT_ONCE = 1024
+_ITERATED_AT_ONCE, _SUMMED_AT_ONCE = 1024, 1 << 20
 _TRANSPOSE = "pairs need the shape (n, 2), so transpose seeds of shape (2, n)"
 
 
@@ -136,6 +137,23 @@ def refuse_transposed_pairs(items: ItemSet | HeteroItemSet) -> None:
                 f"{_TRANSPOSE}. If they are two rows of nodes, say so with a second column: "
                 'ItemSet((seeds, torch.arange(2)), ("seeds", "indexes"))'
             )
+
+
+def checksum(items: ItemSet | HeteroItemSet) -> int:
+    """Of the seeds and their order, whatever their dtype or device. Labels may change freely."""
+    total = 0
+    for seeds in _seeds_in_parts(items):
+        total = zlib.crc32(seeds.data, total)
+    return total
+
+
+def _seeds_in_parts(items: ItemSet | HeteroItemSet) -> Iterator[Ids]:
+    """Flat copies of the seeds, or of the first column where none has that name."""
+    for own in _by_type(items).values():
+        column = own._columns["seeds" if "seeds" in own.names else own.names[0]]
+        for start in range(0, len(own), _SUMMED_AT_ONCE):
+            part = _taken(column, range(start, min(start + _SUMMED_AT_ONCE, len(own))))
+            yield part.long().flatten().numpy(force=True)
 
 
 def _may_be_transposed(seeds: Tensor | range | None) -> bool:

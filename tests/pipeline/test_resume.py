@@ -2,11 +2,13 @@ import itertools
 import json
 
 import pytest
+import torch
 
 import featstore as fs
 from featstore.pipeline.epochs import Deal, Epochs
 from featstore.pipeline.pipe import Pipe
 from tests.pipeline import world
+from tests.support.ranks import run_ranks
 
 
 def epochs(loader, count):
@@ -82,3 +84,58 @@ def test_the_state_of_another_number_of_ranks_is_refused():
     assert len(dealt(10, 0, ranks=3)) == len(dealt(10, 0, ranks=4))
     with pytest.raises(ValueError, match="ranks=3"):
         dealt(10, 0, ranks=4).load_state_dict(dealt(10, 0, ranks=3).state_dict())
+
+
+def after_one_batch(items):
+    pipe = fs.ItemSampler(items, 2, seed=0)
+    next(iter(pipe))
+    return pipe.state_dict()
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("other", [torch.arange(1, 7), torch.arange(6).flip(0)])
+def test_a_place_within_an_epoch_of_other_seeds_is_refused(run, other, typed):
+    def items(seeds):
+        return fs.HeteroItemSet({"paper": fs.ItemSet(seeds)}) if typed else fs.ItemSet(seeds)
+
+    state, loader = after_one_batch(items(6)), run(fs.ItemSampler(items(other), 2))
+    with pytest.raises(ValueError, match="other seeds"):
+        loader.load_state_dict(state)
+    loader.load_state_dict({**state, "batch": 0})
+    assert len(list(loader)) == 3
+
+
+def test_the_same_seeds_may_have_another_dtype_and_other_labels():
+    pipe = fs.ItemSampler(fs.ItemSet((torch.arange(6).int(), torch.ones(6))), 2)
+    pipe.load_state_dict(after_one_batch(fs.ItemSet(6)))
+    assert seeds_of(pipe) == [[2, 3], [4, 5]]
+
+
+def test_seeds_that_are_edited_between_epochs_are_saved_as_they_are():
+    pipe = fs.ItemSampler(fs.ItemSet(seeds := torch.arange(6)), 2, seed=0)
+    pipe.state_dict()
+    seeds += 1
+    next(iter(pipe))
+    assert pipe.state_dict() == after_one_batch(fs.ItemSet(range(1, 7)))
+
+
+def test_a_state_without_a_checksum_loads():
+    pipe = fs.ItemSampler(fs.ItemSet(6), 2)
+    sizes = {"items": 6, "batch_size": 2, "ranks": 1, "batches": 3, "shuffle": False}
+    pipe.load_state_dict({"seed": 0, "epoch": 1, "batch": 2, **sizes})
+    assert seeds_of(pipe) == [[4, 5]]
+
+
+def resume_own_seeds_from_the_first_ranks_state(rank):
+    items = fs.ItemSet(torch.arange(12).chunk(2)[rank])
+    states = [after_one_batch(items)]
+    torch.distributed.broadcast_object_list(states)
+    pipe = fs.ItemSampler(items, 2)
+    pipe.load_state_dict(states[0])
+    return seeds_of(pipe)
+
+
+@pytest.mark.slow
+def test_ranks_that_split_their_own_seeds_may_share_one_state():
+    rests = run_ranks(resume_own_seeds_from_the_first_ranks_state, 2)
+    assert rests == [[[2, 3], [4, 5]], [[8, 9], [10, 11]]]
