@@ -11,21 +11,32 @@ import torch
 import torch.distributed as dist
 
 from featstore.pipeline.stages import Job
-from featstore.sampling.items import HeteroItemSet, ItemSet, checksum, refuse_transposed_pairs
+from featstore.sampling.items import (
+    HeteroItemSet,
+    ItemSet,
+    Positions,
+    checksum,
+    refuse_transposed_pairs,
+)
 from featstore.sampling.minibatch import MiniBatch
 from featstore_kernels.random import derive_key
 
 
 class Deal(NamedTuple):
-    """The batches of an epoch go to the ranks in turn."""
+    """The batches of an epoch go to the ranks in turn, or else its items do."""
 
     rank: int = 0
     ranks: int = 1
     drop_uneven: bool = False
+    by_item: bool = False
+    """The items go in turn, as with torch's `DistributedSampler`, and each rank batches its own."""
+    padded: bool = False
+    """The first items are dealt again until all ranks have equally many."""
 
-    def count(self, batches: int) -> int:
-        rounds, left = divmod(batches, self.ranks)
-        return rounds + (self.rank < left and not self.drop_uneven)
+    def count(self, total: int) -> int:
+        """This rank's share of so many batches or items."""
+        rounds, left = divmod(total, self.ranks)
+        return rounds + (left > (0 if self.padded else self.rank) and not self.drop_uneven)
 
 
 class Epochs:
@@ -49,14 +60,15 @@ class Epochs:
         self.shuffle, self.drop_last = shuffle, drop_last
         self.seed = int(torch.randint(2**62, ())) if seed is None else operator.index(seed)
         self.deal = deal or Deal()
-        whole, rest = divmod(len(items), self.batch_size)
-        batches = whole + (bool(rest) and not drop_last)
-        self._batches = self.deal.count(batches)
-        self._rounds = self.deal._replace(rank=0).count(batches)
+        self._batches = self._count_batches(self.deal)
+        self._rounds = self._count_batches(self.deal._replace(rank=0))
         """The most batches that any rank has in an epoch."""
         self.upcoming = 0
         """The epoch that the next `iter()` starts."""
-        self._skipped = 0
+        self.skipped = 0
+        """The batches that it leaves out, because they came before a resume."""
+        self.ends_at: int | None = None
+        """Where Lightning breaks off each epoch. It holds for a state that is loaded next."""
         self._place = 0, 0
         """An epoch, and how many of its batches have been delivered."""
         self._checksum: int | None = None
@@ -67,8 +79,9 @@ class Epochs:
 
     def begin(self) -> range:
         """Starts the next epoch, and returns the numbers of its batches."""
-        epoch, skipped = self._place = self.upcoming, self._skipped
-        self.upcoming, self._skipped, self._checksum = epoch + 1, 0, None
+        epoch, skipped = self._place = self.upcoming, self.skipped
+        self.upcoming, self.skipped = epoch + 1, 0
+        self._checksum = self.ends_at = None
         return range(epoch * len(self) + skipped, self.upcoming * len(self))
 
     def mark_delivered(self, number: int) -> None:
@@ -85,8 +98,8 @@ class Epochs:
         if operator.index(epoch) < 0:
             raise ValueError(f"epoch must not be negative, but is {epoch}")
         if epoch != self.upcoming:  # A loop that names its epochs must not undo a resume.
-            self.upcoming, self._skipped = operator.index(epoch), 0
-        self._place = self.upcoming, self._skipped
+            self.upcoming, self.skipped = operator.index(epoch), 0
+        self._place = self.upcoming, self.skipped
 
     def state_dict(self) -> dict[str, int]:
         """The same on all ranks that are in step, so that any one of them can save it."""
@@ -94,11 +107,16 @@ class Epochs:
         if self._checksum is None:
             self._checksum = checksum(self.items)
         items = {"checksum": self._checksum, "owner": self._owner()}
-        return {"seed": self.seed, "epoch": epoch, "batch": batch, **self._layout(), **items}
+        place = {"seed": self.seed, "epoch": epoch, "batch": batch}
+        return {**place, **self._layout(), **items, "by_item": self.deal.by_item}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         if missing := {"seed", "epoch", "batch", *self._layout()} - state.keys():
             raise ValueError(f"this is not a loader's state: it lacks {sorted(missing)}")
+        if state["batch"] and state["batch"] == self.ends_at:
+            state = {**state, "epoch": state["epoch"] + 1, "batch": 0}
+        if state["ranks"] != self.deal.ranks and (self.deal.by_item or state.get("by_item")):
+            state = self._for_these_ranks(state)
         for name, own in self._layout().items():
             if state[name] != own:
                 raise ValueError(f"the state has {name}={state[name]}, but this loader has {own}")
@@ -113,7 +131,7 @@ class Epochs:
                 "order; build the same items, or start the next epoch with "
                 f"set_epoch({epoch + 1}) instead of loading it"
             )
-        self.seed, self.upcoming, self._skipped = seed, epoch, batch
+        self.seed, self.upcoming, self.skipped = seed, epoch, batch
         self.set_epoch(epoch)
 
     def jobs(self, numbers: range) -> Iterator[Job]:
@@ -124,12 +142,35 @@ class Epochs:
             if self.shuffle and epoch != ordered_epoch:
                 generator = np.random.default_rng(derive_key(self.seed, epoch))
                 order, ordered_epoch = generator.permutation(count), epoch
-            start = index * self.batch_size
-            stop = min(start + self.batch_size, count)
-            positions = range(start, stop) if order is None else order[start:stop]
+            if self.deal.by_item:
+                start = turn * self.batch_size
+                own = np.arange(start, min(start + self.batch_size, self.deal.count(count)))
+                places = (own * self.deal.ranks + self.deal.rank) % count
+                positions: Positions = places if order is None else order[places]
+            else:
+                start = index * self.batch_size
+                stop = min(start + self.batch_size, count)
+                positions = range(start, stop) if order is None else order[start:stop]
             batch = MiniBatch()
             vars(batch).update(self.items.take(positions))
             yield Job(number, derive_key(self.seed, epoch, index), batch)
+
+    def _count_batches(self, deal: Deal) -> int:
+        items = deal.count(len(self.items)) if deal.by_item else len(self.items)
+        whole, rest = divmod(items, self.batch_size)
+        batches = whole + (bool(rest) and not self.drop_last)
+        return batches if deal.by_item else deal.count(batches)
+
+    def _for_these_ranks(self, state: Mapping[str, int]) -> dict[str, int]:
+        """Lightning lets a run go on with another number of devices."""
+        # In 0.2.0 each rank ran through all batches, so those states have no exact place to keep.
+        if state["batch"] and "by_item" in state:
+            raise ValueError(
+                f"the state is from within an epoch with ranks={state['ranks']}, but this loader "
+                f"has {self.deal.ranks}; resume on as many, or from the end of an epoch"
+            )
+        batch = min(state["batch"] * state["ranks"] // self.deal.ranks, max(self._rounds - 1, 0))
+        return {**state, "ranks": self.deal.ranks, "batches": self._rounds, "batch": batch}
 
     def _owner(self) -> int:
         """The rank whose items these are. A script may split the seeds, and save one state."""

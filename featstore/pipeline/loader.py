@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import inspect
 import itertools
 import operator
 import time
@@ -16,7 +18,8 @@ from featstore import registry
 from featstore.background import OrderedMap
 from featstore.cache.lookahead import Lookahead
 from featstore.memory.limits import format_bytes
-from featstore.pipeline import tuning
+from featstore.pipeline import lightning, tuning
+from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FetchFeature
 from featstore.pipeline.pace import Pace
 from featstore.pipeline.pipe import Pipe
@@ -56,7 +59,7 @@ class DataLoader:
         ahead = None if lookahead == "auto" else operator.index(lookahead)
         if min(operator.index(num_workers), ahead or 0) < 0:
             raise ValueError("num_workers and lookahead must not be negative")
-        self.datapipe = datapipe
+        self.datapipe, self._lookahead = datapipe, lookahead
         automatic = min(max(torch.get_num_threads(), _FEWEST_WORKERS), _MOST_WORKERS)
         self.num_workers = num_workers or automatic
         self._planner = Planner(datapipe.epochs, ahead, self.num_workers)
@@ -65,12 +68,31 @@ class DataLoader:
         self._wait_seconds: dict[str, float] = {}
         registry.loaders.add(self)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Wraps an `__iter__` that yields, since its body would not run at Lightning's trial."""
+        super().__init_subclass__(**options)
+        if inspect.isgeneratorfunction(batches := cls.__iter__):
+
+            def __iter__(self: DataLoader) -> Iterator[Any]:
+                is_trial = lightning.answer_trial(self, self.datapipe.epochs)
+                return iter(()) if is_trial else batches(self)
+
+            cls.__iter__ = __iter__  # type: ignore[method-assign]
+
     def __len__(self) -> int:
         return len(self.datapipe)
 
     def __iter__(self) -> Iterator[Any]:
         """The next epoch. Its threads end with it, or as soon as the iterator is dropped."""
+        if lightning.answer_trial(self, self.datapipe.epochs):
+            return iter(())
         return self._run(Route(self.datapipe.stages), self.datapipe.epochs.begin())
+
+    def with_epochs(self, epochs: Epochs) -> DataLoader:
+        """For Lightning's ranks: a copy of this loader, over a share of the items."""
+        share, pipe = copy.copy(self), self.datapipe.with_epochs(epochs)
+        DataLoader.__init__(share, pipe, self.num_workers, self._lookahead)
+        return share
 
     def set_epoch(self, epoch: int) -> None:
         self.datapipe.set_epoch(epoch)

@@ -9,7 +9,7 @@ import torch
 
 from featstore.aggregation import Reduction
 from featstore.device import DeviceLike
-from featstore.pipeline import tuning
+from featstore.pipeline import lightning, tuning
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FeatureNames, FetchFeature, feature_keys
 from featstore.pipeline.route import Route
@@ -138,7 +138,13 @@ class Pipe:
         return len(self.epochs)
 
     def __iter__(self) -> Iterator[Any]:
+        if lightning.answer_trial(self, self.epochs):
+            return iter(())
         return self._run(Route(self.stages), self.epochs.begin())
+
+    def with_epochs(self, epochs: Epochs) -> Pipe:
+        """For Lightning's ranks: the same stages, over a share of the items."""
+        return Pipe(epochs, self.stages)
 
     def _run(self, route: Route, numbers: range) -> Iterator[Any]:
         early, late = route.head + route.middle, route.sampling + route.fetching

@@ -147,6 +147,15 @@ def checksum(items: ItemSet | HeteroItemSet) -> int:
     return total
 
 
+def unordered_checksum(items: ItemSet | HeteroItemSet) -> int:
+    """Likewise, but the same for any order."""
+    total = 0
+    for seeds in _seeds_in_parts(items):
+        scrambled = seeds.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)  # Plain sums often tie.
+        total += int((scrambled ^ (scrambled >> np.uint64(32))).sum())
+    return total % 2**64
+
+
 def _seeds_in_parts(items: ItemSet | HeteroItemSet) -> Iterator[Ids]:
     """Flat copies of the seeds, or of the first column where none has that name."""
     for own in _by_type(items).values():

@@ -99,18 +99,17 @@ class NeighborLoader(DataLoader):
         items = ItemSet((inputs.node, ids), ("seeds", "input_id"))
         if seed is None:
             seed = int(torch.randint(2**62, (), generator=generator))
-        self._epochs = Epochs(items, batch_size, shuffle, drop_last, seed)
         self._options = num_workers, lookahead
-        self._build()
+        self._build(Epochs(items, batch_size, shuffle, drop_last, seed))
 
     def __iter__(self) -> Iterator[Any]:
         # Scripts add, delete and replace the attributes of `loader.data` between epochs.
         now = attributes(self.data)
         if now.keys() != self._built.keys() or any(now[k] is not self._built[k] for k in now):
-            self._build()
+            self._build(self.datapipe.epochs)
         return super().__iter__()
 
-    def _build(self) -> None:
+    def _build(self, epochs: Epochs) -> None:
         sampler, rest = self.node_sampler, completed(self.data, self.node_sampler.graph)
         store = take_features(rest, sampler.graph, self._domains)
         with_edges = any(key.domain == "edge" for key in store)
@@ -121,7 +120,7 @@ class NeighborLoader(DataLoader):
             Assemble(sampler, rest, self._input_type),
             FetchFeature(store, store.keys(), self._device or CPU),
         ]
-        pipe = Pipe(self._epochs, stages).transform(partial(with_features, device=self._device))
+        pipe = Pipe(epochs, stages).transform(partial(with_features, device=self._device))
         super().__init__(pipe.transform(self.transform) if self.transform else pipe, *self._options)
         self._built = attributes(self.data)
 
