@@ -12,7 +12,7 @@ from featstore.sampling.foreign import Attribute, read_dgl, read_fused, read_pyg
 from featstore.sampling.gpu_graph import GpuGraph
 from featstore.sampling.scratch import Scratch
 from featstore.sampling.types import Kind, as_given, by_type, endpoints
-from featstore.sampling.weights import Weighted, weigh
+from featstore.sampling.weights import Weighted, version_of, weigh
 
 NodeCounts = int | Mapping[str, int]
 
@@ -37,6 +37,7 @@ class Graph:
         self._files = [file for edges in relations.values() for file in edges.files.values()]
         self._attributes = dict(attributes or {})
         self._weighted: dict[str, dict[Kind, Weighted]] = {}
+        self._weight_versions: dict[str, list[object]] = {}
 
     @classmethod
     def from_csc(
@@ -150,12 +151,14 @@ class Graph:
             return plain
         if name not in self._attributes:
             raise ValueError(f"no edge weights {name!r}; the graph has {list(self._attributes)}")
-        if name not in self._weighted:
-            typed, by_position = self._attributes[name]
+        typed, by_position = self._attributes[name]
+        versions = list(map(version_of, typed.values()))
+        if name not in self._weighted or versions != self._weight_versions[name]:
             self._weighted[name] = {
                 kind: weigh(self.relations[kind], values, by_position, name)
                 for kind, values in typed.items()
             }
+            self._weight_versions[name] = versions
         return plain | self._weighted[name]
 
     def to(self, device: torch.device | str | int) -> Graph:

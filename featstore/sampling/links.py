@@ -64,6 +64,8 @@ def exclude_seed_edges(
     pairs, layers = minibatch.seeds, minibatch.sampled_subgraphs
     if pairs is None or layers is None:
         raise ValueError("exclude_seed_edges must come after sample_neighbor")
+    if minibatch.aggregated_features:
+        raise ValueError("exclude_seed_edges must come before a fetch_feature that aggregates")
     if reverse_etypes_mapping and layers:
         _check_reverses(reverse_etypes_mapping, by_type(pairs), by_type(layers[0].sampled_csc))
     if include_reverse_edges:

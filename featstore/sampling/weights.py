@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,12 +43,25 @@ def weigh(edges: Adjacency, values: Any, by_position: bool, name: str) -> Weight
     return Weighted(edges, None if is_mask else weights)
 
 
-def _numbers(values: Any, name: str) -> tuple[NDArray[np.float32], float]:
-    """The values, of which no positive one is rounded to zero, and the lowest."""
+def version_of(values: Any) -> object:
+    """Differs once the values have been changed in place."""
+    if isinstance(values, torch.Tensor) and not values.is_inference():
+        return values._version
+    if hasattr(values, "version"):  # A feature.
+        return values.version
+    return zlib.crc32(np.ascontiguousarray(_as_array(values)).data)
+
+
+def _as_array(values: Any) -> NDArray[Any]:
     values = values[:]  # Which reads a feature.
     if isinstance(values, torch.Tensor):
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    array = np.asarray(values)
+    return np.asarray(values)
+
+
+def _numbers(values: Any, name: str) -> tuple[NDArray[np.float32], float]:
+    """The values, of which no positive one is rounded to zero, and the lowest."""
+    array = _as_array(values)
     if array.dtype.kind not in "biuf" or array.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} needs one number per edge, but is {array.dtype} {array.shape}")
     array = array.reshape(-1)

@@ -70,6 +70,8 @@ def test_excluded_edges_stay_out_of_the_aggregate(store):
     assert len(batch.edge_ids(0)) < len(whole.edge_ids(0))
     with pytest.raises(ValueError, match="exclude_seed_edges must come before"):
         pipe.fetch_feature(store, ["feat"], aggregate="mean").exclude_seed_edges()
+    with pytest.raises(ValueError, match="exclude_seed_edges must come before"):
+        list(pipe.fetch_feature(store, ["feat"], aggregate="mean").transform(fs.exclude_seed_edges))
 
 
 def test_a_users_own_feature_is_converted_but_not_aggregated():

@@ -166,3 +166,15 @@ def test_bad_weights_are_named(values, name, message):
     graph = fs.Graph.from_edges([0, 1], [1, 2])
     with pytest.raises((ValueError, IndexError), match=message):
         sample(graph.add_edge_weights("w", values), [1], [1], prob_name=name)
+
+
+@pytest.mark.parametrize("form", [torch.tensor, np.array, lambda w: fs.Feature(torch.tensor(w))])
+def test_a_new_pipe_has_weights_that_were_changed_in_place(form):
+    weights = form([1.0, 0.0])
+    graph = fs.Graph.from_edges([1, 2], [0, 0]).add_edge_weights("w", weights)
+    assert sample(graph, [0], [1], prob_name="w").edge_ids(0).tolist() == [0]
+    if isinstance(weights, fs.Feature):
+        weights.update(torch.tensor([0.0, 1.0]), [0, 1])
+    else:
+        weights[0], weights[1] = 0, 1
+    assert sample(graph, [0], [1], prob_name="w").edge_ids(0).tolist() == [1]
