@@ -306,3 +306,31 @@ def test_a_negative_number_of_nodes_never_reaches_a_kernel(data):
         fs.Graph.from_pyg(data)
     with pytest.raises(ValueError, match="must not be negative"):
         GraphStore().put_edge_index(([0], [0, 1]), WRITES, "csc", size=(-1, 1))
+
+
+def test_a_list_of_bools_picks_seeds(data, typed):
+    (batch,) = NeighborLoader(data, [0], [i > 57 for i in range(60)], batch_size=99)
+    assert batch.n_id.tolist() == [58, 59]
+    (batch,) = NeighborLoader(typed, [0], ["paper", [False, False, False, True]], batch_size=9)
+    assert batch["paper"].n_id.tolist() == [3]
+
+
+def test_a_transform_may_be_replaced_between_epochs(data):
+    loader = NeighborLoader(data, [1], batch_size=60)
+    loader.transform = lambda batch: batch.batch_size
+    assert list(loader) == [60]
+
+
+def test_batches_that_were_prepared_ahead_follow_a_tensors_changes(data):
+    for step, batch in enumerate(NeighborLoader(data, [2], batch_size=4, num_workers=2)):
+        assert torch.equal(batch.y, batch.n_id + step)
+        data.y += 1
+
+
+def test_a_trained_attribute_is_read_after_the_last_step(data):
+    data.x = torch.nn.Parameter(torch.zeros(60, 2))
+    for step, batch in enumerate(NeighborLoader(data, [2], batch_size=4, num_workers=2)):
+        assert (batch.x == step).all()
+        batch.x.sum().backward()
+        data.x.data += 1
+    assert data.x.grad.all()

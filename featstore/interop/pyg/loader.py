@@ -20,7 +20,7 @@ from featstore.interop.pyg.data import (
     take_features,
 )
 from featstore.interop.pyg.sampler import NeighborSampler, graph_of
-from featstore.interop.pyg.stages import Assemble, SampleHops, with_features
+from featstore.interop.pyg.stages import Assemble, SampleHops
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FetchFeature
 from featstore.pipeline.loader import DataLoader
@@ -104,7 +104,7 @@ class NeighborLoader(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         # Scripts add, delete and replace the attributes of `loader.data` between epochs.
-        now = attributes(self.data)
+        now = self._settings()
         if now.keys() != self._built.keys() or any(now[k] is not self._built[k] for k in now):
             self._build(self.datapipe.epochs)
         return super().__iter__()
@@ -115,18 +115,24 @@ class NeighborLoader(DataLoader):
         with_edges = any(key.domain == "edge" for key in store)
         if sampler.is_bidirectional and with_edges:
             raise NotImplementedError('subgraph_type="bidirectional" cannot fetch edge features')
+        assemble = Assemble(sampler, rest, self._input_type)
         stages = [
             SampleHops(sampler.hops, self._input_type, with_edges),
-            Assemble(sampler, rest, self._input_type),
+            assemble,
             FetchFeature(store, store.keys(), self._device or CPU),
         ]
-        pipe = Pipe(epochs, stages).transform(partial(with_features, device=self._device))
+        pipe = Pipe(epochs, stages).transform(partial(assemble.finish, device=self._device))
         super().__init__(pipe.transform(self.transform) if self.transform else pipe, *self._options)
-        self._built = attributes(self.data)
+        self._built = self._settings()
+
+    def _settings(self) -> dict[Any, Any]:
+        return {**attributes(self.data), "transform": self.transform}
 
 
 def _with_torch_mask(nodes: Any) -> Any:
-    """PyG would read a NumPy mask as the ids 0 and 1."""
-    if isinstance(nodes, tuple) and len(nodes) == 2:
+    """PyG would read a mask that is an array or a list as the ids 0 and 1."""
+    if not isinstance(nodes, np.ndarray | list | tuple) or not len(nodes):
+        return nodes
+    if len(nodes) == 2 and isinstance(nodes[0], str):
         return nodes[0], _with_torch_mask(nodes[1])
-    return torch.tensor(nodes) if isinstance(nodes, np.ndarray) and nodes.dtype == bool else nodes
+    return torch.tensor(np.asarray(nodes)) if isinstance(nodes[0], bool | np.bool_) else nodes

@@ -69,9 +69,26 @@ class Assemble(Stage):
         for key in sampler.edge_types.values():
             self._columns["edge", key] = _columns(data, parts[key], parts[key].is_edge_attr)
         _empty_other_types(data, self._columns)
+        values = (column.values for columns in self._columns.values() for column in columns)
+        self._tensors = [
+            own for own in values if isinstance(own, Tensor) and not own.is_inference()
+        ]
 
     def __call__(self, job: Job) -> None:
-        batch, hops, both_ways = job.batch, job.batch.hops, self._sampler.is_bidirectional
+        self._assemble(job.batch)
+
+    def finish(self, batch: Any, device: torch.device | None) -> Any:
+        """PyG's batch, on the thread that trains. Tensors may have changed since it was built."""
+        # Some optimizers do not count their writes, and gradients follow this thread's mode.
+        is_trained = any(tensor.requires_grad for tensor in self._tensors)
+        if is_trained or batch.versions != [tensor._version for tensor in self._tensors]:
+            self._sampler.graph.check_files()
+            self._assemble(batch)
+        return _with_features(batch, device)
+
+    def _assemble(self, batch: Any) -> None:
+        hops, both_ways = batch.hops, self._sampler.is_bidirectional
+        batch.versions = [tensor._version for tensor in self._tensors]
         batch.data = copy.copy(self._data)
         parts = _parts(batch.data)
         for kind, nodes in by_type(batch.input_nodes).items():
@@ -131,7 +148,7 @@ def _empty_other_types(data: Any, sampled: Container[tuple[str, Any]]) -> None:
             held["edge_index"] = none.view(2, 0)
 
 
-def with_features(batch: Any, device: torch.device | None) -> Any:
+def _with_features(batch: Any, device: torch.device | None) -> Any:
     data, parts = batch.data, _parts(batch.data)
     for key, rows in (batch.node_features or {}).items():
         kind, name = key if isinstance(key, tuple) else (None, key)
