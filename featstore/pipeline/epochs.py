@@ -113,7 +113,7 @@ class Epochs:
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         if missing := {"seed", "epoch", "batch", *self._layout()} - state.keys():
             raise ValueError(f"this is not a loader's state: it lacks {sorted(missing)}")
-        if state["batch"] and state["batch"] == self.ends_at:
+        if 0 < state["batch"] == self.ends_at and state["batch"] < len(self):
             state = {**state, "epoch": state["epoch"] + 1, "batch": 0}
         if state["ranks"] != self.deal.ranks and (self.deal.by_item or state.get("by_item")):
             state = self._for_these_ranks(state)

@@ -53,7 +53,7 @@ def _share(epochs: Epochs, trainer: Any) -> Epochs | None:
     if not is_same_on_all_ranks(state["checksum"]):
         if is_same_on_all_ranks(unordered_checksum(epochs.items)):
             raise ValueError(
-                "the ranks have the same seeds in different orders, so they cannot be split; "
+                "the ranks have the same items in different orders, so they cannot be split; "
                 "call seed_everything first, or pass use_distributed_sampler=False to the Trainer"
             )
         return None
