@@ -180,6 +180,12 @@ class Feature:
             return
         with table.lock.alone():
             table.check_open()
+            if self.writes_to_a_file:
+                raise ValueError(
+                    f"update(value) without ids would cut {self.name} from its file, and nothing "
+                    "more would be saved. To write every row, pass ids=torch.arange(len(feature)); "
+                    "to replace the table, make a new feature"
+                )
             table.rebind(Source(value, writable=False))
         self._budget.release(table)
 
@@ -220,6 +226,11 @@ class Feature:
         """Goes up with every update, and every change of the source from outside."""
         self._table.follow_source()
         return self._table.version
+
+    @property
+    def writes_to_a_file(self) -> bool:
+        """For stores: whether updates are saved, so that replacing the feature would lose that."""
+        return any(shard.writes_to_a_file for shard in self._table.source.shards)
 
     def metadata(self) -> dict[str, Any]:
         return self._metadata

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from featstore.cache.budget import Account, Amount, Budget, parse_amount
-from featstore.device import DeviceLike
+from featstore.device import HOST, DeviceLike
 from featstore.feature import Feature
 from featstore.prefetch import BATCHES_HELD, prefetch
 from featstore.stats import Stats
@@ -207,10 +207,11 @@ class FeatureStore:
             feature: feature.shape.numel() * feature.dtype.itemsize for feature in own.values()
         }
         spread: dict[Feature, Feature] = {}
+        total = self._budget.most(HOST)
         with contextlib.ExitStack() as undoing:
             for key, feature in own.items():
                 if feature not in spread:
-                    room = self._budget.cpu_total() * sizes[feature] // (sum(sizes.values()) or 1)
+                    room = total * sizes[feature] // (sum(sizes.values()) or 1)
                     spread[feature] = feature.reopened(
                         room,
                         group=group,

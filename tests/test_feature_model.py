@@ -79,7 +79,7 @@ class FeatureAgainstTensor(stateful.RuleBasedStateMachine):
         table = random_table((count, *row), dtype, seed=count)
         source = stored(table, self.folder, kind)
         if self.has_files:
-            with pytest.raises(ValueError, match="would cut the feature from"):
+            with pytest.raises(ValueError, match=r"would cut .* from its file"):
                 self.feature.update(source)
         else:
             self.table, self.source, self.recent = table, source, self.recent[:0]

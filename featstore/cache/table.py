@@ -157,6 +157,17 @@ class Table:
             capacity_of(residence.source, self.share, residence.need) if residence else Capacity()
         )
 
+    @property
+    def filled(self) -> Share:
+        """The least of its share that it has taken from the system. CPU slots fill slowly."""
+        if (tiers := self.tiers) is None:
+            return Share(0, 0)
+        used, slots = tiers.capacity.used, tiers.slots
+        if slots is None or tiers.capacity.whole_on_cpu:
+            return used
+        empty = slots.ring.never_used + slots.fixed * slots.awaits_hot_rows
+        return Share(max(tiers.capacity.cpu_slots - empty, 0) * self.source.row_bytes, used.gpu)
+
     def check_open(self) -> None:
         if self.closed:
             raise ClosedError("the feature is closed")
@@ -208,13 +219,6 @@ class Table:
                 self._catch_up()
 
     def rebind(self, source: Source) -> None:
-        for shard in self.source.shards:
-            if shard.writes_to_a_file:
-                raise ValueError(
-                    f"update(value) without ids would cut the feature from {shard.name}, and "
-                    "nothing more would be saved. To write every row, pass "
-                    "ids=torch.arange(len(feature)); to replace the table, make a new feature"
-                )
         self._forget()  # First, so that neither Ctrl-C nor a fork can pair it with the old tiers.
         self.version += 1
         old, self.source = self.source, source

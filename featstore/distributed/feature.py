@@ -12,7 +12,7 @@ from torch import Tensor
 
 from featstore import registry
 from featstore.cache.budget import Amount, Budget, parse_amount
-from featstore.device import DeviceLike
+from featstore.device import HOST, DeviceLike
 from featstore.distributed.cached_share import CachedShare
 from featstore.distributed.channel import connecting
 from featstore.distributed.exchange import Exchange
@@ -55,12 +55,13 @@ class DistributedFeature(Feature):
 
         def take() -> None:
             span = range(0) if is_alone else self._layout.rows
-            fits = len(span) * home._table.source.row_bytes <= room
-            self._share = whole_share(home, span) if fits else CachedShare(home, span, room)
+            size = len(span) * home._table.source.row_bytes
+            home._own_budget.reserve(self, HOST, min(size, room))  # Other caches make room first.
+            self._share = whole_share(home, span) if size <= room else CachedShare(home, span, room)
 
         with connecting(group) as channel:
             channel.agree("Feature", describe)
-            home, room = self._home, self._home._own_budget.cpu_total()
+            home, room = self._home, self._home._own_budget.most(HOST)
             self._layout = agree_on_layout(channel, len(home), partition, read_group_size, room)
             is_alone = self._layout.group_size == 1 and not writable
             if not is_alone:
@@ -69,7 +70,7 @@ class DistributedFeature(Feature):
         self._exchange = Exchange(channel, self._layout, self._share, writable)
         self._wrote = False
         if not is_alone:
-            source, cpu_cache = open_shards(self._exchange), room
+            source = open_shards(self._exchange)
         super().__init__(source, cpu_cache, gpu_cache, device, writable, metadata)
         self.name = home.name
         if not is_alone:
@@ -97,6 +98,10 @@ class DistributedFeature(Feature):
     def partition(self) -> list[int]:
         """The row count of each member of a reader group."""
         return list(self._layout.counts)
+
+    @property
+    def writes_to_a_file(self) -> bool:
+        return self._home.writes_to_a_file
 
     def update(self, value: Tensor, ids: Any = None) -> None:
         """Writes rows to their owners. The other ranks see them after `sync`."""
@@ -141,10 +146,12 @@ class DistributedFeature(Feature):
         )
         self._check_room(None if budget.cpu is None else max(budget.cpu - beside, 0))
         super().join(budget)
+        budget.reserve(self, HOST, self._share.reserved)
 
     def close(self) -> None:
         """Collective. This rank goes on serving its share until all have called it."""
         super().close()
+        self._budget.reserve(self, HOST, 0)
         self._exchange.close()
 
     def __exit__(self, *exception: object) -> None:
@@ -156,8 +163,9 @@ class DistributedFeature(Feature):
         raise TypeError(f"{self.name} belongs to a process group; build it on each rank instead")
 
     def _fit_local_cache(self) -> None:
+        self._budget.reserve(self, HOST, self._share.reserved)
         if isinstance(table := self._table, GroupTable):
-            table.limit = table.local_part(self._own_budget.cpu_total()), self._own_budget.gpu
+            table.limit = table.local_part(self._own_budget.cpu), self._own_budget.gpu
 
     def _check_room(self, room: int | None) -> None:
         if room is not None and room < (taken := self._share.reserved):

@@ -33,10 +33,10 @@ class GroupTable(Table):
         super().__init__(source)
         self._exchange, self.reserved = exchange, exchange.share.reserved
 
-    def local_part(self, room: int) -> int:
-        """What the local cache may take of `room`, this rank's `cpu_cache`."""
+    def local_part(self, room: int | None) -> int:
+        """What the local cache may take of `room`, this rank's `cpu_cache`; None is "auto"."""
         useful = int(LOCAL_PART * sum(shard.size for shard in self._asked))
-        return min(max(room - self.reserved, 0), useful)
+        return useful if room is None else min(max(room - self.reserved, 0), useful)
 
     def grant(self, share: Share) -> None:
         lent = int(_LENT_PART * share.cpu) if self.shared else 0

@@ -6,7 +6,6 @@ Ranks write their rows into a new folder, and one rename of the manifest makes i
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import math
 import os
@@ -40,6 +39,7 @@ PART_BYTES = 256 << 20
 _EXTRA = "extra"
 _GENERATION = re.compile(r"rows-[0-9a-f]{16}")
 _READ_BYTES = 1 << 20
+_LARGEST_LOADED_EXTRA = 256 << 20
 _MOST_THREADS = 8
 
 
@@ -106,7 +106,7 @@ def load(
         extra = [part for part in manifest.parts if part.table == _EXTRA]
         verify(folder, extra + own)
         for part in extra:
-            extras[0] = torch.load(folder / part.file, map_location=CPU, weights_only=True)
+            extras[0] = _load_extra(folder / part.file)
         for name, shape in rows.shapes.items() if own else ():
             parts = [part for part in own if part.table == name]
             # Open files outlast a save that replaces the checkpoint meanwhile.
@@ -172,15 +172,24 @@ def _at_once(jobs: Sequence[Callable[[], object]]) -> None:
 
 
 def _write_extra(draft: Path, extra: Any) -> Part:
-    torch.save(extra, buffer := io.BytesIO())
+    """It goes straight to its file, as it may hold the rows of another large table."""
+    with (path := draft / "extra.pt").open("xb") as file:
+        try:
+            torch.save(extra, file)
+        except RuntimeError as error:  # Torch raises one over a failed write's own error.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
     try:  # Better now than when the checkpoint is needed.
-        torch.load(io.BytesIO(buffer.getvalue()), map_location=CPU, weights_only=True)
+        _load_extra(path)
     except Exception as error:
         raise TypeError(
             f"extra must be plain data and tensors, as state dicts are: {error}"
         ) from None
-    (path := draft / "extra.pt").write_bytes(buffer.getbuffer())
-    return _finished(path, _EXTRA, range(0), zlib.crc32(buffer.getbuffer()))
+    return _finished(path, _EXTRA, range(0), _checksum(path))
+
+
+def _load_extra(path: Path) -> Any:
+    is_large = path.stat().st_size > _LARGEST_LOADED_EXTRA
+    return torch.load(str(path), map_location=CPU, weights_only=True, mmap=is_large)
 
 
 def _finished(path: Path, table: str, span: range, checksum: int) -> Part:
@@ -194,14 +203,19 @@ def verify(folder: Path, parts: list[Part]) -> None:
 
 
 def _verify(folder: Path, part: Part) -> None:
-    path, checksum = folder / part.file, 0
+    path = folder / part.file
     if not os.path.isfile(path):
         raise CheckpointError(f"{path} is missing from the checkpoint")
     if (size := path.stat().st_size) != part.bytes:
         problem = "is cut short" if size < part.bytes else "is too long"
         raise CheckpointError(f"{path} {problem}: it has {size:,} bytes, not {part.bytes:,}")
+    if _checksum(path) != part.crc32:
+        raise CheckpointError(f"{path} is damaged: its checksum differs from the manifest's")
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
     with path.open("rb") as file:
         while data := file.read(_READ_BYTES):
             checksum = zlib.crc32(data, checksum)
-    if checksum != part.crc32:
-        raise CheckpointError(f"{path} is damaged: its checksum differs from the manifest's")
+    return checksum

@@ -2,74 +2,176 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.device import CPU
+from featstore.cache.outputs import Outputs
+from featstore.device import CPU, HOST
 from featstore.distributed.channel import Channel
 from featstore.distributed.partition import Layout
 from featstore.dtypes import Ids
+from featstore_kernels.optimize.grouping import group
+
+_UNSUMMED_BYTES = 64 << 20
 
 
-class Gradients(NamedTuple):
+class RowGradients(NamedTuple):
     ids: Ids
     values: Tensor
-    """float32, a row for each id."""
+    """Contiguous float32, a row for each id."""
 
-    @classmethod
-    def joined(cls, parts: list[Gradients], width: int) -> Gradients:
+    def summed(self) -> RowGradients:
+        """With each id once."""
+        if len(group(self.ids)[0]) == len(self.ids):
+            return self
+        ids = torch.from_numpy(self.ids)[None].to(self.values.device)
+        shape = int(self.ids.max()) + 1, self.values.shape[1]
+        sparse = torch.sparse_coo_tensor(ids, self.values, shape, check_invariants=False).coalesce()
+        return RowGradients(sparse.indices()[0].cpu().numpy(), sparse.values())
+
+
+class Gradient:
+    """What `backward` has left for an embedding since its last step.
+
+    With a group, it is the average over all ranks, and each rank ends up with its own rows' part.
+
+    Attributes:
+        is_set: whether torch's `.grad` would be a tensor, and not None.
+        is_due: whether the next step counts, as it does in torch even for a zeroed gradient.
+        has_overflowed: whether a `GradScaler` has found a value that is not finite.
+    """
+
+    def __init__(self, width: int, channel: Channel, layout: Layout) -> None:
+        self._width, self._channel, self._layout = width, channel, layout
+        self._buffers = Outputs()
+        self.device = CPU
+        """Where the last gradient came from."""
+        self.is_set = False
+        self.discard()
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether there are other ranks, so that everything about its values is collective."""
+        return self._channel.size > 1
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._local) or any(len(part.ids) for part in self._own)
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._buffers.memory_bytes
+
+    def discard(self, set_to_none: bool = False) -> None:
+        self._local: list[RowGradients] = []
+        """From this rank's `backward`, by the table's ids."""
+        self._own: list[RowGradients] = []
+        """From all ranks, for this rank's rows, which are numbered from its first."""
+        self._unsummed_rows = 0
+        self._is_summed = self._is_checked = self._is_unscaled = False
+        self.is_due = self.has_overflowed = False
+        self.is_set &= not set_to_none
+
+    def add(self, ids: Ids, values: Tensor) -> None:
+        """Takes a copy, as autograd may give the same tensor to others, who change it in place."""
+        if self._is_checked:  # The scaler has skipped a step, which would have discarded it.
+            self.discard()
+        if values.is_cpu:
+            copy = self._buffers.tensor(HOST, (len(ids), self._width), torch.float32)
+        else:
+            copy = values.new_empty(len(ids), self._width)
+        (copy if values.dim() == 2 else copy.view(values.shape)).copy_(values)
+        self._local.append(RowGradients(ids, copy))
+        self.device, self.is_set, self.is_due = copy.device, True, True
+        self._unsummed_rows += len(ids)
+        # Summing whenever the rest outgrows the first part bounds both the memory and the work.
+        rest = self._unsummed_rows - len(self._local[0].ids)
+        if rest > max(len(self._local[0].ids), _UNSUMMED_BYTES // (4 * self._width)):
+            self._local = [self._joined(self._local).summed()]
+            self._unsummed_rows = len(self._local[0].ids)
+
+    def close(self) -> None:
+        self.discard(set_to_none=True)
+        self._buffers.clear()
+
+    def zero(self, set_to_none: bool) -> None:
+        self.discard(set_to_none)
+        self.is_due = self.is_set
+
+    def collect(self, call: str, settings: Any = None) -> RowGradients:
+        """Collective. The gradients of this rank's rows, where a row may have several.
+
+        Args:
+            call: the caller's name, which must be the same on every rank.
+            settings: the optimizer's, likewise.
+        """
+        if self.is_shared:
+            self._exchange(call, settings)
+        elif self._local:
+            self._own, self._is_summed = self._own + self._local, False
+        self._local, self._unsummed_rows = [], 0
+        self._own = [self._joined(self._own)]
+        return self._own[0]
+
+    def values(self) -> Tensor:
+        """Collective. A row for each of this rank's rows that has a gradient. Edits count."""
+        own = self.collect("grad")
+        if not self._is_summed:
+            ids, values = own.summed()
+            self._own, self._is_summed = [RowGradients(ids, values.to(self.device))], True
+        return self._own[0].values
+
+    def norm(self, order: float) -> Tensor:
+        """Collective. Of the whole table's gradient, so it is the same on every rank."""
+        values = self.values()
+        own = float(torch.linalg.vector_norm(values, order)) if len(values) else 0.0
+        norms = self._channel.gather("grad", own)[: self._layout.group_size]
+        joined: Tensor = torch.linalg.vector_norm(torch.tensor(norms, device=CPU), order)
+        return joined.to(self.device, torch.float32)
+
+    def unscale(self, factor: float) -> None:
+        """Collective. It acts once, though a scaler calls it for each optimizer with the anchor."""
+        values = self.values()
+        if factor != 1 and not self._is_unscaled:
+            values.mul_(factor)
+            self._is_unscaled = True
+        largest = float(torch.linalg.vector_norm(values, math.inf)) if len(values) else 0.0
+        self.has_overflowed = not all(self._channel.gather("grad", math.isfinite(largest)))
+        self._is_checked = True
+
+    def _exchange(self, call: str, settings: Any) -> None:
+        """Gradients come in rank order, so all reader groups' copies stay equal bit for bit."""
+        channel, layout, (ids, values) = self._channel, self._layout, self._joined(self._local)
+        members = np.searchsorted(layout.bounds, ids, side="right") - 1
+        members = members.astype(np.min_scalar_type(layout.group_size))  # For a radix sort.
+        counts = np.bincount(members, minlength=layout.group_size).tolist()
+        # Once this has returned, no rank is still reading the old rows.
+        reports = channel.gather(call, (self.is_due, counts, settings))
+        are_due, all_counts, all_settings = zip(*reports, strict=True)
+        channel.check_equal("the optimizer's settings", all_settings)
+        self.is_due = any(are_due)
+        self.is_set |= self.is_due
+        if not any(map(any, all_counts)):
+            return
+        copies = layout.world_size // layout.group_size
+        order = np.tile(np.argsort(members, kind="stable"), copies)
+        sizes = counts * copies, [own[layout.member] for own in all_counts]
+        own_ids = channel.all_to_all(torch.from_numpy(ids[order]), *sizes).numpy()
+        outgoing = values.index_select(0, torch.from_numpy(order).to(values.device))
+        arrived = channel.all_to_all(outgoing.div_(channel.size).cpu(), *sizes)
+        self._own.append(RowGradients(own_ids - layout.rows.start, arrived))
+        self._is_summed = False
+
+    def _joined(self, parts: list[RowGradients]) -> RowGradients:
         if len(parts) == 1:
             return parts[0]
         if not parts:
-            return cls(
-                np.empty(0, np.int64), torch.empty(0, width, dtype=torch.float32, device=CPU)
-            )
-        device = parts[0].values.device
+            none = torch.empty(0, self._width, dtype=torch.float32, device=CPU)
+            return RowGradients(np.empty(0, np.int64), none)
+        device = parts[-1].values.device
         values = torch.cat([part.values.to(device) for part in parts])
-        return cls(np.concatenate([part.ids for part in parts]), values)
-
-
-class Lookup(torch.autograd.Function):
-    """Autograd calls `backward` only for the sake of an input, which is what `anchor` is for."""
-
-    @staticmethod
-    def forward(
-        context: Any, anchor: Tensor, read: Callable[[], Tensor], ids: Ids, pending: list[Gradients]
-    ) -> Tensor:
-        context.ids, context.pending = ids, pending
-        return read()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:
-        values = gradients[0].detach()
-        if values.dim() != 2:
-            values = values.reshape(len(context.ids), values.shape[-1])
-        context.pending.append(Gradients(context.ids, values))
-        return None, None, None, None
-
-
-class Delivery:
-    """One rank's gradients, sorted by the member of a reader group that owns their rows."""
-
-    def __init__(self, gradients: Gradients, layout: Layout) -> None:
-        self._gradients, self._layout = gradients, layout
-        members = np.searchsorted(layout.bounds, gradients.ids, side="right") - 1
-        self._members = members.astype(np.min_scalar_type(layout.group_size))  # For a radix sort.
-        self.counts: list[int] = np.bincount(members, minlength=layout.group_size).tolist()
-
-    def send(self, channel: Channel, counts: list[list[int]]) -> Gradients:
-        """Collective. Given every rank's `counts`, returns all gradients for this rank's rows.
-
-        They come in rank order, so the copies in different reader groups stay equal bit for bit.
-        """
-        layout, (ids, values) = self._layout, self._gradients
-        copies = layout.world_size // layout.group_size
-        order = np.tile(np.argsort(self._members, kind="stable"), copies)
-        sizes = self.counts * copies, [own[layout.member] for own in counts]
-        own_ids = channel.all_to_all(torch.from_numpy(ids[order]), *sizes).numpy()
-        outgoing = values.index_select(0, torch.from_numpy(order).to(values.device)).cpu()
-        return Gradients(own_ids - layout.rows.start, channel.all_to_all(outgoing, *sizes))
+        return RowGradients(np.concatenate([part.ids for part in parts]), values)

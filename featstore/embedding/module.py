@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -15,32 +16,41 @@ from torch import Tensor
 from featstore import registry
 from featstore.cache.budget import Amount, Budget
 from featstore.cache.table import ClosedError
-from featstore.device import CPU, DeviceLike, open_device
+from featstore.device import CPU, HOST, Device, DeviceLike, open_device
 from featstore.distributed.channel import connecting
 from featstore.distributed.partition import Partition, agree_on_layout
 from featstore.dtypes import Ids
 from featstore.embedding import checkpoint
-from featstore.embedding.gradients import Delivery, Gradients, Lookup
+from featstore.embedding.anchor import Anchor, Lookup
+from featstore.embedding.gradients import Gradient
 from featstore.embedding.manifest import Description
 from featstore.embedding.optimizers import SparseOptimizer
 from featstore.embedding.readers import GroupReader, Reader
 from featstore.embedding.rows import OwnRows, Room
+from featstore.embedding.stand_in import StandIn
 from featstore.embedding.start import WEIGHT, Drawn, copy_from
+from featstore.embedding.state_dicts import StateTensors
 from featstore.ids import as_integers, flat_ids
 from featstore.stats import Stats
 from featstore.storage.cache_folder import cache_folder
 from featstore.storage.source import Source, SourceLike
+from featstore.tracing import untraced
 from featstore_kernels.random import derive_key
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+_CACHE_PART = 3 / 4
+"""Of what "auto" offers, for a table that does not fit. The rest is for other tables."""
+_COMPARED_ROWS = 64
 
 
 class Embedding(torch.nn.Module):
     """`nn.Embedding(sparse=True)` in float32, across ranks and larger than memory if need be.
 
-    With a `group`, building it, `step`, `assign`, `save`, `load` and `close` are collective. It has
-    no torch parameters: DDP leaves it alone, and its rows are saved by `save`, not `state_dict`.
+    Its one parameter, `anchor`, is empty, and its `.grad` stands for the gradient of the rows. So a
+    parent's `zero_grad` and `requires_grad_`, clipping and `GradScaler` all reach them, but only
+    `optimizer` updates them. With a `group`, building it, `step`, `assign`, `save`, `load`,
+    `load_state_dict` and `close` are collective, and so is any use of the gradient's values.
 
     Args:
         optimizer: its state lives beside the rows, within the same budgets. None freezes them.
@@ -52,6 +62,7 @@ class Embedding(torch.nn.Module):
         group, partition, read_group_size: as for `Feature`.
     """
 
+    @untraced
     def __init__(
         self,
         num_embeddings: int,
@@ -71,11 +82,10 @@ class Embedding(torch.nn.Module):
         super().__init__()
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.optimizer, self.name = optimizer, "the embedding"
-        self.steps = 0
-        """The optimizer steps that had a gradient."""
-        self._pending: list[Gradients] = []
-        self._requires_grad, self._closed = True, False
-        budget = Budget(None, None)
+        self._closed = False
+        self._anchors: list[Anchor] = []
+        """The parameter, if it trains. In a list, torch's wrappers cannot replace it."""
+        self._budget = budget = Budget(None, None)
 
         def describe() -> dict[str, Any]:
             _check_arguments(num_embeddings, embedding_dim, optimizer, std)
@@ -87,8 +97,9 @@ class Embedding(torch.nn.Module):
 
         def place() -> None:
             shared = self._layout.group_size > 1
-            room = _room(budget, self.device, shared, directory)
-            moments = len(optimizer.state_names) if optimizer else 0
+            moments = len(state_names)
+            size = len(self._layout.rows) * 4 * int(embedding_dim) * (1 + moments)
+            room = self._take_room(size, shared, directory)
             start = Drawn(derive_key(first_seed), float(std), self._first_state).fill
             self._rows = OwnRows(
                 self._layout.rows, int(embedding_dim), moments, start, room, shared
@@ -96,38 +107,58 @@ class Embedding(torch.nn.Module):
 
         with connecting(group) as channel:
             channel.agree("Embedding", describe)
+            state_names = optimizer.state_names if optimizer else ()
             drawn = int(torch.randint(2**62, ())) if seed is None else operator.index(seed)
             first_seed = channel.gather("Embedding", drawn)[0]
             self._layout = agree_on_layout(
-                channel, num_embeddings, partition, read_group_size, budget.cpu_total()
+                channel, num_embeddings, partition, read_group_size, budget.most(HOST)
             )
             channel.together("Embedding", place)
             channel.prepare_all_to_all()
+            self.state_tensors = StateTensors(self._rows, channel, int(num_embeddings), state_names)
         self._channel = channel
         kind = Reader if self._layout.group_size == 1 else GroupReader
         self._reader = kind(self._rows, channel, self._layout)
         self._reader.feature.name = self.name
+        self._like = open_device(self.device or CPU).empty((0,), torch.float32)
+        """Has the dtype and the device that `to` has asked for."""
         if optimizer:
-            optimizer.embeddings.append(self)
+            gradient = Gradient(int(embedding_dim), channel, self._layout)
+            self.anchor = Anchor.of(self, gradient, self._like)
+            self._anchors.append(self.anchor)
+            optimizer.attach(self.anchor)
         registry.features.add(self)
+        _watch_for_ddp()
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps that had a gradient."""
+        return self.state_tensors.steps
 
     @property
     def partition(self) -> list[int]:
         return list(self._layout.counts)
 
+    @untraced
     def forward(self, ids: Any) -> Tensor:
         """The rows `ids` as they are now, of shape `ids.shape + (embedding_dim,)`."""
-        self._check_open()
+        self._prepare()
         feature, device = self._reader.feature, self.device
         if not isinstance(ids, Tensor):
             ids = as_integers(ids, "ids")
-        if not (self._requires_grad and torch.is_grad_enabled() and self.optimizer):
-            return feature.read(ids, device=device)
-        kept = as_integers(ids, "ids").copy()  # The caller may change them before the step.
         read = partial(feature.read, ids, device=device)
-        anchor = torch.empty(0, requires_grad=True)
-        rows: Tensor = Lookup.apply(anchor, read, flat_ids(kept), self._pending)  # type: ignore[no-untyped-call]
-        return rows
+        rows: Tensor
+        if self._anchors and (anchor := self._anchors[0]).requires_grad and torch.is_grad_enabled():
+            if self._parameters["anchor"] is not anchor:
+                raise RuntimeError(
+                    f"the parameter of {self.name} has been replaced, as FSDP does; leave the "
+                    "embedding out of the wrapped model, and give it a group instead"
+                )
+            kept = as_integers(ids, "ids").copy()  # The caller may change them before the step.
+            rows = Lookup.apply(anchor, read, flat_ids(kept))  # type: ignore[no-untyped-call]
+        else:
+            rows = read()
+        return rows if (dtype := self._like.dtype) is torch.float32 else rows.to(dtype)
 
     def prefetch(
         self, batches: Iterable[T], ids: Callable[[T], Any], lookahead: int = 16
@@ -136,53 +167,45 @@ class Embedding(torch.nn.Module):
 
         It only warms: `forward` still reads the rows as they are by then.
         """
-        self._check_open()
+        self._prepare()
         if lookahead < 0:
             raise ValueError(f"lookahead must not be negative, but is {lookahead}")
         return self._reader.prefetch(batches, ids, lookahead)
 
+    @untraced
     def step(self) -> None:
         """What the optimizer's `step` does for this embedding."""
-        self._check_open()
-        optimizer, channel = self.optimizer, self._channel
+        self._prepare()
+        optimizer, tensors = self.optimizer, self.state_tensors
         if optimizer is None:
             raise RuntimeError(f"{self.name} is frozen: it was built with no optimizer")
-        gradients = Gradients.joined(self._pending, self.embedding_dim)
-        if channel.size == 1:
-            if self._pending:
-                self._pending.clear()
-                self._update(optimizer, gradients)
-            return
-        delivery = Delivery(gradients, self._layout)
-        # Once this has returned, no rank is still reading the old rows.
-        reports = channel.gather("step", (bool(self._pending), delivery.counts, optimizer.settings))
-        had_gradients, counts, settings = zip(*reports, strict=True)
-        channel.check_equal("the optimizer's settings", settings)
-        self._pending.clear()
-        if any(had_gradients):
-            own = delivery.send(channel, list(counts))
-            channel.together("step", lambda: self._update(optimizer, own))
+        gradient = (anchor := self._anchors[0]).gradient
+        own = gradient.collect("step", gradient.is_shared and optimizer.settings)
+        is_due = gradient.is_due and not gradient.has_overflowed
+        anchor.end_step()
+        if is_due:
+            tensors.steps, tensors.origin = tensors.steps + 1, None
+            update = partial(self._rows.apply, *own, optimizer.coefficients(tensors.steps))
+            self._channel.together("step", update)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._pending.clear()
+        for anchor in self._anchors:
+            anchor.zero(set_to_none)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Embedding:
-        """Pauses or resumes training. A parent module's call reaches parameters only, not this."""
-        self._requires_grad = requires_grad
-        return self
-
+    @untraced
     def assign(self, source: SourceLike) -> None:
         """Takes its rows from a floating-point table, and starts the optimizer's state afresh."""
-        self._check_open()
+        self._prepare()
         opened: list[Source] = []
 
         def check() -> None:
-            opened.append(table := Source(source, writable=False))
+            given = source.resolve("assign") if isinstance(source, StandIn) else source
+            opened.append(table := Source(given, writable=False))
             shape = self.num_embeddings, self.embedding_dim
-            given = table.num_rows, *table.row_shape
-            if given != shape or not table.dtype.is_floating_point:
+            found = table.num_rows, *table.row_shape
+            if found != shape or not table.dtype.is_floating_point:
                 raise ValueError(
-                    f"{self.name} needs floats of shape {shape}, not {table.dtype} {given}"
+                    f"{self.name} needs floats of shape {shape}, not {table.dtype} {found}"
                 )
 
         def take(name: str, rows: Ids, out: Tensor) -> None:
@@ -192,40 +215,54 @@ class Embedding(torch.nn.Module):
                 out.fill_(self._first_state)
 
         self._channel.together("assign", check)
+        self.state_tensors.origin = None
         self._channel.together("assign", lambda: self._rows.fill(take))
-        self.steps = 0
-        self._pending.clear()
+        self.state_tensors.steps, self.state_tensors.origin = 0, "source"
+        self.zero_grad()
 
+    @untraced
     def save(self, path: PathLike, extra: Any = None) -> None:
         """Replaces the checkpoint in the folder `path`, wholly or not at all.
 
-        The first rank's `extra`, such as the state dicts of the dense model, is part of it.
+        The first rank's `extra`, such as the state dicts of the dense model, is part of it. The
+        embedding's own tensors in those are not written twice, but refer to the checkpoint.
         """
-        self._check_open()
+        self._prepare()
         is_writer = self._layout.rank == self._layout.member
+        extra = self.state_tensors.with_references(extra)
         checkpoint.save(self._channel, path, self._rows, is_writer, self._describe(), extra)
+        self.state_tensors.origin = "checkpoint"
 
+    @untraced
     def load(self, path: PathLike) -> Any:
         """Restores the rows and the optimizer from any world size. Returns the saved `extra`."""
-        self._check_open()
+        self._prepare()
         saved, extra = checkpoint.load(self._channel, path, self._rows, self._describe())
-        self.steps = saved.steps
-        self._pending.clear()
+        self.state_tensors.steps, self.state_tensors.origin = saved.steps, "checkpoint"
+        self.zero_grad()
         if self.optimizer and saved.optimizer:
             self.optimizer.param_groups[0].update(saved.optimizer["settings"])
         return extra
 
     def stats(self) -> Stats:
-        return self._reader.stats()
+        buffers = sum(anchor.gradient.memory_bytes for anchor in self._anchors)
+        return self._reader.stats() + Stats(output_bytes=buffers)
 
     def close(self) -> None:
         """Frees the rows. This rank goes on serving its share until all have called it."""
-        if not self._closed:
-            self._closed = True
-            self._pending.clear()
+        if self._closed:
+            return
+        self.state_tensors.close()
+        self._closed = True
+        for anchor in self._anchors:
+            anchor.gradient.close()
             if self.optimizer:
-                self.optimizer.embeddings.remove(self)
+                self.optimizer.detach(anchor)
+        try:
             self._reader.close()
+        finally:
+            for device in {HOST, self._rows.device}:
+                self._budget.reserve(self, device, 0)
 
     def __enter__(self) -> Embedding:
         return self
@@ -235,26 +272,94 @@ class Embedding(torch.nn.Module):
             self._channel.sever()
         self.close()
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.steps)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """A state dict has no rows. This keeps it from being mistaken for one that has."""
-        if int(state) != self.steps:
-            raise RuntimeError(
-                f"the state dict is from step {int(state)} of {self.name}, which is at step "
-                f"{self.steps}; its rows are saved by save(), so restore them with load() first"
-            )
-
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("an fs.Embedding cannot be copied or pickled; use its save() and load()")
+        raise TypeError("an fs.Embedding cannot be copied or pickled; use state_dict() or save()")
 
-    def _update(self, optimizer: SparseOptimizer, gradients: Gradients) -> None:
-        self.steps += 1
-        self._rows.apply(*gradients, optimizer.coefficients(self.steps, 1 / self._channel.size))
+    @untraced
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._prepare()
+        destination[prefix + WEIGHT] = self.state_tensors.get(WEIGHT)
+
+    @untraced
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        self._prepare()
+        # The state dicts in checkpoints of release 0.2.0 have their reference under another key.
+        keys = [key for key in (prefix + WEIGHT, prefix + "_extra_state") if key in state_dict][:1]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and [key] != keys]
+        if not keys:
+            missing_keys.append(prefix + WEIGHT)
+            return
+        try:
+            self.state_tensors.check(keys[0], given := state_dict[keys[0]])
+        except ValueError as error:
+            error_msgs.append(str(error))
+        else:
+            self.state_tensors.restore({WEIGHT: given})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Embedding:
+        """`to` and its kin say where and as what rows come back. The table stays as it is."""
+        like = fn(self._like.new_empty(1))
+        if self._anchors and like.is_cpu and like.is_shared():
+            raise RuntimeError(f"processes cannot share {self.name} in this way; give it a group")
+        if like.device != self._like.device:
+            self.device = open_device(like.device).torch_device
+        self._like = like.new_empty(0)
+        for anchor in self._anchors:
+            anchor.data = self._like
+        return self
+
+    def _take_room(self, size: int, shared: bool, directory: PathLike | None) -> Room:
+        """The budgets for `size` bytes of rows and state. Other "auto" budgets give way to them."""
+        budget, card = self._budget, open_device(self.device or CPU)
+        if budget.gpu and shared:
+            raise ValueError(
+                "gpu_cache needs read_group_size=1: other ranks read an embedding's share from "
+                "the host"
+            )
+        if budget.gpu and self.device is None:
+            raise ValueError('gpu_cache needs a device, such as device="cuda"')
+
+        def take(device: Device, amount: int | None) -> int:
+            most = budget.most(device)
+            if amount is None and size > most:
+                most = int(_CACHE_PART * most)
+            budget.reserve(self, device, min(size, most))
+            return most
+
+        gpu = take(card, budget.gpu) if card.is_gpu and not shared else 0
+        cpu = 0 if 0 < size <= gpu else take(HOST, budget.cpu)
+        return Room(cpu, gpu, self.device or CPU, cache_folder(directory))
+
+    def _join_ddp(self, ddp: Any, path: str) -> None:
+        """Keeps DDP from averaging the anchor, and checks that the ranks have one table."""
+        ddp.parameters_to_ignore.update({f"{path}.anchor", f"{path}.anchor".lstrip(".")})
+        ranks = set(dist.get_process_group_ranks(ddp.process_group))
+        if len(ranks) == 1 or ranks <= set(self._channel.names):
+            return
+        if self.optimizer:
+            raise RuntimeError(
+                f"each rank of DDP would train its own copy of the fs.Embedding {path!r}. Build it "
+                "with group=dist.group.WORLD, after init_process_group; in Lightning, in setup()"
+            )
+        ids = torch.arange(0, self.num_embeddings, self.num_embeddings // _COMPARED_ROWS + 1)
+        total = self(ids).double().sum().item()
+        with connecting(ddp.process_group) as channel:
+            channel.agree(
+                "DDP", lambda: {f"the rows of {path!r} (give it a seed or a group)": total}
+            )
+        channel.leave()
 
     @property
     def _first_state(self) -> float:
@@ -267,9 +372,24 @@ class Embedding(torch.nn.Module):
         shape = int(self.num_embeddings), int(self.embedding_dim)
         return Description(*shape, self.steps, optimizer)
 
-    def _check_open(self) -> None:
+    def _prepare(self) -> None:
+        """Before any use of the rows."""
         if self._closed:
             raise ClosedError(f"{self.name} is closed")
+        self.state_tensors.settle()
+
+
+@functools.cache
+def _watch_for_ddp() -> None:
+    """DDP tells a module nothing, but torch reports when it takes one as its child."""
+
+    def on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+        if isinstance(parent, torch.nn.parallel.DistributedDataParallel) and child is not None:
+            for path, module in child.named_modules(remove_duplicate=False):
+                if isinstance(module, Embedding):
+                    module._join_ddp(parent, path)
+
+    torch.nn.modules.module.register_module_module_registration_hook(on_new_child)
 
 
 def _check_arguments(rows: int, width: int, optimizer: object, std: float) -> None:
@@ -282,17 +402,3 @@ def _check_arguments(rows: int, width: int, optimizer: object, std: float) -> No
         )
     if not std >= 0:
         raise ValueError(f"std must not be negative, but is {std}")
-
-
-def _room(
-    budget: Budget, device: torch.device | None, shared: bool, directory: PathLike | None
-) -> Room:
-    card = open_device(device or CPU)
-    if budget.gpu and shared:
-        raise ValueError(
-            "gpu_cache needs read_group_size=1: other ranks read an embedding's share from the host"
-        )
-    if budget.gpu and device is None:
-        raise ValueError('gpu_cache needs a device, such as device="cuda"')
-    gpu = budget.gpu_total(card) if card.is_gpu and not shared else 0
-    return Room(budget.cpu_total(), gpu, device or CPU, cache_folder(directory))

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol
 
 import torch
 
+from featstore.embedding.anchor import Anchor
+from featstore.embedding.state_dicts import StateTensors
+from featstore.tracing import untraced
 from featstore_kernels.optimize import Coefficients
+
+_UNSUPPORTED = ("momentum", "weight_decay", "maximize", "amsgrad")
+"""Settings of torch's optimizers."""
 
 
 class Trainable(Protocol):
+    state_tensors: StateTensors
+
     def step(self) -> None: ...
 
     def zero_grad(self, set_to_none: bool = True) -> None: ...
@@ -21,7 +29,7 @@ class Trainable(Protocol):
 class SparseOptimizer(torch.optim.Optimizer, ABC):
     """Give it to one or more `fs.Embedding`s, which keep its state beside their rows.
 
-    It is a torch optimizer, so torch's learning rate schedulers drive it.
+    It is a torch optimizer, so torch's learning rate schedulers and `GradScaler` drive it.
     """
 
     rule: ClassVar[str]
@@ -39,8 +47,28 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
                 )
             if name != "betas" and not 0 <= value < math.inf:
                 raise ValueError(f"{name} must not be negative, but is {value}")
-        super().__init__([torch.empty(0)], settings)
-        self.embeddings: list[Trainable] = []
+        super().__init__([{"params": []}], settings)
+
+    @property
+    def embeddings(self) -> list[Trainable]:
+        return [anchor.embedding for anchor in self.param_groups[0]["params"]]
+
+    def attach(self, anchor: Anchor) -> None:
+        """For embeddings: trains this one from now on."""
+        self.param_groups[0]["params"].append(anchor)
+
+    def detach(self, anchor: Anchor) -> None:
+        group = self.param_groups[0]
+        group["params"] = [other for other in group["params"] if other is not anchor]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Raises `TypeError`, as it trains only the embeddings that were built with it."""
+        if self.param_groups:
+            raise TypeError(
+                f"fs.{type(self).__name__} trains only the embeddings that were built with it; "
+                "give other parameters to an optimizer from torch.optim"
+            )
+        super().add_param_group(param_group)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -57,7 +85,7 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
         return 0.0
 
     @abstractmethod
-    def coefficients(self, step: int, gradient_scale: float) -> Coefficients:
+    def coefficients(self, step: int) -> Coefficients:
         """For the step with this number, counted from 1."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -70,7 +98,54 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for embedding in self.embeddings:
-            embedding.zero_grad()
+            embedding.zero_grad(set_to_none)
+
+    @untraced
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's optimizer of this kind gives it. Its tensors are like the embedding's own."""
+        state = {
+            i: {"step": own.steps} | {name: own.get(name) for name in self.state_names}
+            for i, own in enumerate(embedding.state_tensors for embedding in self.embeddings)
+        }
+        return super().state_dict() | {"state": state}
+
+    @untraced
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Collective. Takes the state dict of this or of torch's optimizer of the same kind.
+
+        Raises:
+            ValueError: If it is of another kind of optimizer, or of other tables.
+        """
+        tables = [embedding.state_tensors for embedding in self.embeddings]
+        group, *others = state_dict["param_groups"]
+        entries = [state_dict["state"].get(i, {}) for i in group["params"]]
+        entries = entries if any(entries) else [{} for _ in tables]
+        if others or len(entries) != len(tables):
+            raise ValueError(f"the state dict is not of one group of {len(tables)} embeddings")
+        for name in (*self.settings, *_UNSUPPORTED):
+            if group.get(name) if name in _UNSUPPORTED else name not in group:
+                raise ValueError(f"the state dict's {name} does not suit fs.{type(self).__name__}")
+        states = list(map(self._checked_state, tables, entries))
+
+        own = {**group, "params": list(range(len(tables)))}
+        super().load_state_dict({"state": {}, "param_groups": [own]})
+        for table, entry, state in zip(tables, entries, states, strict=True):
+            table.restore(state)
+            if (steps := int(entry.get("step", table.steps))) != table.steps:
+                table.steps, table.origin = steps, None
+
+    def _checked_state(self, table: StateTensors, entry: Mapping[str, Any]) -> dict[str, Any]:
+        state = {name: own for name, own in entry.items() if name != "step" and own is not None}
+        # One with no state fits a table that has none yet, or has had it from a checkpoint.
+        is_needless = not entry and (table.origin == "checkpoint" or not table.steps)
+        if state.keys() != set(self.state_names) and not is_needless:
+            raise ValueError(
+                f"fs.{type(self).__name__} needs the state {list(self.state_names)}, but the state "
+                f"dict has {list(state)}"
+            )
+        for name, value in state.items():
+            table.check(name, value)
+        return state
 
 
 class SparseSGD(SparseOptimizer):
@@ -81,8 +156,8 @@ class SparseSGD(SparseOptimizer):
     def __init__(self, lr: float = 1e-3) -> None:
         super().__init__(lr=lr)
 
-    def coefficients(self, step: int, gradient_scale: float) -> Coefficients:
-        return Coefficients(self.settings["lr"], gradient_scale)
+    def coefficients(self, step: int) -> Coefficients:
+        return Coefficients(self.settings["lr"])
 
 
 class SparseAdagrad(SparseOptimizer):
@@ -107,11 +182,9 @@ class SparseAdagrad(SparseOptimizer):
     def initial_state(self) -> float:
         return float(self.settings["initial_accumulator_value"])
 
-    def coefficients(self, step: int, gradient_scale: float) -> Coefficients:
+    def coefficients(self, step: int) -> Coefficients:
         now = self.settings
-        return Coefficients(
-            now["lr"] / (1 + (step - 1) * now["lr_decay"]), gradient_scale, now["eps"]
-        )
+        return Coefficients(now["lr"] / (1 + (step - 1) * now["lr_decay"]), now["eps"])
 
 
 class SparseAdam(SparseOptimizer):
@@ -125,8 +198,8 @@ class SparseAdam(SparseOptimizer):
     ) -> None:
         super().__init__(lr=lr, betas=betas, eps=eps)
 
-    def coefficients(self, step: int, gradient_scale: float) -> Coefficients:
+    def coefficients(self, step: int) -> Coefficients:
         now = self.settings
         first, second = now["betas"]
         size = now["lr"] * math.sqrt(1 - second**step) / (1 - first**step)
-        return Coefficients(size, gradient_scale, now["eps"], 1 - first, 1 - second)
+        return Coefficients(size, now["eps"], 1 - first, 1 - second)

@@ -18,6 +18,7 @@ from featstore.distributed.shared import SharedMemory
 from featstore.dtypes import Ids
 from featstore.embedding.paging import PagedShard, Pager
 from featstore.embedding.start import STATE, WEIGHT, Filler, Tables
+from featstore.embedding.working_file import mapped_zeros
 from featstore.feature import Feature
 from featstore.memory import pages
 from featstore.stats import Stats, TierStats
@@ -132,24 +133,51 @@ class OwnRows:
             return self.pager.get(np.arange(own.start, own.stop))
         return {name: home[own].cpu().numpy() for name, home in self._homes.items()}
 
-    def fill(self, filler: Filler) -> None:
-        """Replaces all of this rank's rows. `filler` is asked for runs of consecutive ones."""
+    def home(self, name: str) -> Tensor:
+        """A table that is wholly in memory. A GPU's cache follows edits to it."""
+        return self._homes[name].detach()
+
+    def fill(self, filler: Filler, only: str | None = None) -> None:
+        """Replaces this rank's rows, of `only` one table or of all.
+
+        `filler` is asked for runs of consecutive rows. With `only`, they come to it as they are.
+        """
         in_place = self.pager is None and (self.is_cached_by_gpu or not self.device.is_gpu)
+        names = [only] if only else list(self.shapes)
         try:
             for block in self.blocks(self.span, _IN_PLACE_BYTES if in_place else _BLOCK_BYTES):
-                rows, own, values = np.arange(block.start, block.stop), self._within(block), {}
-                for name, home in self._homes.items():
-                    shape = len(block), *self.shapes[name]
-                    values[name] = home[own] if in_place else HOST.empty(shape, torch.float32)
+                rows, own = np.arange(block.start, block.stop), self._within(block)
+                if in_place:
+                    values = {name: home[own] for name, home in self._homes.items()}
+                elif only:
+                    values = {name: torch.from_numpy(old) for name, old in self.get(block).items()}
+                else:
+                    shapes = {name: (len(block), *shape) for name, shape in self.shapes.items()}
+                    values = {name: HOST.empty(shapes[name], torch.float32) for name in names}
+                for name in names:
                     filler(name, rows, values[name])
                     if self.pager is None:
-                        home[own].copy_(values[name])
+                        self._homes[name][own].copy_(values[name])
                 if self.pager is not None:
                     arrays = {name: tensor.numpy() for name, tensor in values.items()}
                     self.pager.set(rows - self.span.start, arrays)
         finally:
             if self.is_cached_by_gpu:
                 self.store.resize()  # Empties the cache.
+
+    def copy_out(self, name: str) -> Tensor:
+        """One table's rows in a mapped file, which takes no memory and ends with the tensor."""
+        shape = len(self.span), *self.shapes[name]
+        copy = mapped_zeros(self._room.directory, shape, np.dtype(np.float32))
+        for block in self.blocks(self.span):
+            copy[self._within(block)] = self.get(block)[name]
+        with torch.inference_mode(False):  # Or it would have no version to tell of edits.
+            return torch.from_numpy(copy)
+
+    def copy_in(self, name: str, values: Tensor) -> None:
+        """The reverse of `copy_out`."""
+        first = self.span.start
+        self.fill(lambda _, rows, out: out.copy_(values[rows[0] - first :][: len(rows)]), name)
 
     def stats(self) -> Stats:
         return self.store.stats() + (self.pager.stats() if self.pager else self._held)

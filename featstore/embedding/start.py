@@ -21,7 +21,7 @@ WEIGHT, STATE = "weight", "state"
 Shapes = dict[str, tuple[int, ...]]
 """Of one row of `WEIGHT` and, if the optimizer has any, of `STATE`."""
 Tables = dict[str, NDArray[np.float32]]
-Filler = Callable[[str, Ids, Tensor], None]
+Filler = Callable[[str, Ids, Tensor], object]
 """Given a table's name and some of its rows, puts their values into a tensor on the host."""
 
 

@@ -86,8 +86,7 @@ class WorkingFile:
         if num_rows * dtype.itemsize <= max(index_bytes, _SMALL_INDEX):
             buffers.append(index := pages.zeros(num_rows, dtype))
         else:
-            mapped = _nameless(folder, (num_rows, dtype.itemsize), lambda p: np.load(p, "r+"))
-            index = np.asarray(mapped).view(dtype).reshape(-1)
+            index = mapped_zeros(folder, (num_rows,), dtype)
         self._index = index
         self.memory_bytes = sum(buffer.nbytes for buffer in buffers)
 
@@ -180,6 +179,13 @@ class WorkingFile:
         first = self._first_record(segment)
         offset = first * self._record.itemsize - segment * len(self._segment)
         return first, np.ndarray(self._capacity, self._record, self._segment.data, offset)
+
+
+def mapped_zeros(folder: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An array in a nameless file. Its space is reserved, so a full disk is an error here."""
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    mapped = _nameless(folder, (shape[0], row_bytes), lambda path: np.load(path, "r+"))
+    return np.asarray(mapped).view(dtype).reshape(shape)
 
 
 def _nameless(folder: Path, shape: tuple[int, int], open_it: Callable[[str], Any]) -> Any:

@@ -1,15 +1,19 @@
-"""How much host memory this process may use, and how users write amounts of it."""
+"""How much host memory and how many cores this process may use, and how users write sizes."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+import math
 import numbers
 import os
 import re
+import resource
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -18,11 +22,26 @@ _UNITS = {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024), ("i", 1024))
 } | {"": 1, "b": 1}
-# Controller, then the files with its limit and its use, and the reclaimable part's statistic.
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
+
+
+class _MemoryFiles(NamedTuple):
+    """How one version of control groups reports on memory."""
+
+    controller: str
+    limits: tuple[str, ...]
+    usage: str
+    reclaimable: str
+    """A pattern for the statistics of file pages, which the system can drop."""
+
+
+_MEMORY_FILES = (
+    # Past `memory.high` a process is not killed, but slowed to a crawl.
+    _MemoryFiles("", ("memory.max", "memory.high"), "memory.current", "(?:in)?active_file"),
+    _MemoryFiles(
+        "memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_(?:in)?active_file"
+    ),
+)
+_QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 _NO_LIMIT = 1 << 62  # Version 1 writes a larger number for "max".
 _LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 PROC_CGROUP = Path("/proc/self/cgroup")
@@ -58,8 +77,18 @@ def total_memory() -> int:
 
 
 def available_memory() -> int:
-    room = (max(limit - used, 0) for limit, used in _cgroup_limits())
+    room = (max(limit - used, 0) for limit, used in (*_cgroup_limits(), *_process_limits()))
     return min([psutil.virtual_memory().available, *room])
+
+
+def within_cpu_quota(threads: int) -> int:
+    """At most the cores that a container's quota pays for. More threads would stall them all."""
+    for controller, names in _QUOTA_FILES.items():
+        for folder in _cgroups(controller):
+            with contextlib.suppress(OSError, ValueError):  # Not mounted here, or "max".
+                quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+                threads = min(threads, math.ceil(quota / period)) if quota > 0 else threads
+    return threads
 
 
 def local_ranks() -> int:
@@ -72,22 +101,33 @@ def local_ranks() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def _process_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the use for `ulimit -v` and `ulimit -d`, which count untouched pages too."""
+    for kind, use in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit, getattr(psutil.Process().memory_info(), use)
+
+
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """The limit and the unreclaimable use of each control group above this process."""
-    for line in PROC_CGROUP.read_text().splitlines() if PROC_CGROUP.exists() else ():
-        _, controller, path = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        limit_file, usage_file, reclaimable = _CGROUP_FILES[controller]
-        group = Path(path.lstrip("/"))
-        for folder in (CGROUP_ROOT / controller / level for level in (group, *group.parents)):
+    """Each limit of each control group above this process, and the use that cannot be reclaimed."""
+    for files in _MEMORY_FILES:
+        for folder, name in itertools.product(_cgroups(files.controller), files.limits):
             try:
-                if (limit := int((folder / limit_file).read_text())) > _NO_LIMIT:
+                if (limit := int((folder / name).read_text())) > _NO_LIMIT:
                     continue
-                used = int((folder / usage_file).read_text())
+                used = int((folder / files.usage).read_text())
             except (OSError, ValueError):  # Not mounted here, or "max".
                 continue
             statistics = folder / "memory.stat"
             text = statistics.read_text() if statistics.exists() else ""
-            cached = re.search(rf"^{reclaimable} (\d+)", text, re.MULTILINE)
-            yield limit, used - (int(cached[1]) if cached else 0)
+            cached = re.findall(rf"^{files.reclaimable} (\d+)", text, re.MULTILINE)
+            yield limit, used - sum(map(int, cached))
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors. In version 2, the controller has no name."""
+    for line in PROC_CGROUP.read_text().splitlines() if PROC_CGROUP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (CGROUP_ROOT / controllers / level for level in (group, *group.parents))

@@ -49,6 +49,11 @@ def memmap_of(array: Any) -> Any:
     return None
 
 
+def is_cut_short(memmap: Any) -> bool:
+    """Whether its file has lost a part of it. Touching that part would kill the process."""
+    return bool(memmap.base.size() < memmap.offset + memmap.nbytes)
+
+
 def trim_heap() -> None:
     """Gives the system what glibc keeps of freed memory, much of it for threads that have ended."""
     with contextlib.suppress(AttributeError):

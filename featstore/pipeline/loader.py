@@ -17,7 +17,7 @@ import torch
 from featstore import registry
 from featstore.background import OrderedMap
 from featstore.cache.lookahead import Lookahead
-from featstore.memory.limits import format_bytes
+from featstore.memory.limits import format_bytes, within_cpu_quota
 from featstore.pipeline import lightning, tuning
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FetchFeature
@@ -60,7 +60,7 @@ class DataLoader:
         if min(operator.index(num_workers), ahead or 0) < 0:
             raise ValueError("num_workers and lookahead must not be negative")
         self.datapipe, self._lookahead = datapipe, lookahead
-        automatic = min(max(torch.get_num_threads(), _FEWEST_WORKERS), _MOST_WORKERS)
+        automatic = min(max(_cores(), _FEWEST_WORKERS), _MOST_WORKERS)
         self.num_workers = num_workers or automatic
         self._planner = Planner(datapipe.epochs, ahead, self.num_workers)
         self._pace = Pace()
@@ -154,7 +154,7 @@ class DataLoader:
         lookahead: Lookahead | None,
         workers: contextlib.ExitStack,
     ) -> Iterator[Job]:
-        kernel_threads = max(torch.get_num_threads() // self.num_workers, 1)
+        kernel_threads = max(_cores() // self.num_workers, 1)
 
         def in_parallel(work: Callable[[Job], Job], jobs: Iterator[Job]) -> Iterator[Job]:
             def as_worker(job: Job) -> Job:
@@ -204,3 +204,7 @@ class DataLoader:
             "on their way to the GPU. Lower gpu_cache (store.resize does it without a restart), "
             "then num_workers, the batch size or the fanouts."
         )
+
+
+def _cores() -> int:
+    return within_cpu_quota(torch.get_num_threads())

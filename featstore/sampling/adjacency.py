@@ -33,7 +33,7 @@ class Adjacency:
 
     def __post_init__(self) -> None:
         for name in _ARRAYS:
-            if mapped.mapping_of(array := getattr(self, name)) is not None:
+            if pages.memmap_of(array := getattr(self, name)) is not None:
                 self.files[name] = mapped.MappedFile(array)
 
     @classmethod
@@ -97,7 +97,7 @@ class Adjacency:
 
 def lockable(array: Integers) -> Integers:
     """One of an `Adjacency`'s arrays, or a copy of it if it is a file's or may share its pages."""
-    whole = mapped.mapping_of(array)
+    whole = pages.memmap_of(array)
     if whole is None and array.nbytes >= pages.HUGE_PAGE:
         return array
     copy = pages.zeros(len(array), np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)

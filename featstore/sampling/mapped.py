@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from featstore.memory.pages import is_cut_short, memmap_of
 from featstore_kernels.csc import Integers
 
 
@@ -21,7 +22,7 @@ class MappedFile:
     """Watches the file behind an array. Unlinking it, or renaming another over it, is no change."""
 
     def __init__(self, array: Integers) -> None:
-        self._array, self._whole = array, mapping_of(array)
+        self._array, self._whole = array, memmap_of(array)
         self._path = os.fspath(self._whole.filename)
         self._fd = os.open(self._path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._fd).atexit = False
@@ -45,31 +46,21 @@ class MappedFile:
         return self._array
 
 
-def mapping_of(array: Any) -> Any:
-    """The `np.memmap` that `array` is a view of, or None."""
-    while isinstance(array, np.ndarray):
-        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-            return array
-        array = array.base
-    return None
-
-
 def can_stay_mapped(array: Integers) -> bool:
     """Whether a change would be noticed. A copy-on-write mapping changes without its file."""
-    whole = mapping_of(array) if isinstance(array, np.memmap) else None
+    whole = memmap_of(array) if isinstance(array, np.memmap) else None
     if whole is None or not array.flags.c_contiguous or not whole.filename or whole.mode == "c":
         return False
     return os.path.isfile(whole.filename) and os.path.getsize(whole.filename) == whole.base.size()
 
 
 def refuse_cut_short(array: Integers) -> None:
-    """Reading past the end of a mapped file kills the process."""
-    if (whole := mapping_of(array)) is not None and whole.base.size() < whole.offset + whole.nbytes:
+    if (whole := memmap_of(array)) is not None and is_cut_short(whole):
         raise _changed(whole.filename or "a file")
 
 
 def for_random_reads(array: Integers) -> Integers:
-    mapping_of(array).base.madvise(mmap.MADV_RANDOM)  # Readahead would evict more than it saves.
+    memmap_of(array).base.madvise(mmap.MADV_RANDOM)  # Readahead would evict more than it saves.
     return np.asarray(array)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featstore.dtypes import Bytes, Ids
-from featstore.memory import pages
+from featstore.memory import limits, pages
 from featstore.storage.files import LARGEST_SECTOR
 from featstore_kernels.disk import blocking
 from featstore_kernels.disk.uring import Ring
@@ -40,7 +40,8 @@ class Engine:
         most_lanes = len(self.staging) // one_row
         try:
             # With two, one keeps the disk busy while the other copies or faults pages in.
-            count = min(max((os.cpu_count() or 1) // _CORES_PER_RING, 2), _MOST_RINGS, most_lanes)
+            cores = limits.within_cpu_quota(os.cpu_count() or 1)
+            count = min(max(cores // _CORES_PER_RING, 2), _MOST_RINGS, most_lanes)
             parts = self._divide_staging(count)
             lanes: list[Lane] = [partial(Ring().read_requests, part) for part in parts]
             self.name, in_flight, self._requests_per_lane = "io_uring", 4, 128

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from featstore.memory.pages import is_cut_short
 from featstore.storage.file_watch import cut_short
 from featstore.storage.shard import Watch
 
@@ -99,9 +100,8 @@ class MemmapWatch(Watch):
         self._mtime_when_shared: int | None = None
 
     def has_changed(self) -> bool:
-        memmap = self._memmap
-        if memmap.base.size() < memmap.offset + memmap.nbytes:
-            raise cut_short(str(memmap.filename))  # Touching the lost part would kill the process.
+        if is_cut_short(self._memmap):
+            raise cut_short(str(self._memmap.filename))
         return self._mtime_when_shared is not None and self._mtime() != self._mtime_when_shared
 
     def share(self, signature: int, peers: Container[int]) -> None:

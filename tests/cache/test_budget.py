@@ -100,9 +100,8 @@ def test_auto_budgets_together_stay_within_a_ranks_part_of_free_memory(path, mon
     with open(huge := path.with_name("huge"), "wb") as file:
         file.truncate(1 << 36)
     features = [fs.Feature(fs.RawFile(huge, torch.uint8, 4096)) for _ in range(3)]
-    taken = shares(features, range(3))
-    assert 0.25 < taken[0] * ranks / (1 << 33) <= 0.5
-    assert sum(taken) < (1 << 33) / ranks
+    assert 0.25 < shares(features, [0])[0] * ranks / (1 << 33) <= 0.5
+    assert 0.25 < sum(shares(features, range(3))) * ranks / (1 << 33) <= 0.5
     for feature in features:
         feature.close()
 

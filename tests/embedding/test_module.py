@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -122,17 +120,6 @@ def test_assign_takes_any_float_table_and_restarts_the_optimizer(tmp_path, cpu_c
         for wrong in (start[1:], np.zeros((ROWS, WIDTH), np.int32)):
             with pytest.raises(ValueError, match=r"floats of shape \(500, 12\)"):
                 embedding.assign(wrong)
-
-
-def test_a_state_dict_cannot_be_mistaken_for_the_rows():
-    model = torch.nn.ModuleDict({"table": make("sgd"), "head": torch.nn.Linear(2, 2)})
-    assert len(list(model.to("cpu").parameters())) == 2
-    model.load_state_dict(earlier := copy.deepcopy(model.state_dict()))
-    train(model["table"], [0])
-    with pytest.raises(RuntimeError, match=r"restore them with load\(\)"):
-        model.load_state_dict(earlier)
-    with pytest.raises(TypeError, match="cannot be copied"):
-        copy.deepcopy(model)
 
 
 def test_monitors_see_one_table_with_its_state():

@@ -9,12 +9,12 @@ from featstore_kernels.optimize import Coefficients, optimize
 from featstore_kernels.optimize.grouping import group
 from tests.support.triton_compile import ARCHITECTURES, compile_launches
 
-RULE = Coefficients(step_size=0.3, gradient_scale=0.5, eps=1e-3, first_rate=0.1, second_rate=0.02)
+RULE = Coefficients(step_size=0.3, eps=1e-3, first_rate=0.1, second_rate=0.02)
 
 
 def reference(weights, state, ids, gradients):
     rows = ids.unique()
-    total = torch.zeros_like(weights).index_add_(0, ids, gradients * RULE.gradient_scale)[rows]
+    total = torch.zeros_like(weights).index_add_(0, ids, gradients)[rows]
     if state.shape[1] == 1:
         state[rows, 0] += total**2
     if state.shape[1] == 2:

@@ -6,6 +6,8 @@ import torch
 import featstore as fs
 
 ROWS, WIDTH = 500, 12
+HAS_SCALER = hasattr(torch.amp, "GradScaler")
+"""Before torch 2.3, it needs a card."""
 OPTIMIZERS = {
     "sgd": (fs.SparseSGD, torch.optim.SGD, {"lr": 0.1}),
     "adagrad": (
@@ -15,6 +17,12 @@ OPTIMIZERS = {
     ),
     "adam": (fs.SparseAdam, torch.optim.SparseAdam, {"lr": 0.05, "betas": (0.8, 0.99)}),
 }
+
+
+def scaler_for_the_cpu(enabled=True):
+    if HAS_SCALER:
+        return torch.amp.GradScaler("cpu", 1024.0, growth_interval=2, enabled=enabled)
+    return torch.cuda.amp.GradScaler(enabled=False)
 
 
 def make(rule, **options):

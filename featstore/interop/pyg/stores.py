@@ -59,7 +59,8 @@ class FeatureStore(pyg.FeatureStore):
         """
         attr = self._tensor_attr_cls.cast(*args, **kwargs)
         is_whole = attr.is_fully_specified() and attr.index is None and _key(attr) in self.store
-        if is_whole and _writes_to_a_file(feature := self.store[_key(attr)]):
+        feature = self.store[_key(attr)] if is_whole else None
+        if isinstance(feature, Feature) and feature.writes_to_a_file:
             if not isinstance(tensor, Tensor | np.ndarray) or tensor.shape != feature.shape:
                 raise ValueError(
                     f"{feature.name} writes to a file, so its update needs a tensor of shape "
@@ -171,19 +172,6 @@ class GraphStore(pyg.GraphStore):
 def _key(attr: Any) -> ours.FeatureKey:
     domain = "edge" if isinstance(attr.group_name, tuple) else "node"
     return ours.FeatureKey(domain, our_type(attr.group_name), attr.attr_name)
-
-
-def _writes_to_a_file(feature: Any) -> bool:
-    if not isinstance(feature, Feature):
-        return False
-    source = getattr(
-        feature, "_home", feature
-    )._table.source  # With a group, `_home` has the files.
-    return any(
-        not shard.refusal
-        and (shard.on_disk or isinstance(getattr(shard, "array", None), np.memmap))
-        for shard in source.shards
-    )
 
 
 def _ids(index: Any, count: int) -> Tensor:

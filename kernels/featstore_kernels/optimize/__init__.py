@@ -13,7 +13,6 @@ from featstore_kernels.optimize import numba_kernel
 class Coefficients(NamedTuple):
     step_size: float
     """The learning rate, with any decay or bias correction."""
-    gradient_scale: float = 1.0
     eps: float = 0.0
     first_rate: float = 0.0
     """Adam's `1 - beta1`."""

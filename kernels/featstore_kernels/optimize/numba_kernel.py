@@ -48,8 +48,8 @@ def _update_rows(arguments_at: int) -> None:
     rows, starts = int64_pointer(arguments[4]), int64_pointer(arguments[5])
     order, coefficients = int64_pointer(arguments[6]), float32_pointer(arguments[7])
     count, width, moments = arguments[8], arguments[9], arguments[10]
-    step_size, scale, eps = coefficients[0], coefficients[1], coefficients[2]
-    first_rate, second_rate = coefficients[3], coefficients[4]
+    step_size, eps = coefficients[0], coefficients[1]
+    first_rate, second_rate = coefficients[2], coefficients[3]
     row_bytes, last, total = 4 * width, starts[count] - 1, stack_float32(_COLUMNS)
 
     while True:
@@ -67,10 +67,10 @@ def _update_rows(arguments_at: int) -> None:
                     gradient = float32_pointer(gradients + order[k] * row_bytes + offset)
                     if k == starts[i]:
                         for j in range(columns):
-                            total[j] = gradient[j] * scale
+                            total[j] = gradient[j]
                     else:
                         for j in range(columns):
-                            total[j] += gradient[j] * scale
+                            total[j] += gradient[j]
 
                 weight = float32_pointer(weights + rows[i] * row_bytes + offset)
                 state_at = state + rows[i] * moments * row_bytes + offset

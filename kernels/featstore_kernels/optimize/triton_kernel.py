@@ -51,7 +51,6 @@ def update_rows(  # type: ignore[no-untyped-def]
     gradients,
     count,
     step_size,
-    scale,
     eps,
     first_rate,
     second_rate,
@@ -74,7 +73,7 @@ def update_rows(  # type: ignore[no-untyped-def]
     while left > 0:
         more = repeats > 0
         source = tl.load(order + start, mask=more, other=0)[:, None] * WIDTH + column
-        total += tl.load(gradients + source, mask=more[:, None] & (column < WIDTH), other=0) * scale
+        total += tl.load(gradients + source, mask=more[:, None] & (column < WIDTH), other=0)
         start, repeats, left = start + 1, repeats - 1, left - 1
 
     row = tl.load(rows + index, mask=wanted, other=0)[:, None]

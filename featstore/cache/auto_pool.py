@@ -1,0 +1,99 @@
+"""The memory that all "auto" budgets of a process share: one pool for the host, one for a card."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from featstore.forking import reset_in_children
+
+_DIVIDED_PART = 15 / 16
+"""The rest is for small tables that come later, so that they need not shrink a warm cache."""
+_CLOSE_ENOUGH = 0.9
+
+
+class Member(Protocol):
+    def filled_bytes(self, pool: AutoPool) -> int:
+        """How much of its allowance from `pool` is in use, and so no longer counts as free."""
+
+    def refit(self) -> None:
+        """Fits its caches to its allowances."""
+
+
+class AutoPool:
+    """A part of the free memory. Reservations come first, and caches divide what they leave.
+
+    Args:
+        part: the pool's share of the memory that would be free without it.
+        free_memory: gives the bytes that are free now.
+    """
+
+    def __init__(self, part: float, free_memory: Callable[[], float]) -> None:
+        self._part, self._free_memory = part, free_memory
+        self._size = 0
+        self._needs: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
+        self._allowances: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
+        self._reserved: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()
+        reset_in_children(self)
+
+    def request(self, member: Member, need: int) -> int:
+        """Returns the member's allowance. If `need` is new, call `refit_members` afterwards."""
+        with self._lock:
+            if need != self._needs.get(member, 0):
+                self._measure(ignoring=member)
+                self._needs[member] = need
+                self._divide()
+            return self._allowances.get(member, 0)
+
+    def unreserved(self) -> int:
+        """The most that `reserve` can be given."""
+        with self._lock:
+            self._measure()
+            return int(_DIVIDED_PART * self._room)
+
+    def reserve(self, owner: object, size: int) -> None:
+        """Sets memory aside that cannot shrink, until `owner` dies or reserves another size."""
+        with self._lock:
+            if size == self._reserved.get(owner, 0):
+                return
+            self._reserved[owner] = size
+            self._divide()
+        self.refit_members()
+
+    def refit_members(self) -> None:
+        """Call it with no lock held, as each member takes its own."""
+        with self._lock:
+            members = [member for member, need in self._needs.items() if need]
+        for member in members:
+            member.refit()
+
+    def reset_after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    @property
+    def _room(self) -> int:
+        return max(self._size - sum(self._reserved.values()), 0)
+
+    def _measure(self, ignoring: Member | None = None) -> None:
+        """A pool in use keeps its size unless that is far off, as a change empties caches."""
+        reserved = sum(self._reserved.values())
+        filled = sum(member.filled_bytes(self) for member, need in self._needs.items() if need)
+        size = int(self._part * max(self._free_memory() + filled + reserved, 0))
+        is_in_use = reserved or any(need for m, need in self._needs.items() if m is not ignoring)
+        if not (is_in_use and size / 2 <= self._size <= 1.5 * size):
+            self._size = size
+
+    def _divide(self) -> None:
+        """Equal parts, of which a member that needs less leaves the rest to the others."""
+        needs = sorted(self._needs.items(), key=lambda item: item[1])
+        fair, kept, left = {}, {}, int(_DIVIDED_PART * self._room)
+        for done, (member, need) in enumerate(needs):
+            fair[member] = share = min(need, left // (len(needs) - done))
+            left -= share
+            former = self._allowances.get(member, 0)
+            is_close = share < need and _CLOSE_ENOUGH * share <= former <= need
+            kept[member] = former if is_close else share
+        self._allowances.update(kept if sum(kept.values()) <= self._room else fair)
