@@ -65,6 +65,8 @@ class Channel:
 
     def together(self, call: str, work: Callable[[], T]) -> list[T]:
         """Every rank's `work()`. If it fails anywhere, every rank raises the first failure."""
+        if self.size == 1:
+            return [work()]
         result, own = None, None
         try:
             result = work()

@@ -126,7 +126,7 @@ class Lookup(torch.autograd.Function):
                 "embedding.anchor out of its inputs, or ask for that of the rows that it returned"
             ) from None
         if context.anchor.requires_grad:
-            context.anchor.accumulate(context.ids, gradients[0].detach())
+            context.anchor.accumulate(context.ids, gradients[0])
         return None, None, None
 
 
@@ -219,9 +219,6 @@ def _after_step(optimizer: Optimizer, args: Any, options: Any) -> None:
 
 
 def _foreign_anchors(optimizer: Optimizer) -> list[Anchor]:
-    return [
-        parameter
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if type(parameter) is Anchor and parameter.embedding.optimizer is not optimizer
-    ]
+    if getattr(optimizer, "trains_embeddings", False):
+        return []
+    return [p for group in optimizer.param_groups for p in group["params"] if type(p) is Anchor]

@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.cache.outputs import Outputs
-from featstore.device import CPU, HOST
+from featstore.device import CPU
 from featstore.distributed.channel import Channel
 from featstore.distributed.partition import Layout
 from featstore.dtypes import Ids
+from featstore.memory.pool import BufferPool
 from featstore_kernels.optimize.grouping import group
+from featstore_kernels.streaming import stream_copy
 
 _UNSUMMED_BYTES = 64 << 20
+_POOLED_BYTES = 1 << 20
+_IDLE_BUFFERS = 4
 
 
 class RowGradients(NamedTuple):
@@ -47,7 +50,7 @@ class Gradient:
 
     def __init__(self, width: int, channel: Channel, layout: Layout) -> None:
         self._width, self._channel, self._layout = width, channel, layout
-        self._buffers = Outputs()
+        self._buffers = BufferPool(_IDLE_BUFFERS)
         self.device = CPU
         """Where the last gradient came from."""
         self.is_set = False
@@ -80,11 +83,8 @@ class Gradient:
         """Takes a copy, as autograd may give the same tensor to others, who change it in place."""
         if self._is_checked:  # The scaler has skipped a step, which would have discarded it.
             self.discard()
-        if values.is_cpu:
-            copy = self._buffers.tensor(HOST, (len(ids), self._width), torch.float32)
-        else:
-            copy = values.new_empty(len(ids), self._width)
-        (copy if values.dim() == 2 else copy.view(values.shape)).copy_(values)
+        values = values.detach() if values.requires_grad else values
+        copy = self._copy(values if values.dim() == 2 else values.reshape(len(ids), self._width))
         self._local.append(RowGradients(ids, copy))
         self.device, self.is_set, self.is_due = copy.device, True, True
         self._unsummed_rows += len(ids)
@@ -142,6 +142,17 @@ class Gradient:
         largest = float(torch.linalg.vector_norm(values, math.inf)) if len(values) else 0.0
         self.has_overflowed = not all(self._channel.gather("grad", math.isfinite(largest)))
         self._is_checked = True
+
+    def _copy(self, values: Tensor) -> Tensor:
+        """A large copy takes a pooled buffer, as fresh pages cost more than filling them."""
+        is_plain = type(values) is Tensor and values.is_cpu and not values._is_zerotensor()
+        if not is_plain or values.nbytes < _POOLED_BYTES:
+            return values.clone(memory_format=torch.contiguous_format)
+        copy = torch.from_numpy(self._buffers.empty(values.shape, np.dtype(np.float32)))
+        if values.is_neg() or not values.is_contiguous():
+            return copy.copy_(values)
+        stream_copy(copy, values)
+        return copy
 
     def _exchange(self, call: str, settings: Any) -> None:
         """Gradients come in rank order, so all reader groups' copies stay equal bit for bit."""

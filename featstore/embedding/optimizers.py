@@ -35,6 +35,8 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
     rule: ClassVar[str]
     """Its name in checkpoints."""
     state_names: ClassVar[tuple[str, ...]] = ()
+    trains_embeddings = True
+    """Their anchors hide their gradients from any optimizer that lacks this."""
 
     def __init__(self, **settings: Any) -> None:
         for name, value in settings.items():

@@ -92,14 +92,14 @@ class OwnRows:
         """One optimizer step. `rows` count from the start of `span`, and may repeat."""
         if not len(rows):
             return
-        device, gradients = self.device, gradients.contiguous()
+        device = self.device
         distinct, starts, order = group(rows)
 
         def update(tables: dict[str, Tensor], piece: slice, places: Ids) -> None:
-            inputs = places, starts[piece.start : piece.stop + 1], order
+            indices = places, starts[piece.start : piece.stop + 1], order
             try:
                 device.follow_caller()
-                uploaded = [*map(device.to_device, inputs), device.upload(gradients)]
+                uploaded = map(device.upload, (*map(torch.from_numpy, indices), gradients))
                 tensors = tables[WEIGHT], tables.get(STATE), *uploaded
                 device.launch(optimize, *tensors, coefficients, device.backend)
             finally:

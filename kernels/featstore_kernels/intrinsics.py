@@ -95,23 +95,27 @@ def _pointer(element: Any) -> Callable[..., Any]:
     return intrinsic(pointer)
 
 
-def _on_stack(element: Any) -> Callable[..., Any]:
-    def allocate(typing: Any, count: Any) -> Any:
-        if not isinstance(count, types.IntegerLiteral):
-            return None  # Numba then tries again with the constant.
-
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            kind = context.get_value_type(element)
-            return cgutils.alloca_once(builder, kind, size=count.literal_value)
-
-        return types.CPointer(element)(count), generate
-
-    return intrinsic(allocate)
-
-
 int64_pointer, float32_pointer = _pointer(types.int64), _pointer(types.float32)
-# Pointers to a constant number of values, valid until the calling kernel returns.
-stack_int64, stack_float32 = _on_stack(types.int64), _on_stack(types.float32)
+
+
+@intrinsic
+def stack_int64(typing: Any, count: Any) -> Any:
+    """A pointer to a constant number of values, valid until the calling kernel returns."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None  # Numba then tries again with the constant.
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, _LONG, size=count.literal_value)
+
+    return types.CPointer(types.int64)(count), generate
+
+
+@intrinsic
+def pointer_address(typing: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(args[0], _LONG)
+
+    return types.int64(pointer), generate
 
 
 @intrinsic

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
@@ -11,13 +13,16 @@ from featstore_kernels.random import GOLDEN_RATIO
 
 Ids = NDArray[np.int64]
 _AHEAD = 16
+_SLOTS_PER_ID = 4
 
 
 def group(ids: Ids) -> tuple[Ids, Ids, Ids]:
     """`optimize`'s `rows`, `starts` and `order`. All follow the order of `ids`."""
     count = len(ids)
-    memory = np.empty(6 * count + 1, np.int64)
-    distinct = _group(ids, memory)
+    memory = np.empty(4 * count + 1, np.int64)
+    # A table that is mostly empty spares the loop its collisions, which the CPU mispredicts.
+    table = np.empty(_SLOTS_PER_ID * count, np.int32 if count < 2**31 else np.int64)
+    distinct = _group(ids, memory, table)
     return (
         memory[:distinct],
         memory[2 * count : 2 * count + distinct + 1],
@@ -26,11 +31,10 @@ def group(ids: Ids) -> tuple[Ids, Ids, Ids]:
 
 
 @kernel
-def _group(ids: Ids, memory: Ids) -> int:
+def _group(ids: Ids, memory: Ids, table: NDArray[Any]) -> int:
     count, distinct = len(ids), 0
     rows, order = memory[:count], memory[count : 2 * count]
     starts, numbers = memory[2 * count : 3 * count + 1], memory[3 * count + 1 : 4 * count + 1]
-    table = memory[4 * count + 1 :]
     table[:] = -1
     for i in range(count):
         prefetch(address_of(table, _place(table, ids[min(i + _AHEAD, count - 1)])))
@@ -52,5 +56,5 @@ def _group(ids: Ids, memory: Ids) -> int:
 
 
 @inlined
-def _place(table: Ids, row: int) -> int:
+def _place(table: NDArray[Any], row: int) -> int:
     return int(scale(uint64(row) * GOLDEN_RATIO, len(table)))

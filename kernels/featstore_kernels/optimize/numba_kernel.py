@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from array import array
 
-import numpy as np
 from torch import Tensor
 
 from featstore_kernels.copying import LINE
@@ -13,15 +12,19 @@ from featstore_kernels.intrinsics import (
     float32_pointer,
     inlined,
     int64_pointer,
+    pointer_address,
     prefetch,
-    stack_float32,
+    stack_int64,
 )
 from featstore_kernels.openmp import TeamKernel
+from featstore_kernels.vectors import LANES, load, repeated, sqrt, store
 
+Addresses = tuple[int, int, int]
+"""Of a row's weights, state and gradient."""
 _ROWS_AHEAD = 4
-_MOST_PREFETCHED = 1024  # The hardware follows a longer row by itself.
+_PIECE_WORDS = 512
+_PIECE_BYTES = 8 * _PIECE_WORDS
 _BLOCK_ROWS = 64
-_COLUMNS = 1024
 _BYTES_PER_THREAD = 16 << 10
 
 
@@ -48,50 +51,81 @@ def _update_rows(arguments_at: int) -> None:
     rows, starts = int64_pointer(arguments[4]), int64_pointer(arguments[5])
     order, coefficients = int64_pointer(arguments[6]), float32_pointer(arguments[7])
     count, width, moments = arguments[8], arguments[9], arguments[10]
-    step_size, eps = coefficients[0], coefficients[1]
-    first_rate, second_rate = coefficients[2], coefficients[3]
-    row_bytes, last, total = 4 * width, starts[count] - 1, stack_float32(_COLUMNS)
+    rule = coefficients[0], coefficients[1], coefficients[2], coefficients[3]
+    row_bytes, last = 4 * width, starts[count] - 1
+    total = pointer_address(stack_int64(_PIECE_WORDS))
 
     while True:
         first = fetch_add(arguments_at, _BLOCK_ROWS)
         if first >= count:
             break
         for i in range(first, min(first + _BLOCK_ROWS, count)):
-            upcoming = rows[min(i + _ROWS_AHEAD, count - 1)]
-            _prefetch_row(weights, upcoming, row_bytes)
-            _prefetch_row(state, upcoming, moments * row_bytes)
-            for column in range(0, width, _COLUMNS):
-                columns, offset = min(width - column, _COLUMNS), 4 * column
-                for k in range(starts[i], starts[i + 1]):
-                    _prefetch_row(gradients, order[min(k + _ROWS_AHEAD, last)], row_bytes)
-                    gradient = float32_pointer(gradients + order[k] * row_bytes + offset)
-                    if k == starts[i]:
-                        for j in range(columns):
-                            total[j] = gradient[j]
-                    else:
-                        for j in range(columns):
-                            total[j] += gradient[j]
-
-                weight = float32_pointer(weights + rows[i] * row_bytes + offset)
-                state_at = state + rows[i] * moments * row_bytes + offset
-                if moments == 0:
-                    for j in range(columns):
-                        weight[j] -= step_size * total[j]
-                elif moments == 1:
-                    squares = float32_pointer(state_at)
-                    for j in range(columns):
-                        squares[j] += total[j] * total[j]
-                        weight[j] -= step_size * (total[j] / (np.sqrt(squares[j]) + eps))
-                else:
-                    mean, squares = float32_pointer(state_at), float32_pointer(state_at + row_bytes)
-                    for j in range(columns):
-                        mean[j] += (total[j] - mean[j]) * first_rate
-                        squares[j] += (total[j] * total[j] - squares[j]) * second_rate
-                    for j in range(columns):
-                        weight[j] -= step_size * (mean[j] / (np.sqrt(squares[j]) + eps))
+            row, upcoming = rows[i], rows[min(i + _ROWS_AHEAD, count - 1)]
+            for offset in range(0, row_bytes, _PIECE_BYTES):
+                size = min(row_bytes - offset, _PIECE_BYTES)
+                gradient = gradients + order[starts[i]] * row_bytes + offset
+                for k in range(starts[i] + 1, starts[i + 1]):
+                    later = gradients + order[min(k + _ROWS_AHEAD, last)] * row_bytes + offset
+                    other = gradients + order[k] * row_bytes + offset
+                    _add(total, gradient, other, size, later)
+                    gradient = total
+                now = (
+                    weights + row * row_bytes + offset,
+                    state + row * moments * row_bytes + offset,
+                    gradient,
+                )
+                soon = (
+                    weights + upcoming * row_bytes + offset,
+                    state + upcoming * moments * row_bytes + offset,
+                    gradients + order[min(starts[i] + _ROWS_AHEAD, last)] * row_bytes + offset,
+                )
+                whole = size - size % LINE
+                for at in range(0, whole, LINE):
+                    _update_line(now, soon, at, LANES, row_bytes, moments, rule)
+                if whole < size:  # Such rows do not start on a line, and may reach into one more.
+                    prefetch(soon[0] + size - 1)
+                    prefetch(soon[1] + moments * size - 1)
+                    _update_line(now, soon, whole, size % LINE // 4, row_bytes, moments, rule)
 
 
 @inlined
-def _prefetch_row(table: int, row: int, row_bytes: int) -> None:
-    for offset in range(0, min(row_bytes, _MOST_PREFETCHED), LINE):
-        prefetch(table + row * row_bytes + offset)
+def _add(total: int, one: int, other: int, size: int, upcoming: int) -> None:
+    for at in range(0, size, LINE):
+        prefetch(upcoming + at)
+        left = (size - at) // 4
+        store(total + at, LANES, load(one + at, left) + load(other + at, left))
+
+
+@inlined
+def _update_line(
+    now: Addresses,
+    soon: Addresses,
+    at: int,
+    lanes: int,
+    row_bytes: int,
+    moments: int,
+    rule: tuple[float, float, float, float],
+) -> None:
+    """Updates `lanes` values from byte `at` on, and prefetches the same part of a later row.
+
+    Prefetching a whole row's worth at once would stall the core.
+    """
+    weight_at, state_at, change = now[0] + at, now[1] + at, load(now[2] + at, lanes)
+    step_size, eps, first_rate, second_rate = rule
+    prefetch(soon[0] + at)
+    prefetch(soon[2] + at)
+    if moments == 1:
+        prefetch(soon[1] + at)
+        squares = load(state_at, lanes) + change * change
+        store(state_at, lanes, squares)
+        change = change / (sqrt(squares) + repeated(eps))
+    elif moments == 2:
+        prefetch(soon[1] + 2 * at)
+        prefetch(soon[1] + 2 * at + LINE)
+        mean, squares = load(state_at, lanes), load(state_at + row_bytes, lanes)
+        mean = mean + (change - mean) * repeated(first_rate)
+        squares = squares + (change * change - squares) * repeated(second_rate)
+        store(state_at, lanes, mean)
+        store(state_at + row_bytes, lanes, squares)
+        change = mean / (sqrt(squares) + repeated(eps))
+    store(weight_at, lanes, load(weight_at, lanes) - repeated(step_size) * change)
