@@ -33,6 +33,36 @@ FAULTS = {
         "pass",
         "tests/embedding/test_paging.py -k failed_transfer",
     ),
+    "gradient-is-not-copied": Fault(
+        "featstore/embedding/gradients.py",
+        "values.clone(memory_format=torch.contiguous_format)",
+        "values.contiguous()",
+        "tests/embedding/test_against_torch.py -k sgd",
+    ),
+    "gradient-is-unscaled-twice": Fault(
+        "featstore/embedding/gradients.py",
+        "self._is_unscaled = True",
+        "pass",
+        "tests/embedding/test_against_torch.py -k sgd",
+    ),
+    "edits-to-a-state-dict-are-lost": Fault(
+        "featstore/embedding/state_dicts.py",
+        "self._rows.copy_in(table, snapshot)",
+        "pass",
+        "tests/embedding/test_against_torch.py -k sgd",
+    ),
+    "write-hides-anothers-change": Fault(
+        "featstore/storage/file_watch.py",
+        "if not was_changed and (now",
+        "if (now",
+        "tests/test_changed_sources.py -k hide",
+    ),
+    "cache-is-filled-within-a-tick": Fault(
+        "featstore/storage/file_watch.py",
+        "time.sleep(0.001)",
+        "break",
+        "tests/test_changed_sources.py -k tick",
+    ),
     "update-skips-slots": Fault(
         "featstore/cache/tiers.py",
         "if self.memory.holds_copies or len(cached):",

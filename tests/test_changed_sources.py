@@ -209,6 +209,21 @@ def test_a_forked_child_that_writes_at_the_same_time_is_not_missed(tmp_path):
     assert (feature.read() == 300).all()
 
 
+def test_an_update_does_not_hide_a_change_that_comes_just_before_it(tmp_path, monkeypatch):
+    feature, other = (fs.Feature(path, writable=True) for path in [stored(OLD, tmp_path)] * 2)
+    feature.read([0])
+    select = torch.index_select
+
+    def select_beside_another_writer(*arguments, **options):
+        monkeypatch.undo()
+        other.update(NEW[[1]], [1])
+        return select(*arguments, **options)
+
+    monkeypatch.setattr(torch, "index_select", select_beside_another_writer)
+    feature.update(NEW[[0]], [0])
+    assert_same(feature.read([0, 1]), NEW[:2])
+
+
 @pytest.mark.parametrize("lock", [fcntl.flock, fcntl.lockf])
 def test_a_user_may_lock_the_file_around_an_update(tmp_path, lock):
     feature = fs.Feature(path := stored(OLD, tmp_path), writable=True)

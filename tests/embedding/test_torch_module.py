@@ -45,6 +45,17 @@ def test_accumulating_with_a_shared_gradient_tensor():
     assert first_column(table) == [0.8, 0.8, 0.8, 1]
 
 
+@pytest.mark.parametrize("count", [5, 10_001])
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+def test_a_gradient_may_be_overwritten_after_backward(count, layout):
+    table, expected = fs.Embedding(count, 33, fs.SparseSGD(1), std=0), torch.randn(count, 33)
+    gradient = expected.clone() if layout == "plain" else expected.t().contiguous().t()
+    table(torch.arange(count)).backward(gradient)
+    gradient.zero_()
+    table.optimizer.step()
+    assert torch.equal(rows_of(table), -expected)
+
+
 def test_a_parents_calls_reach_it():
     model, table = model_of_ones()
     (model(IDS).sum() * math.nan).backward()
