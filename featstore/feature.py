@@ -225,6 +225,8 @@ class Feature:
     def version(self) -> int:
         """Goes up with every update, and every change of the source from outside."""
         self._table.follow_source()
+        if self._table.source.is_trained:  # It may have changed, with no sign.
+            self._table.version += 1
         return self._table.version
 
     @property

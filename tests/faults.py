@@ -41,7 +41,7 @@ FAULTS = {
     ),
     "gradient-is-unscaled-twice": Fault(
         "featstore/embedding/gradients.py",
-        "self._is_unscaled = True",
+        "collected.is_unscaled = True",
         "pass",
         "tests/embedding/test_against_torch.py -k sgd",
     ),

@@ -271,6 +271,15 @@ def test_a_changed_tensor_gives_its_new_rows(device, cache, case):
     assert_same(feature.read(IDS), NEW[IDS])
 
 
+def test_a_parameter_is_read_as_it_is_though_its_version_stands_still(device):
+    """Fused optimizers write as `.data` does."""
+    store = fs.FeatureStore({"x": (weight := torch.nn.Parameter(torch.zeros(20, 2)))})
+    pipe = fs.ItemSampler(fs.ItemSet(20), 4).fetch_feature(store, ["x"]).copy_to(device)
+    for step, batch in enumerate(fs.DataLoader(pipe)):
+        assert (batch.node_features["x"] == step).all()
+        weight.data += 1
+
+
 def test_a_tensor_that_changes_its_shape_is_refused():
     feature = fs.Feature(tensor := OLD.clone())
     feature.read([0])

@@ -12,6 +12,8 @@ from featstore.forking import reset_in_children
 _DIVIDED_PART = 15 / 16
 """The rest is for small tables that come later, so that they need not shrink a warm cache."""
 _CLOSE_ENOUGH = 0.9
+_LEAST_KEPT, _MOST_KEPT = 0.5, 1.5
+"""Times its due size. Even at the most, a pool of half leaves a quarter of the memory free."""
 
 
 class Member(Protocol):
@@ -32,7 +34,7 @@ class AutoPool:
 
     def __init__(self, part: float, free_memory: Callable[[], float]) -> None:
         self._part, self._free_memory = part, free_memory
-        self._size = 0
+        self._size, self._divided_among = 0, (0, 0)
         self._needs: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
         self._allowances: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
         self._reserved: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -45,6 +47,8 @@ class AutoPool:
             if need != self._needs.get(member, 0):
                 self._measure(ignoring=member)
                 self._needs[member] = need
+                self._divide()
+            elif self._divided_among != (len(self._needs), len(self._reserved)):  # One has died.
                 self._divide()
             return self._allowances.get(member, 0)
 
@@ -83,11 +87,12 @@ class AutoPool:
         filled = sum(member.filled_bytes(self) for member, need in self._needs.items() if need)
         size = int(self._part * max(self._free_memory() + filled + reserved, 0))
         is_in_use = reserved or any(need for m, need in self._needs.items() if m is not ignoring)
-        if not (is_in_use and size / 2 <= self._size <= 1.5 * size):
+        if not (is_in_use and _LEAST_KEPT * size <= self._size <= _MOST_KEPT * size):
             self._size = size
 
     def _divide(self) -> None:
         """Equal parts, of which a member that needs less leaves the rest to the others."""
+        self._divided_among = len(self._needs), len(self._reserved)
         needs = sorted(self._needs.items(), key=lambda item: item[1])
         fair, kept, left = {}, {}, int(_DIVIDED_PART * self._room)
         for done, (member, need) in enumerate(needs):

@@ -73,6 +73,7 @@ class Budget:
                 with table.lock.alone():
                     table.settle_on(device)
             elif table in self:
+                self.refit()
                 return
             self._tables.add(table)
             self._divide()

@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
         forecasts = [_forecast(store, profiles, budget, batches) for budget in budgets]
 
     relations = dataset.graph.relations.values()
-    arrays = (array for edges in relations for array in vars(edges).values() if array is not None)
+    arrays = (array for edges in relations for array in edges.arrays)
     rows = sum(profile.misses(0) for profile in profiles.values())
     print(f"An epoch is {batches:,} batches of about {rows:,.0f} feature rows each.")
     print(f"The node features take {format_bytes(total)}.", end=" ")

@@ -80,8 +80,8 @@ def agree_on_writes(channel: Channel, source: Source, writable: bool) -> None:
     """
     own = secrets.choice(SIGNATURES[1:]), not writable or source.can_sign()
     signatures, can_sign = zip(*channel.gather("Feature", own), strict=True)
-    peers = signatures[:1] if all(can_sign) else SIGNATURES
-    source.share(signatures[0], peers if writable else ())
+    accepted = signatures[:1] if all(can_sign) else SIGNATURES
+    source.join_group(signatures[0], accepted if writable else ())
 
 
 def whole_share(home: Feature, span: range) -> Share:

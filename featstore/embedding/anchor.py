@@ -7,7 +7,9 @@ parameter, whose `.grad` stands for the gradient of the rows.
 
 from __future__ import annotations
 
+import enum
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -18,10 +20,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
 from featstore.dtypes import Ids
-from featstore.embedding.gradients import Gradient
+from featstore.embedding.gradients import Gradient, RowGradients, joined
 from featstore.embedding.stand_in import StandIn
+from featstore.tracing import refuse_tracers, untraced
 
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
 _ROW_BY_ROW = {
@@ -29,6 +33,16 @@ _ROW_BY_ROW = {
     *("clamp_", "clamp_min_", "clamp_max_", "clip_"),
 }
 """Operations that each rank can do on its own rows."""
+
+
+class _Stage(enum.Enum):
+    """How far a dense optimizer that holds the anchor has come, since the embedding's last step."""
+
+    IDLE = enum.auto()
+    STEPPED = enum.auto()
+    """It has passed a gradient over, which the embedding's own optimizer has yet to apply."""
+    ZEROED = enum.auto()
+    """`zero_grad` has followed. The gradient is kept, as that step may still come."""
 
 
 class Anchor(torch.nn.Parameter):
@@ -40,11 +54,11 @@ class Anchor(torch.nn.Parameter):
 
     embedding: Any
     gradient: Gradient
-    is_hidden = False
-    """Whether another optimizer is taking a step."""
-    was_passed_over = False
-    """Whether one has done so since the embedding's own optimizer was last called."""
-    _was_zeroed_early = False
+    _dense_stage = _Stage.IDLE
+    _is_hidden = False
+    _hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]]
+    _unhooked: list[RowGradients]
+    """What the running `backward` has brought, if there are hooks for it to go through."""
 
     @classmethod
     def of(cls, embedding: Any, gradient: Gradient, like: Tensor) -> Anchor:
@@ -55,52 +69,83 @@ class Anchor(torch.nn.Parameter):
         return anchor
 
     @property
+    @untraced
     def grad(self) -> Tensor | None:
         # A rank with no batch has a part in the others' gradient, and must join in their calls.
-        if self.is_hidden or not (self.gradient.is_set or self.gradient.is_shared):
+        if self._is_hidden or not (self.gradient.is_set or self.gradient.is_shared):
             return None
         stand_in: _GradientStandIn = _GradientStandIn.blank((0,), self.gradient.device)
         stand_in.anchor = self
         return stand_in
 
     @grad.setter
+    @untraced
     def grad(self, value: Tensor | None) -> None:
         if value is None:
-            self.zero_for_others(set_to_none=True)
-        elif not (isinstance(value, _GradientStandIn) and value.anchor is self):
-            if self.gradient.is_shared or value.shape != self.gradient.values().shape:
-                raise RuntimeError(
-                    "an fs.Embedding's gradient cannot be replaced; change it in place, as with "
-                    "grad.mul_(), or add to it with backward()"
-                )
-            self.gradient.values().copy_(value.detach())
+            self.zero_as_parameter(set_to_none=True)
+        elif not isinstance(current := self.grad, StandIn):
+            raise RuntimeError("an fs.Embedding's gradient cannot be replaced; use backward()")
+        elif getattr(value, "anchor", None) is not self:
+            current.overwrite(value)
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        """As for any tensor. It gets a row for each distinct id of this rank's `backward`."""
+        if not hasattr(self, "_hooks"):
+            # Autograd calls this once, when all lookups have reported.
+            super().register_hook(lambda _: self._run_hooks())  # type: ignore[no-untyped-call]
+            self._hooks, self._unhooked = OrderedDict(), []
+        handle = RemovableHandle(self._hooks)
+        self._hooks[handle.id] = hook
+        return handle
 
     def accumulate(self, ids: Ids, values: Tensor) -> None:
-        self.is_hidden = False  # In case another optimizer's step has failed.
-        if self._was_zeroed_early:
+        if self._is_hidden:  # A dense step has failed, and `zero_grad` could not see the gradient.
+            self._is_hidden = False
+            self.zero(set_to_none=True)
+        if self._dense_stage is _Stage.ZEROED:
             self.zero(set_to_none=True)
             raise RuntimeError(
                 "the rows of an fs.Embedding are not being trained: torch's optimizers cannot "
                 "update them, and their last gradient was zeroed unused. Call "
                 "embedding.optimizer.step() too, or embedding.zero_grad() to skip a step on purpose"
             )
-        self.gradient.add(ids, values)
+        if getattr(self, "_hooks", None):
+            self._unhooked.append(RowGradients(ids, values.reshape(-1, values.shape[-1])))
+        else:
+            self.gradient.add(ids, values)
 
     def zero(self, set_to_none: bool) -> None:
-        """For the embedding and its own optimizer."""
+        """For the `zero_grad` of the embedding and of its own optimizer."""
         self.gradient.zero(set_to_none)
-        self.was_passed_over = self._was_zeroed_early = False
+        self._dense_stage = _Stage.IDLE
 
-    def zero_for_others(self, set_to_none: bool) -> None:
-        """After a dense step, the gradient is kept for a step of its own that may still follow."""
-        if self.was_passed_over:
-            self._was_zeroed_early = True
-        else:
+    def zero_as_parameter(self, set_to_none: bool) -> None:
+        """For the `zero_grad` of a parent or of a dense optimizer."""
+        if self._dense_stage is _Stage.IDLE:
             self.gradient.zero(set_to_none)
+        else:
+            self._dense_stage = _Stage.ZEROED
 
     def end_step(self) -> None:
-        self.gradient.discard(set_to_none=self._was_zeroed_early)
-        self.was_passed_over = self._was_zeroed_early = False
+        self.gradient.discard(set_to_none=self._dense_stage is _Stage.ZEROED)
+        self._dense_stage = _Stage.IDLE
+
+    def hide(self, is_hidden: bool) -> None:
+        """A dense optimizer must find no gradient here while it steps."""
+        self._is_hidden = is_hidden
+
+    def end_dense_step(self) -> None:
+        self._is_hidden = False
+        if self._dense_stage is _Stage.IDLE and self.gradient.has_rows:
+            self._dense_stage = _Stage.STEPPED
+
+    def _run_hooks(self) -> None:
+        parts, self._unhooked = self._unhooked, []
+        if parts:
+            ids, values = joined(parts[0].values.shape[1], parts).summed()
+            for hook in list(self._hooks.values()):
+                values = values if (result := hook(values)) is None else result
+            self.gradient.add(ids, values.float().expand(len(ids), parts[0].values.shape[1]))
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("an fs.Embedding and its optimizer cannot be copied; use state_dict()")
@@ -118,6 +163,7 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:
+        refuse_tracers()
         try:
             torch._C._will_engine_execute_node(context.next_functions[0][0])
         except RuntimeError:  # Which is how torch says that it is asked to return this gradient.
@@ -147,13 +193,19 @@ class _GradientStandIn(StandIn):
     @classmethod
     def call(cls, name: str, function: Callable[..., Any], args: Any, options: Any) -> Any:
         first: Any = args[0] if args else None
+        origin = getattr(function, "namespace", None) or getattr(function, "__module__", None)
+        if str(origin).endswith("c10d"):  # Torch's collectives.
+            raise RuntimeError(
+                f"{name} would mix the gradients of different rows. An fs.Embedding with a group "
+                "averages its own, so leave embedding.anchor out"
+            )
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             return _unscale(function, *args)
         if name in ("_foreach_zero_", "_foreach_norm"):
             method = name.removeprefix("_foreach_")
             return [getattr(tensor, method)(*args[1:]) for tensor in first]
         if name == "zero_" and isinstance(first, cls):  # It forgets the rows, as a sparse one does.
-            first.anchor.zero_for_others(set_to_none=False)
+            first.anchor.zero_as_parameter(set_to_none=False)
             return first
         if name in _NORMS and isinstance(first, cls) and (order := _order(*args[1:], **options)):
             return first.anchor.gradient.norm(order)
@@ -186,8 +238,11 @@ def _unscale(
 @functools.cache
 def _hide_from_other_optimizers() -> None:
     """During the step of one that was given `model.parameters()`, an anchor has no gradient."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    # `torch.compile` would take an anchor for a plain parameter, and its gradient for one too.
+    opaque: set[type] = getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set())
+    opaque.update({Anchor, _GradientStandIn})
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
 
 
 def _before_step(optimizer: Optimizer, args: Any, options: Any) -> Any:
@@ -196,9 +251,9 @@ def _before_step(optimizer: Optimizer, args: Any, options: Any) -> Any:
 
     def hide(is_hidden: bool) -> None:
         for anchor in anchors:
-            anchor.is_hidden = is_hidden
+            anchor.hide(is_hidden)
 
-    def in_sight() -> Any:
+    def unhidden_closure() -> Any:
         hide(False)
         loss = closure()
         hide(True)
@@ -206,16 +261,15 @@ def _before_step(optimizer: Optimizer, args: Any, options: Any) -> Any:
 
     hide(True)
     if callable(closure := options.get("closure")):
-        return args, {**options, "closure": in_sight}
+        return args, {**options, "closure": unhidden_closure}
     if len(args) > 1 and callable(closure := args[1]):  # The first is the optimizer.
-        return (args[0], in_sight, *args[2:]), options
+        return (args[0], unhidden_closure, *args[2:]), options
     return None
 
 
 def _after_step(optimizer: Optimizer, args: Any, options: Any) -> None:
     for anchor in _foreign_anchors(optimizer):
-        anchor.is_hidden = False
-        anchor.was_passed_over |= anchor.gradient.has_rows
+        anchor.end_dense_step()
 
 
 def _foreign_anchors(optimizer: Optimizer) -> list[Anchor]:

@@ -37,14 +37,21 @@ from featstore_kernels.threads import run_together
 PART_BYTES = 256 << 20
 """A rank must check the whole of each part that it needs, so this bounds what it reads in vain."""
 _EXTRA = "extra"
-_GENERATION = re.compile(r"rows-[0-9a-f]{16}")
+_GENERATION = re.compile(r"rows-([0-9a-f]{16})")
+_IDS = 2**63
 _READ_BYTES = 1 << 20
 _LARGEST_LOADED_EXTRA = 256 << 20
 _MOST_THREADS = 8
 
 
+def new_id(channel: Channel) -> int:
+    """Collective. What a save's folder of rows is named for, and state dicts refer to it by."""
+    return channel.gather("save", secrets.randbelow(_IDS))[0]
+
+
 def save(
     channel: Channel,
+    checkpoint_id: int,
     path: str | os.PathLike[str],
     rows: OwnRows,
     is_writer: bool,
@@ -53,7 +60,7 @@ def save(
 ) -> None:
     """Collective. The writers are the ranks of one reader group."""
     folder, is_first = Path(path).expanduser(), channel.rank == 0
-    generation = folder / channel.gather("save", f"rows-{secrets.token_hex(8)}")[0]
+    generation = folder / f"rows-{checkpoint_id:016x}"
     draft = Draft(folder / "rows").folder / generation.name
 
     def begin() -> None:
@@ -92,8 +99,11 @@ def save(
 
 def load(
     channel: Channel, path: str | os.PathLike[str], rows: OwnRows, expected: Description
-) -> tuple[Description, Any]:
-    """Collective. No row changes until every rank has checked all that it needs."""
+) -> tuple[Description, int, Any]:
+    """Collective. Returns its description, id and `extra`.
+
+    No row changes until every rank has checked all that it needs.
+    """
     folder = Path(path).expanduser()
     manifests: list[Manifest] = []
     tables: dict[str, tuple[Source, int]] = {}
@@ -122,7 +132,8 @@ def load(
     with contextlib.ExitStack() as opened:
         channel.agree("load", check)
         channel.together("load", lambda: rows.fill(take))
-    return manifests[0].description, extras[0]
+    names = (_GENERATION.match(part.file) for part in manifests[0].parts)
+    return manifests[0].description, next((int(m[1], 16) for m in names if m), 0), extras[0]
 
 
 def _open(folder: Path, part: Part, row_shape: tuple[int, ...]) -> Shard:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,17 @@ class RowGradients(NamedTuple):
         return RowGradients(sparse.indices()[0].cpu().numpy(), sparse.values())
 
 
+@dataclass
+class _Collected:
+    """The gradients from all ranks for this rank's rows, which are numbered from its first."""
+
+    rows: RowGradients
+    is_summed: bool = False
+    is_unscaled: bool = False
+    is_finite: bool | None = None
+    """None until a `GradScaler` has checked."""
+
+
 class Gradient:
     """What `backward` has left for an embedding since its last step.
 
@@ -45,7 +57,6 @@ class Gradient:
     Attributes:
         is_set: whether torch's `.grad` would be a tensor, and not None.
         is_due: whether the next step counts, as it does in torch even for a zeroed gradient.
-        has_overflowed: whether a `GradScaler` has found a value that is not finite.
     """
 
     def __init__(self, width: int, channel: Channel, layout: Layout) -> None:
@@ -63,7 +74,12 @@ class Gradient:
 
     @property
     def has_rows(self) -> bool:
-        return bool(self._local) or any(len(part.ids) for part in self._own)
+        return bool(self._local or (self._collected and len(self._collected.rows.ids)))
+
+    @property
+    def has_overflowed(self) -> bool:
+        """Whether a `GradScaler` has found a value that is not finite."""
+        return self._collected is not None and self._collected.is_finite is False
 
     @property
     def memory_bytes(self) -> int:
@@ -72,17 +88,15 @@ class Gradient:
     def discard(self, set_to_none: bool = False) -> None:
         self._local: list[RowGradients] = []
         """From this rank's `backward`, by the table's ids."""
-        self._own: list[RowGradients] = []
-        """From all ranks, for this rank's rows, which are numbered from its first."""
+        self._collected: _Collected | None = None
         self._unsummed_rows = 0
-        self._is_summed = self._is_checked = self._is_unscaled = False
-        self.is_due = self.has_overflowed = False
+        self.is_due = False
         self.is_set &= not set_to_none
 
     def add(self, ids: Ids, values: Tensor) -> None:
         """Takes a copy, as autograd may give the same tensor to others, who change it in place."""
-        if self._is_checked:  # The scaler has skipped a step, which would have discarded it.
-            self.discard()
+        if self._collected and self._collected.is_finite is not None:
+            self.discard()  # A scaler has skipped the step that would have discarded it.
         values = values.detach() if values.requires_grad else values
         copy = self._copy(values if values.dim() == 2 else values.reshape(len(ids), self._width))
         self._local.append(RowGradients(ids, copy))
@@ -91,7 +105,7 @@ class Gradient:
         # Summing whenever the rest outgrows the first part bounds both the memory and the work.
         rest = self._unsummed_rows - len(self._local[0].ids)
         if rest > max(len(self._local[0].ids), _UNSUMMED_BYTES // (4 * self._width)):
-            self._local = [self._joined(self._local).summed()]
+            self._local = [joined(self._width, self._local).summed()]
             self._unsummed_rows = len(self._local[0].ids)
 
     def close(self) -> None:
@@ -109,21 +123,11 @@ class Gradient:
             call: the caller's name, which must be the same on every rank.
             settings: the optimizer's, likewise.
         """
-        if self.is_shared:
-            self._exchange(call, settings)
-        elif self._local:
-            self._own, self._is_summed = self._own + self._local, False
-        self._local, self._unsummed_rows = [], 0
-        self._own = [self._joined(self._own)]
-        return self._own[0]
+        return self._collect(call, settings).rows
 
     def values(self) -> Tensor:
         """Collective. A row for each of this rank's rows that has a gradient. Edits count."""
-        own = self.collect("grad")
-        if not self._is_summed:
-            ids, values = own.summed()
-            self._own, self._is_summed = [RowGradients(ids, values.to(self.device))], True
-        return self._own[0].values
+        return self._summed().rows.values
 
     def norm(self, order: float) -> Tensor:
         """Collective. Of the whole table's gradient, so it is the same on every rank."""
@@ -135,13 +139,26 @@ class Gradient:
 
     def unscale(self, factor: float) -> None:
         """Collective. It acts once, though a scaler calls it for each optimizer with the anchor."""
-        values = self.values()
-        if factor != 1 and not self._is_unscaled:
+        values = (collected := self._summed()).rows.values
+        if factor != 1 and not collected.is_unscaled:
             values.mul_(factor)
-            self._is_unscaled = True
+            collected.is_unscaled = True
         largest = float(torch.linalg.vector_norm(values, math.inf)) if len(values) else 0.0
-        self.has_overflowed = not all(self._channel.gather("grad", math.isfinite(largest)))
-        self._is_checked = True
+        collected.is_finite = all(self._channel.gather("grad", math.isfinite(largest)))
+
+    def _collect(self, call: str, settings: Any = None) -> _Collected:
+        parts = self._exchange(call, settings) if self.is_shared else self._local
+        if parts or self._collected is None:
+            earlier = [self._collected.rows] if self._collected else []
+            self._collected = _Collected(joined(self._width, earlier + parts))
+        self._local, self._unsummed_rows = [], 0
+        return self._collected
+
+    def _summed(self) -> _Collected:
+        if not (collected := self._collect("grad")).is_summed:
+            ids, values = collected.rows.summed()
+            collected.rows, collected.is_summed = RowGradients(ids, values.to(self.device)), True
+        return collected
 
     def _copy(self, values: Tensor) -> Tensor:
         """A large copy takes a pooled buffer, as fresh pages cost more than filling them."""
@@ -154,35 +171,41 @@ class Gradient:
         stream_copy(copy, values)
         return copy
 
-    def _exchange(self, call: str, settings: Any) -> None:
+    def _exchange(self, call: str, settings: Any) -> list[RowGradients]:
         """Gradients come in rank order, so all reader groups' copies stay equal bit for bit."""
-        channel, layout, (ids, values) = self._channel, self._layout, self._joined(self._local)
+        channel, layout, (ids, values) = (
+            self._channel,
+            self._layout,
+            joined(self._width, self._local),
+        )
         members = np.searchsorted(layout.bounds, ids, side="right") - 1
         members = members.astype(np.min_scalar_type(layout.group_size))  # For a radix sort.
         counts = np.bincount(members, minlength=layout.group_size).tolist()
         # Once this has returned, no rank is still reading the old rows.
-        reports = channel.gather(call, (self.is_due, counts, settings))
-        are_due, all_counts, all_settings = zip(*reports, strict=True)
+        reports = channel.gather(call, (self.is_due, bool(self._collected), counts, settings))
+        are_due, have_collected, all_counts, all_settings = zip(*reports, strict=True)
         channel.check_equal("the optimizer's settings", all_settings)
+        if not all(have_collected):  # A rank has discarded its part, so the others must too.
+            self._collected = None
         self.is_due = any(are_due)
         self.is_set |= self.is_due
         if not any(map(any, all_counts)):
-            return
+            return []
         copies = layout.world_size // layout.group_size
         order = np.tile(np.argsort(members, kind="stable"), copies)
         sizes = counts * copies, [own[layout.member] for own in all_counts]
         own_ids = channel.all_to_all(torch.from_numpy(ids[order]), *sizes).numpy()
         outgoing = values.index_select(0, torch.from_numpy(order).to(values.device))
         arrived = channel.all_to_all(outgoing.div_(channel.size).cpu(), *sizes)
-        self._own.append(RowGradients(own_ids - layout.rows.start, arrived))
-        self._is_summed = False
+        return [RowGradients(own_ids - layout.rows.start, arrived)]
 
-    def _joined(self, parts: list[RowGradients]) -> RowGradients:
-        if len(parts) == 1:
-            return parts[0]
-        if not parts:
-            none = torch.empty(0, self._width, dtype=torch.float32, device=CPU)
-            return RowGradients(np.empty(0, np.int64), none)
-        device = parts[-1].values.device
-        values = torch.cat([part.values.to(device) for part in parts])
-        return RowGradients(np.concatenate([part.ids for part in parts]), values)
+
+def joined(width: int, parts: list[RowGradients]) -> RowGradients:
+    if len(parts) == 1:
+        return parts[0]
+    if not parts:
+        none = torch.empty(0, width, dtype=torch.float32, device=CPU)
+        return RowGradients(np.empty(0, np.int64), none)
+    device = parts[-1].values.device
+    values = torch.cat([part.values.to(device) for part in parts])
+    return RowGradients(np.concatenate([part.ids for part in parts]), values)

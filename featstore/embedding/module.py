@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import os
@@ -42,6 +43,8 @@ PathLike = str | os.PathLike[str]
 _CACHE_PART = 3 / 4
 """Of what "auto" offers, for a table that does not fit. The rest is for other tables."""
 _COMPARED_ROWS = 64
+_STEPS_KEY = "_extra_state"
+"""What the state dicts in checkpoints of release 0.2.0 have in place of the weight."""
 
 
 class Embedding(torch.nn.Module):
@@ -184,7 +187,7 @@ class Embedding(torch.nn.Module):
         is_due = gradient.is_due and not gradient.has_overflowed
         anchor.end_step()
         if is_due:
-            tensors.steps, tensors.origin = tensors.steps + 1, None
+            tensors.mark_changed(tensors.steps + 1)
             update = partial(self._rows.apply, *own, optimizer.coefficients(tensors.steps))
             self._channel.together("step", update)
 
@@ -215,9 +218,9 @@ class Embedding(torch.nn.Module):
                 out.fill_(self._first_state)
 
         self._channel.together("assign", check)
-        self.state_tensors.origin = None
+        self.state_tensors.mark_changed(self.steps)
         self._channel.together("assign", lambda: self._rows.fill(take))
-        self.state_tensors.steps, self.state_tensors.origin = 0, "source"
+        self.state_tensors.mark_changed(0, is_assigned=True)
         self.zero_grad()
 
     @untraced
@@ -229,16 +232,19 @@ class Embedding(torch.nn.Module):
         """
         self._prepare()
         is_writer = self._layout.rank == self._layout.member
-        extra = self.state_tensors.with_references(extra)
-        checkpoint.save(self._channel, path, self._rows, is_writer, self._describe(), extra)
-        self.state_tensors.origin = "checkpoint"
+        checkpoint_id = checkpoint.new_id(self._channel)
+        contents = self._describe(), self.state_tensors.with_references(extra, checkpoint_id)
+        checkpoint.save(self._channel, checkpoint_id, path, self._rows, is_writer, *contents)
+        self.state_tensors.mark_saved(checkpoint_id)
 
     @untraced
     def load(self, path: PathLike) -> Any:
         """Restores the rows and the optimizer from any world size. Returns the saved `extra`."""
         self._prepare()
-        saved, extra = checkpoint.load(self._channel, path, self._rows, self._describe())
-        self.state_tensors.steps, self.state_tensors.origin = saved.steps, "checkpoint"
+        saved, checkpoint_id, extra = checkpoint.load(
+            self._channel, path, self._rows, self._describe()
+        )
+        self.state_tensors.mark_loaded(checkpoint_id, saved.steps)
         self.zero_grad()
         if self.optimizer and saved.optimizer:
             self.optimizer.param_groups[0].update(saved.optimizer["settings"])
@@ -282,6 +288,8 @@ class Embedding(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._prepare()
         destination[prefix + WEIGHT] = self.state_tensors.get(WEIGHT)
+        with self._without_anchor():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     @untraced
     def _load_from_state_dict(
@@ -295,18 +303,25 @@ class Embedding(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         self._prepare()
-        # The state dicts in checkpoints of release 0.2.0 have their reference under another key.
-        keys = [key for key in (prefix + WEIGHT, prefix + "_extra_state") if key in state_dict][:1]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and [key] != keys]
-        if not keys:
+        reports = missing_keys, unexpected_keys, error_msgs
+        with self._without_anchor():
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *reports)
+        key = next(
+            (key for key in (prefix + WEIGHT, prefix + _STEPS_KEY) if key in state_dict), None
+        )
+        if key is None:
             missing_keys.append(prefix + WEIGHT)
             return
+        unexpected_keys[:] = [other for other in unexpected_keys if other != key]
         try:
-            self.state_tensors.check(keys[0], given := state_dict[keys[0]])
+            if key.endswith(_STEPS_KEY):
+                self.state_tensors.check_step_count(key, state_dict[key])
+                return
+            self.state_tensors.check(key, state_dict[key])
         except ValueError as error:
             error_msgs.append(str(error))
         else:
-            self.state_tensors.restore({WEIGHT: given})
+            self.state_tensors.restore({WEIGHT: state_dict[key]})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Embedding:
         """`to` and its kin say where and as what rows come back. The table stays as it is."""
@@ -318,7 +333,20 @@ class Embedding(torch.nn.Module):
         self._like = like.new_empty(0)
         for anchor in self._anchors:
             anchor.data = self._like
+        with self._without_anchor():
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
+
+    @contextlib.contextmanager
+    def _without_anchor(self) -> Iterator[None]:
+        """For torch's own handling of whatever a subclass has added."""
+        if (anchor := self._parameters.get("anchor")) is not None:
+            self._parameters["anchor"] = None
+        try:
+            yield
+        finally:
+            if anchor is not None:
+                self._parameters["anchor"] = anchor
 
     def _take_room(self, size: int, shared: bool, directory: PathLike | None) -> Room:
         """The budgets for `size` bytes of rows and state. Other "auto" budgets give way to them."""
@@ -376,7 +404,7 @@ class Embedding(torch.nn.Module):
         """Before any use of the rows."""
         if self._closed:
             raise ClosedError(f"{self.name} is closed")
-        self.state_tensors.settle()
+        self.state_tensors.apply_edits()
 
 
 @functools.cache

@@ -94,10 +94,10 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
         """Collective. Applies the gradients since the last step, and discards them."""
         with torch.enable_grad():
             loss = closure and closure()
-        for embedding in self.embeddings:
-            embedding.step()
+        self._step_all()
         return loss
 
+    @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         for embedding in self.embeddings:
             embedding.zero_grad(set_to_none)
@@ -124,9 +124,9 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
         entries = entries if any(entries) else [{} for _ in tables]
         if others or len(entries) != len(tables):
             raise ValueError(f"the state dict is not of one group of {len(tables)} embeddings")
-        for name in (*self.settings, *_UNSUPPORTED):
-            if group.get(name) if name in _UNSUPPORTED else name not in group:
-                raise ValueError(f"the state dict's {name} does not suit fs.{type(self).__name__}")
+        missing = [name for name in self.settings if name not in group]
+        if wrong := missing + [name for name in _UNSUPPORTED if group.get(name)]:
+            raise ValueError(f"the state dict's {wrong[0]} does not suit fs.{type(self).__name__}")
         states = list(map(self._checked_state, tables, entries))
 
         own = {**group, "params": list(range(len(tables)))}
@@ -134,12 +134,17 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
         for table, entry, state in zip(tables, entries, states, strict=True):
             table.restore(state)
             if (steps := int(entry.get("step", table.steps))) != table.steps:
-                table.steps, table.origin = steps, None
+                table.mark_changed(steps)
+
+    @untraced
+    def _step_all(self) -> None:
+        for embedding in self.embeddings:
+            embedding.step()
 
     def _checked_state(self, table: StateTensors, entry: Mapping[str, Any]) -> dict[str, Any]:
         state = {name: own for name, own in entry.items() if name != "step" and own is not None}
         # One with no state fits a table that has none yet, or has had it from a checkpoint.
-        is_needless = not entry and (table.origin == "checkpoint" or not table.steps)
+        is_needless = not entry and (table.is_as_in_a_checkpoint or not table.steps)
         if state.keys() != set(self.state_names) and not is_needless:
             raise ValueError(
                 f"fs.{type(self).__name__} needs the state {list(self.state_names)}, but the state "

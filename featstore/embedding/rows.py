@@ -23,7 +23,7 @@ from featstore.feature import Feature
 from featstore.memory import pages
 from featstore.stats import Stats, TierStats
 from featstore.storage.files import LARGEST_SECTOR
-from featstore.storage.source import SourceLike
+from featstore.storage.source import Source, SourceLike
 from featstore.store import FeatureStore
 from featstore_kernels.optimize import Coefficients, optimize
 from featstore_kernels.optimize.grouping import group
@@ -81,6 +81,8 @@ class OwnRows:
         if not self.is_cached_by_gpu:
             sources.pop(STATE, None)
         self.store = FeatureStore(sources, cpu_cache=0, gpu_cache=0 if on_gpu else room.gpu)
+        self._weights: Source = self.store[WEIGHT]._table.source
+        """It is told of the kernels' writes, as a state dict's weight shares its version."""
         if self.pager is None:
             self.fill(start)
         for name in sources:
@@ -113,6 +115,7 @@ class OwnRows:
                 self.store[name].update(values, distinct)
         elif self.pager is None:
             update(self._homes, everything, distinct)
+            self._weights.announce_write()
         else:
             self.pager.visit(distinct, partial(update, self._homes), writes=True)
 
@@ -140,7 +143,8 @@ class OwnRows:
     def fill(self, filler: Filler, only: str | None = None) -> None:
         """Replaces this rank's rows, of `only` one table or of all.
 
-        `filler` is asked for runs of consecutive rows. With `only`, they come to it as they are.
+        `filler` is asked for runs of consecutive rows. With `only`, its tensor has their old
+        values, so it may change just some columns.
         """
         in_place = self.pager is None and (self.is_cached_by_gpu or not self.device.is_gpu)
         names = [only] if only else list(self.shapes)
@@ -162,6 +166,7 @@ class OwnRows:
                     arrays = {name: tensor.numpy() for name, tensor in values.items()}
                     self.pager.set(rows - self.span.start, arrays)
         finally:
+            self._weights.announce_write()
             if self.is_cached_by_gpu:
                 self.store.resize()  # Empties the cache.
 

@@ -29,12 +29,23 @@ class StandIn(Tensor):
         """The real tensor, for the torch function with this name to work on."""
         raise NotImplementedError
 
+    def overwrite(self, values: Tensor) -> None:
+        """For an assignment. Kernels rely on the real tensor's layout, so only values are taken."""
+        if (real := self.resolve("assignment")).shape != values.shape:
+            raise RuntimeError(
+                f"{self!r} has shape {tuple(real.shape)}, and cannot be replaced by a tensor of "
+                f"shape {tuple(values.shape)}; change it in place instead"
+            )
+        real.copy_(values.detach())
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), options: Any = None
     ) -> Any:
-        is_attribute = function.__name__ == "__get__"
+        is_attribute = function.__name__ in ("__get__", "__set__")
         name = function.__self__.__name__ if is_attribute else function.__name__
+        if (function.__name__, name) == ("__set__", "data"):
+            return args[0].overwrite(args[1])
         if name in _ALIASES:
             return args[0]
         if name in cls.known:
@@ -52,7 +63,10 @@ class StandIn(Tensor):
     @classmethod
     def call(cls, name: str, function: Callable[..., Any], args: Any, options: Any) -> Any:
         given, structure = tree_flatten((args, options))
-        real = [value.resolve(name) if isinstance(value, StandIn) else value for value in given]
+        # Aliases, so that an operation such as `resize_` leaves the real tensors' layouts alone.
+        real = [
+            value.resolve(name).detach() if isinstance(value, StandIn) else value for value in given
+        ]
         args, options = tree_unflatten(real, structure)
         result = function(*args, **options)
         # An operation in place returns its own argument, as in `x.grad *= 2`.

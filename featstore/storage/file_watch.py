@@ -36,6 +36,10 @@ class _Stamp(NamedTuple):
         file = status.st_dev, status.st_ino
         return cls(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
+    def is_same_file(self, other: _Stamp) -> bool:
+        """Whether only the rows' values can differ."""
+        return (self.file, self.size) == (other.file, other.size)
+
 
 class OpenedFile(NamedTuple):
     path: str
@@ -57,12 +61,13 @@ class FileWatch(Watch):
         self._path, self._header, self._writable = file.path, file.header, file.stream.writable()
         self._fd, self._stamp = fd, _Stamp.of(file.status)
         self._signature: int | None = None
-        self._peers: Container[int] | None = None
+        self._accepted: Container[int] | None = None
+        """With a group, the signatures of writes that are not changes."""
 
     def has_changed(self) -> bool:
         differs = self._differs()
-        if differs and self._peers:
-            with self._turn():  # A rank that has written may not have signed yet.
+        if differs and self._accepted:
+            with self._file_lock():  # A rank that has written may not have signed yet.
                 return self._differs()
         return differs
 
@@ -97,28 +102,28 @@ class FileWatch(Watch):
         if not (self._has_path() or os.fstat(self._fd).st_nlink):
             cause = "The file has been deleted, so an update would be lost"
             raise FileNotFoundError(errno.ENOENT, cause, self._path)
-        with self._turn():
+        with self._file_lock():
             if was_changed := self._differs():
-                if self._peers is not None:
+                if self._accepted is not None:
                     raise changed_under_ranks(self._path)
                 self.check_layout()
             try:
                 yield
             finally:
                 self._sign()
-                if not was_changed and (now := self._now())[:2] == self._stamp[:2]:
+                if not was_changed and (now := self._now()).is_same_file(self._stamp):
                     self._stamp = now
 
     def can_sign(self) -> bool:
         # It takes a lock on the file, and the right to set its times to the nanosecond.
-        with contextlib.suppress(OSError), self._turn() as is_locked:
+        with contextlib.suppress(OSError), self._file_lock() as is_locked:
             probe = time.time_ns() | 1
             os.utime(self._fd, ns=(probe, os.fstat(self._fd).st_mtime_ns))
             return is_locked and os.fstat(self._fd).st_atime_ns % 100 != 0
         return False
 
-    def share(self, signature: int, peers: Container[int]) -> None:
-        self._signature, self._peers = signature, peers
+    def join_group(self, signature: int, accepted: Container[int]) -> None:
+        self._signature, self._accepted = signature, accepted
 
     @property
     def _reopening_path(self) -> str:
@@ -135,10 +140,10 @@ class FileWatch(Watch):
 
     def _differs(self) -> bool:
         now, known = self._now(), self._stamp
-        if self._peers is None:
+        if self._accepted is None:
             return now != known
-        is_known = now.mtime == known.mtime or now.mtime % len(SIGNATURES) in self._peers
-        return now[:2] != known[:2] or not is_known
+        is_known = now.mtime == known.mtime or now.mtime % len(SIGNATURES) in self._accepted
+        return not (now.is_same_file(known) and is_known)
 
     def _has_same_layout(self, now: _Stamp) -> bool:
         with open(self._reopening_path, "rb", buffering=0) as file:  # Ours needs aligned reads.
@@ -161,7 +166,7 @@ class FileWatch(Watch):
             time.sleep(0.001)
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[bool]:
+    def _file_lock(self) -> Iterator[bool]:
         """Keeps out the file's other features, in any process. Yields whether it could."""
         with contextlib.ExitStack() as held:
             is_locked = False

@@ -36,18 +36,25 @@ class TensorWatch(CountingWatch):
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._has_version = tensor, not tensor.is_inference()
-        self._place = tensor.data_ptr(), tensor.shape, tensor.stride()
+        self._place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad
         self._version = tensor._version if self._has_version else 0
 
     @property
     def sees_changes(self) -> bool:
         """Another process can write to shared memory, and has a version of its own."""
-        return self._has_version and not (self._tensor.is_cpu and self._tensor.is_shared())
+        is_shared = self._tensor.is_cpu and self._tensor.is_shared()
+        return self._has_version and not (is_shared or self.is_trained)
+
+    @property
+    def is_trained(self) -> bool:
+        """Fused optimizers leave the version as it is, so such a tensor may change at any time."""
+        return self._tensor.requires_grad
 
     @property
     def has_moved(self) -> bool:
         tensor = self._tensor  # Sending it to another process moves it, and frees its old memory.
-        return (tensor.data_ptr(), tensor.shape, tensor.stride()) != self._place
+        now = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad
+        return now != self._place
 
     def has_changed(self) -> bool:
         return self.has_moved or (self._has_version and self._tensor._version != self._version)
@@ -104,8 +111,8 @@ class MemmapWatch(Watch):
             raise cut_short(str(self._memmap.filename))
         return self._mtime_when_shared is not None and self._mtime() != self._mtime_when_shared
 
-    def share(self, signature: int, peers: Container[int]) -> None:
-        if not peers:  # A write through a map cannot be signed.
+    def join_group(self, signature: int, accepted: Container[int]) -> None:
+        if not accepted:  # A write through a map cannot be signed.
             self._memmap.flush()  # Only a write to a clean page changes the file's time.
             self._mtime_when_shared = self._mtime()
 

@@ -32,7 +32,11 @@ class Watch(ABC):
 
     @abstractmethod
     def has_changed(self) -> bool:
-        """Whether someone else has changed the shard. Every read asks, so this must be quick."""
+        """Whether someone else has changed the shard. Every read asks, so this must be quick.
+
+        Raises:
+            OSError: If it has changed in a way that no read can follow.
+        """
 
     def catch_up(self) -> bool:
         """Accepts the shard as it is now. Returns False if it must be opened again instead."""
@@ -46,8 +50,11 @@ class Watch(ABC):
         """Whether our writes can be marked, so that other ranks know them from an outsider's."""
         return True
 
-    def share(self, signature: int, peers: Container[int]) -> None:  # noqa: B027
-        """From now on our writes bear `signature`, and those signed by `peers` are not changes."""
+    def join_group(self, signature: int, accepted: Container[int]) -> None:  # noqa: B027
+        """From now on our writes bear `signature`, and a write with an `accepted` one is no change.
+
+        A group that only reads accepts none, and one that cannot sign accepts all.
+        """
 
 
 class Shard(ABC):

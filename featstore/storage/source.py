@@ -19,7 +19,7 @@ from featstore.ids import as_integers
 from featstore.storage.arrays import FlatShard, shard_of_array, shard_of_tensor
 from featstore.storage.file_watch import changed_under_ranks
 from featstore.storage.files import FileShard, RawFile, open_file
-from featstore.storage.memory_watch import CountingWatch
+from featstore.storage.memory_watch import CountingWatch, TensorWatch
 from featstore.storage.reader import DiskReader
 from featstore.storage.shard import MemoryShard, Shard, Watch, check_shape
 from featstore_kernels.gather import SegmentTable
@@ -93,10 +93,10 @@ class Source:
     def can_sign(self) -> bool:
         return all(watch.can_sign() for watch in self._watches)
 
-    def share(self, signature: int, peers: Container[int]) -> None:
-        """`Watch.share`. A change from outside could not reach the ranks' copies, so it raises."""
+    def join_group(self, signature: int, accepted: Container[int]) -> None:
+        """`Watch.join_group`. From now on a change from outside raises, as ranks hold copies."""
         for watch in self._watches:
-            watch.share(signature, peers)
+            watch.join_group(signature, accepted)
         self._guards_of_shares = self.guard(itertools.repeat(True))
 
     def announce_write(self) -> None:
@@ -175,6 +175,7 @@ class Source:
     def _index_shards(self) -> None:
         self._watches = [shard.watch for shard in self.shards if shard.watch]
         self._counting_watches = [w for w in self._watches if isinstance(w, CountingWatch)]
+        self.is_trained = any(isinstance(w, TensorWatch) and w.is_trained for w in self._watches)
         flat = [
             shard.segment
             for shard in self.shards

@@ -92,6 +92,18 @@ def test_embeddings_draw_on_the_same_pool(tmp_path):
     assert held(tables[0])[0] > FREE / 4
 
 
+def test_a_loader_takes_back_what_a_dead_embedding_held(tmp_path):
+    store = fs.FeatureStore({"x": zeros(tmp_path, "large", 1 << 30)})
+    loader = fs.DataLoader(fs.ItemSampler(fs.ItemSet(4), 4).fetch_feature(store, ["x"]))
+    embedding = fs.Embedding(80_000, 256, fs.SparseSGD())
+    list(loader)
+    assert held(store)[0] < FREE / 8
+    del embedding
+    gc.collect()
+    list(loader)
+    assert held(store)[0] > FREE / 4
+
+
 def test_gpu_budgets_share_a_fifth_of_the_card(tmp_path, strict, monkeypatch):
     monkeypatch.setattr(strict, "free_memory", lambda: 10 * MIB)
     source = zeros(tmp_path, "large", 1 << 30)

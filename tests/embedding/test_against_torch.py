@@ -170,7 +170,7 @@ clips = st.sampled_from(
         None,
         (torch.nn.utils.clip_grad_norm_, 0.5),
         (torch.nn.utils.clip_grad_norm_, 0.5, math.inf),
-        (torch.nn.utils.clip_grad_norm_, 0.5, 1, False, True),
+        (torch.nn.utils.clip_grad_norm_, 0.5, 1, False, torch.__version__ >= "2.4"),  # foreach
         (torch.nn.utils.clip_grad_value_, 0.3),
     ]
 )

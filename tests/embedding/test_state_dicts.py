@@ -42,7 +42,7 @@ def restore(table, states):
 def test_state_dicts_go_to_torchs_embedding_and_back(rule, cpu_cache):
     train(ours := make(rule, cpu_cache=cpu_cache), range(2))
     theirs = torch.nn.Embedding(ROWS, WIDTH, sparse=True)
-    theirs.optimizer = OPTIMIZERS[rule][1](theirs.parameters())
+    theirs.optimizer = OPTIMIZERS[rule][1](theirs.parameters(), lr=1)
     states = saved(states_of(ours))
     states["optimizer"]["param_groups"][0] = {
         **theirs.optimizer.defaults,
@@ -107,12 +107,12 @@ def save_with_extra(rank, folder, **options):
         table.save(folder, {"model": model.state_dict(), "sparse": table.optimizer.state_dict()})
         (extra,) = folder.glob("*/extra.pt")
         assert extra.stat().st_size < rows.nbytes / 4
-        with pytest.raises(RuntimeError, match=r"restore them with load\(\)"):
+        with pytest.raises(RuntimeError, match=r"restore them from that one with load\(\)"):
             resumed.load_state_dict(torch.load(extra)["model"])
         states = other.load(folder)
         resumed.load_state_dict(states["model"])
         other.optimizer.load_state_dict(states["sparse"])
-        assert torch.equal(resumed.head.weight, model.head.weight)
+        assert rank or torch.equal(resumed.head.weight, model.head.weight)  # It is the first's.
         assert torch.equal(train(other, [4], rank), train(table, [4], rank))
 
 
@@ -130,6 +130,29 @@ def test_a_checkpoints_extra_has_the_rows_of_other_tables(tmp_path, cpu_cache):
     models[0][0].save(tmp_path / "first", models[0].state_dict())
     models[1].load_state_dict(models[1][0].load(tmp_path / "first"))
     assert_close(*([rows_of(table) for table in model] for model in models))
+
+
+@everywhere
+def test_a_reference_fits_only_the_checkpoint_that_it_was_saved_with(tmp_path, cpu_cache):
+    table = fs.Embedding(ROWS, WIDTH, None, cpu_cache=cpu_cache)
+    table.save(tmp_path / "first", table.state_dict())
+    state = table.load(tmp_path / "first")
+    table.assign(torch.ones(ROWS, WIDTH))
+    table.save(tmp_path / "second")
+    with pytest.raises(RuntimeError, match="holds no rows"):
+        table.load_state_dict(state)
+
+
+def test_an_edit_that_the_table_would_miss_is_refused():
+    with pytest.raises(ValueError, match="read-only"):
+        make("sgd", cpu_cache=0).state_dict()["weight"].numpy()[0] = 1
+
+
+def test_a_feature_on_the_weight_follows_training(gpu):
+    feature = fs.Feature((table := make("sgd")).state_dict()["weight"], device=gpu)
+    feature.read([0])
+    rows = train(table, [0])
+    assert torch.equal(feature.read().cpu(), rows)
 
 
 def test_the_state_dicts_in_a_checkpoint_of_release_0_2_0(tmp_path):

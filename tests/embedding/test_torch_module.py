@@ -2,10 +2,12 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
@@ -163,6 +165,80 @@ def test_backward_and_grad_go_by_their_inputs():
     assert first_column(table) == [1, 0.9, 0.8, 1]
 
 
+def test_a_hook_sees_the_whole_gradient_of_a_backward_once():
+    (model, table), seen = model_of_ones(), []
+    table.anchor.register_hook(lambda gradient: seen.append(gradient[:, 0].tolist()))
+    with table.anchor.register_hook(lambda gradient: gradient.clamp(max=3)):
+        (model(IDS) + model(IDS)).sum().backward()
+    table.optimizer.step()
+    assert seen == [[2, 4]]
+    assert first_column(table) == [1, 0.8, 0.7, 1]
+
+
+def test_assigning_to_the_gradients_data_takes_only_its_values():
+    model, table = model_of_ones()
+    model(IDS).sum().backward()
+    table.anchor.grad.data = table.anchor.grad.data.half() * 2
+    with pytest.raises(RuntimeError, match="cannot be replaced"):
+        table.anchor.grad.data = torch.zeros_like(table.anchor)
+    table.anchor.grad.resize_(0)
+    table.optimizer.step()
+    assert first_column(table) == [1, 0.8, 0.6, 1]
+
+
+def test_a_batch_whose_dense_step_failed_can_be_dropped():
+    model, table = model_of_ones()
+    dense = torch.optim.SGD(model.parameters(), lr=0)
+    dense.register_step_pre_hook(mock.Mock(side_effect=MemoryError))
+    (model(IDS).sum() * math.nan).backward()
+    with pytest.raises(MemoryError):
+        dense.step()
+    model.zero_grad()
+    model(IDS).sum().backward()
+    table.optimizer.step()
+    assert first_column(table) == [1, 0.9, 0.8, 1]
+
+
+def test_backward_under_fake_tensors_is_refused():
+    loss = model_of_ones()[1](IDS).sum()
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(RuntimeError, match="run under"):
+        loss.backward()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_whole_training_step_may_be_compiled():
+    model, table = model_of_ones()
+    if not hasattr(torch._dynamo.config, "nontraceable_tensor_subclasses"):
+        pytest.skip("this torch cannot be told to leave the anchor alone")
+    dense = torch.optim.SGD(model.parameters(), lr=0)
+
+    @torch.compile(backend="aot_eager")
+    def step():
+        model.zero_grad()
+        model(IDS).sum().backward()
+        clip_grad_value_(model.parameters(), 1.5)
+        dense.step()
+        table.optimizer.step()
+
+    step()
+    step()
+    assert first_column(table) == [1, 0.8, 0.7, 1]
+
+
+def test_a_subclass_keeps_its_own_parameters():
+    class Scaled(fs.Embedding):
+        def __init__(self):
+            super().__init__(4, 2, fs.SparseSGD())
+            self.scale, self.head = torch.nn.Parameter(torch.randn(1)), torch.nn.Linear(2, 2)
+
+    first, second = Scaled(), Scaled().double()
+    second.load_state_dict(first.state_dict())
+    assert list(first.state_dict()) == ["weight", "scale", "head.weight", "head.bias"]
+    assert torch.equal(second.scale, first.scale.double())
+    assert torch.equal(second.head.weight, first.head.weight.double())
+
+
 def replace_the_parameter(model):
     model[0].anchor = torch.nn.Parameter(torch.empty(0))
     model(IDS)
@@ -190,7 +266,10 @@ def wrap_in_ddp(rank):
         return DistributedDataParallel(torch.nn.Sequential(table, torch.nn.Linear(WIDTH, 1)))
 
     with pytest.raises(RuntimeError, match=r"its own copy.*group=dist\.group\.WORLD"):
-        wrap(make("sgd"))
+        wrap(alone := make("sgd"))
+    alone(IDS).sum().backward()
+    with pytest.raises(RuntimeError, match="would mix the gradients of different rows"):
+        dist.all_reduce(alone.anchor.grad)
     with pytest.raises(ValueError, match="a seed or a group"):
         wrap(fs.Embedding(ROWS, WIDTH, None, seed=rank))
     wrap(fs.Embedding(ROWS, WIDTH, None, seed=0))(IDS).sum().backward()
@@ -245,3 +324,20 @@ def clip_and_scale_under_ddp(rank, group_size):
 def test_ranks_clip_and_scale_as_with_a_dense_embedding(four_ranks, group_size):
     for dense, ours in four_ranks.run(clip_and_scale_under_ddp, group_size):
         assert_close(ours, dense)
+
+
+def sit_out_after_an_overflow(rank):
+    scaler, optimizer = scaler_for_the_cpu(), fs.SparseSGD(4)
+    with fs.Embedding(8, 1, optimizer, std=0, group=dist.group.WORLD) as table:
+        for loss in (table([0]) * math.inf + table([7]), None if rank else table([1, 6])):
+            if loss is not None:
+                scaler.scale(loss.sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return rows_of(table).flatten().tolist()
+
+
+@needs_a_scaler
+@pytest.mark.slow
+def test_ranks_with_no_batch_drop_a_skipped_gradient_too(four_ranks):
+    assert four_ranks.run(sit_out_after_an_overflow) == [[0, -1, 0, 0, 0, 0, -1, 0]] * 4

@@ -1,6 +1,7 @@
 """PyG's `NodeLoader` and `LinkLoader` on our sampler treat a feature as they treat a tensor."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -155,3 +156,25 @@ def test_transposed_pairs_are_refused():
     for data, given in [(plain(), pairs), (typed(), (WRITES, pairs)), (stores, (None, pairs))]:
         with pytest.raises(ValueError, match=r"edge_label_index must have two rows.*transpose"):
             next(iter(LinkLoader(data, NeighborSampler(data, [1]), given)))
+
+
+def test_a_subclass_of_the_sampler_may_stand_in_between():
+    class Wrapping(NeighborSampler):
+        @property
+        def edge_permutation(self):
+            return super().edge_permutation
+
+    data = with_features(plain())
+    batch = next(iter(links(data, Wrapping(data, [2]))))
+    assert torch.equal(batch.x, plain().x[batch.n_id])
+
+
+def test_threads_may_share_a_loader():
+    data, rows = with_features(plain()), plain().x
+    loader = nodes(data, NeighborSampler(data, [2]))
+
+    def is_right(_):
+        return all(torch.equal(batch.x, rows[batch.n_id]) for batch in loader)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(is_right, range(100)))

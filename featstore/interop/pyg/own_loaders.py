@@ -7,8 +7,8 @@ calling it, and has that loader read the features' rows before it runs the user'
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -23,10 +23,12 @@ from featstore.interop.pyg.names import part_of
 from featstore.sampling.adjacency import two_rows
 from featstore.sampling.graph import Graph
 
+_installing = threading.Lock()
+
 
 def check_pairs(caller: FrameType) -> None:
     """A `LinkLoader` would take pairs of shape (n, 2) for two pairs."""
-    loader: Any = caller.f_locals.get("self")
+    loader: Any = _past_overrides(caller, "sample_from_edges").f_locals.get("self")
     if isinstance(loader, LinkLoader):
         pairs = loader.edge_label_index
         pairs = pairs[-1] if isinstance(pairs, tuple | list) else pairs  # It may follow a type.
@@ -36,14 +38,12 @@ def check_pairs(caller: FrameType) -> None:
 
 def add_feature_rows(caller: FrameType, graph: Graph) -> None:
     """Acts if `caller` is a loader's `filter_fn`, about to build `data` from the sample `out`."""
-    names = caller.f_locals
+    names = _past_overrides(caller, "edge_permutation").f_locals
     if "data" in names:  # The loader asks again for each edge type, once it has built the batch.
         return
     loader: Any = names.get("self")
     if not isinstance(loader, NodeLoader | LinkLoader) or isinstance(loader.data, tuple):
         return
-    if isinstance(loader.transform, _ReadRows):
-        loader.transform = loader.transform.then
     data = loader.data
     features = {
         (part._key, name): value
@@ -51,7 +51,7 @@ def add_feature_rows(caller: FrameType, graph: Graph) -> None:
         for name, value in part._mapping.items()
         if isinstance(value, Feature)
     }
-    if not features:
+    if not (features or isinstance(loader.transform, _ReadRows)):
         return
     set_node_counts(data)
     takes_all_nodes = isinstance(loader, NodeLoader) and loader.input_nodes is None
@@ -60,24 +60,38 @@ def add_feature_rows(caller: FrameType, graph: Graph) -> None:
             f"PyG guessed {len(loader.dataset)} nodes, as it does not see an fs.Feature; set "
             f"data.num_nodes = {data.num_nodes} before building the loader"
         )
-    ids = {key: _ids(names["out"], data, graph, *key) for key in features}
-    loader.transform = _ReadRows(features, ids, loader.transform)
+    with _installing:
+        if not isinstance(reader := loader.transform, _ReadRows):
+            reader = loader.transform = _ReadRows(reader)
+    reader.wanted[threading.get_ident()] = {
+        key: (feature, _ids(names["out"], data, graph, *key)) for key, feature in features.items()
+    }
 
 
-@dataclass
 class _ReadRows:
-    """A loader's transform for one batch. The keys are PyG's type and an attribute's name."""
+    """A loader's transform, which reads the rows and then calls the user's.
 
-    features: dict[tuple[Any, str], Feature]
-    ids: dict[tuple[Any, str], Tensor | None]
-    then: Callable[[Any], Any] | None
+    Attributes:
+        wanted: for each thread's batch, a feature and its ids by PyG's type and attribute name.
+    """
+
+    def __init__(self, then: Callable[[Any], Any] | None) -> None:
+        self.then = then
+        self.wanted: dict[int, dict[tuple[Any, str], tuple[Feature, Tensor | None]]] = {}
 
     def __call__(self, batch: Any) -> Any:
-        for (kind, name), feature in self.features.items():
-            part, ids = part_of(batch, kind), self.ids[kind, name]
+        for (kind, name), (feature, ids) in self.wanted.pop(threading.get_ident(), {}).items():
+            part = part_of(batch, kind)
             if name in part and part[name] is feature:  # The loader replaces some, as `edge_label`.
                 part[name] = None if ids is None else feature.read(ids)
         return batch if self.then is None else self.then(batch)
+
+
+def _past_overrides(caller: FrameType, method: str) -> FrameType:
+    """A subclass of the sampler may stand between it and the loader."""
+    while caller.f_back and caller.f_code.co_name == method:
+        caller = caller.f_back
+    return caller
 
 
 def _ids(sample: Any, data: Any, graph: Graph, kind: Any, name: str) -> Any:
