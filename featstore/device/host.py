@@ -36,7 +36,7 @@ class Device:
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Queues a copy to this device. `tensor` must not change before `wait`."""
-        return tensor.cpu()
+        return tensor if tensor.is_cpu else tensor.cpu()
 
     def download(self, tensor: Tensor) -> Tensor:
         """Queues a copy of one of this device's tensors to the host. Read it after `wait`."""

@@ -241,8 +241,8 @@ def _hide_from_other_optimizers() -> None:
     # `torch.compile` would take an anchor for a plain parameter, and its gradient for one too.
     opaque: set[type] = getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set())
     opaque.update({Anchor, _GradientStandIn})
-    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
-    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _before_step(optimizer: Optimizer, args: Any, options: Any) -> Any:

@@ -162,11 +162,11 @@ class Gradient:
 
     def _copy(self, values: Tensor) -> Tensor:
         """A large copy takes a pooled buffer, as fresh pages cost more than filling them."""
-        is_plain = type(values) is Tensor and values.is_cpu and not values._is_zerotensor()
-        if not is_plain or values.nbytes < _POOLED_BYTES:
+        if values.nbytes < _POOLED_BYTES or not values.is_cpu:
             return values.clone(memory_format=torch.contiguous_format)
         copy = torch.from_numpy(self._buffers.empty(values.shape, np.dtype(np.float32)))
-        if values.is_neg() or not values.is_contiguous():
+        is_plain = type(values) is Tensor and not (values.is_neg() or values._is_zerotensor())
+        if not (is_plain and values.is_contiguous()):
             return copy.copy_(values)
         stream_copy(copy, values)
         return copy

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -31,11 +32,11 @@ from featstore.embedding.rows import OwnRows, Room
 from featstore.embedding.stand_in import StandIn
 from featstore.embedding.start import WEIGHT, Drawn, copy_from
 from featstore.embedding.state_dicts import StateTensors
-from featstore.ids import as_integers, flat_ids
+from featstore.ids import as_integers
 from featstore.stats import Stats
 from featstore.storage.cache_folder import cache_folder
 from featstore.storage.source import Source, SourceLike
-from featstore.tracing import untraced
+from featstore.tracing import refuse_tracers, untraced
 from featstore_kernels.random import derive_key
 
 T = TypeVar("T")
@@ -157,8 +158,9 @@ class Embedding(torch.nn.Module):
                     f"the parameter of {self.name} has been replaced, as FSDP does; leave the "
                     "embedding out of the wrapped model, and give it a group instead"
                 )
-            kept = as_integers(ids, "ids").copy()  # The caller may change them before the step.
-            rows = Lookup.apply(anchor, read, flat_ids(kept))  # type: ignore[no-untyped-call]
+            # A copy, as the caller may change them before the step.
+            kept = as_integers(ids, "ids").astype(np.int64, order="C").ravel()
+            rows = Lookup.apply(anchor, read, kept)  # type: ignore[no-untyped-call]
         else:
             rows = read()
         return rows if (dtype := self._like.dtype) is torch.float32 else rows.to(dtype)
@@ -175,9 +177,9 @@ class Embedding(torch.nn.Module):
             raise ValueError(f"lookahead must not be negative, but is {lookahead}")
         return self._reader.prefetch(batches, ids, lookahead)
 
-    @untraced
     def step(self) -> None:
         """What the optimizer's `step` does for this embedding."""
+        refuse_tracers()
         self._prepare()
         optimizer, tensors = self.optimizer, self.state_tensors
         if optimizer is None:

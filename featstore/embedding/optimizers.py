@@ -92,12 +92,10 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Applies the gradients since the last step, and discards them."""
-        with torch.enable_grad():
-            loss = closure and closure()
+        loss = closure and torch.enable_grad()(closure)()
         self._step_all()
         return loss
 
-    @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         for embedding in self.embeddings:
             embedding.zero_grad(set_to_none)
@@ -164,7 +162,7 @@ class SparseSGD(SparseOptimizer):
         super().__init__(lr=lr)
 
     def coefficients(self, step: int) -> Coefficients:
-        return Coefficients(self.settings["lr"])
+        return Coefficients(self.param_groups[0]["lr"])
 
 
 class SparseAdagrad(SparseOptimizer):
@@ -190,7 +188,7 @@ class SparseAdagrad(SparseOptimizer):
         return float(self.settings["initial_accumulator_value"])
 
     def coefficients(self, step: int) -> Coefficients:
-        now = self.settings
+        now = self.param_groups[0]
         return Coefficients(now["lr"] / (1 + (step - 1) * now["lr_decay"]), now["eps"])
 
 
@@ -206,7 +204,7 @@ class SparseAdam(SparseOptimizer):
         super().__init__(lr=lr, betas=betas, eps=eps)
 
     def coefficients(self, step: int) -> Coefficients:
-        now = self.settings
+        now = self.param_groups[0]
         first, second = now["betas"]
         size = now["lr"] * math.sqrt(1 - second**step) / (1 - first**step)
         return Coefficients(size, now["eps"], 1 - first, 1 - second)

@@ -110,7 +110,8 @@ class StateTensors:
 
     def apply_edits(self) -> None:
         """Before the table is used: takes in any edits to its snapshots, and lets go of them."""
-        for table, (snapshot, version) in list(self._snapshots.items()):
+        while self._snapshots:
+            table, (snapshot, version) = next(iter(self._snapshots.items()))
             if snapshot._version != version:
                 self.mark_changed(self.steps)
                 self._rows.copy_in(table, snapshot)

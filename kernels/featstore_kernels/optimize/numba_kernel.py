@@ -24,7 +24,7 @@ Addresses = tuple[int, int, int]
 _ROWS_AHEAD = 4
 _PIECE_WORDS = 512
 _PIECE_BYTES = 8 * _PIECE_WORDS
-_BLOCK_ROWS = 64
+_BLOCK_ROWS = 128
 _BYTES_PER_THREAD = 16 << 10
 
 
