@@ -69,7 +69,7 @@ def _update(trial: Trial, stack: ExitStack) -> Contenders:
     table = in_ram(trial, trial.scaled(ROWS) // RANKS * RANKS)
     own, values, ids = _own_rows(table), in_ram(trial, trial.size), _own_ids(trial, len(table))
     feature = stack.enter_context(_spread(table, own.nbytes, is_one_host=True, writable=True))
-    theirs = partial(AllToAll(len(own)).update, own, values)
+    theirs = partial(AllToAll(len(own)).update, own.clone(), values)  # `own` is part of our source.
 
     def ours() -> None:
         feature.update(values, next(ids))

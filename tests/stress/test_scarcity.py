@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import resource
 
 import numpy as np
@@ -67,7 +68,11 @@ def open_files():
 def allow_files(soft, hard):
     """So many more than are open now. Only for a child: a hard limit cannot be raised again."""
     gc.freeze()  # So that no earlier garbage closes its files.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (open_files() + soft, open_files() + hard))
+    # The limit is on a descriptor's number, and earlier tests may have left high ones open.
+    listed = map(int, os.listdir("/proc/self/fd"))
+    taken = {number for number in listed if os.path.lexists(f"/proc/self/fd/{number}")}
+    free = [number for number in range(len(taken) + hard) if number not in taken]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (free[soft - 1] + 1, free[hard - 1] + 1))
 
 
 @forks_beside_threads

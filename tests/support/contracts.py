@@ -38,7 +38,7 @@ def _after(check, function):
 
 
 def _ids(values, stop):
-    ids = torch.as_tensor(values)
+    ids = values if torch.is_tensor(values) else torch.from_numpy(values)
     assert (ids.dtype, ids.dim(), ids.is_contiguous()) == (torch.int64, 1, True)
     ids = ids.cpu().numpy()
     assert ((ids >= 0) & (ids < stop)).all(), f"an index is outside range({stop})"
