@@ -5,7 +5,6 @@ from featstore.program import IS_COMMAND
 if not IS_COMMAND:
     from featstore.aggregation import Aggregated
     from featstore.datasets import open_dataset
-    from featstore.device.allocator import enable_expandable_segments
     from featstore.distributed.channel import RankLostError
     from featstore.distributed.graph import share_graph
     from featstore.distributed.partition import split_by_capacity
@@ -18,6 +17,7 @@ if not IS_COMMAND:
     from featstore.monitor import MemoryMonitor
     from featstore.pipeline.loader import DataLoader
     from featstore.pipeline.pipe import ItemSampler
+    from featstore.runtime.allocator import enable_expandable_segments
     from featstore.sampling.graph import Graph
     from featstore.sampling.items import HeteroItemSet, ItemSet
     from featstore.sampling.links import add_reverse_edges, exclude_seed_edges

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore import registry
 from featstore.aggregation import (
     Aggregated,
     Edges,
@@ -23,15 +22,16 @@ from featstore.aggregation import (
 from featstore.cache.budget import Account, Amount, Budget, parse_amount
 from featstore.cache.table import Table
 from featstore.cache.tiers import Tiers
-from featstore.device import CPU, DeviceLike, open_device
-from featstore.device.ids import Finished, checked_on_gpu
 from featstore.dtypes import Ids
 from featstore.ids import as_integers, checked_ids
 from featstore.pending import PendingRead
+from featstore.runtime import registry
+from featstore.runtime.cuda import open_device
+from featstore.runtime.device import CPU, DeviceLike, ReadyGpuIds, checked_on_gpu
+from featstore.runtime.tracing import check_has_memory, untraced
 from featstore.stats import Stats
 from featstore.storage import npy
 from featstore.storage.source import Source, SourceLike
-from featstore.tracing import check_has_memory, untraced
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -146,7 +146,7 @@ class Feature:
             check_widening(self.name, self.dtype, dtype)
             if len(shape) != 1:
                 raise ValueError(f"a layer's ids have one dimension, but these have shape {shape}")
-            is_sound = isinstance(ids, Finished) and isinstance(flat, Tensor)
+            is_sound = isinstance(ids, ReadyGpuIds) and isinstance(flat, Tensor)
             edges = (
                 Edges(indptr, indices) if is_sound else checked_edges(indptr, indices, len(flat))
             )
@@ -320,7 +320,7 @@ class Feature:
         device: DeviceLike | None,
     ) -> Rows:
         """Calls `read` under the table's lock, with its tiers, the checked ids and their shape."""
-        is_finished = isinstance(ids, Finished)
+        is_finished = isinstance(ids, ReadyGpuIds)
         ids = ids.ids if is_finished else ids
         wanted = self._device_for(ids) if device is None else self.device or torch.device(device)
         table = self._table

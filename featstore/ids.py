@@ -9,9 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from featstore.dtypes import Ids
-from featstore.sizes import POSITION_BITS
-from featstore.tracing import refuse_tracers
+from featstore.runtime.tracing import refuse_tracers
 from featstore_kernels.bounds import first_outside
+
+POSITION_BITS = 24
+MOST_ROWS = 1 << (63 - POSITION_BITS)
+
+
+def index_dtype(largest: int) -> type[np.int32 | np.int64]:
+    return np.int32 if largest < 2**31 else np.int64
 
 
 def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
-from featstore.device import Device
+from featstore.runtime.device import Device
 
 _MOST_THREADS = 8
 

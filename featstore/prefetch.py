@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from featstore.background import Replay
 from featstore.cache.lookahead import Accounts, Lookahead, Wanted
-from featstore.device import CPU, callers_device
 from featstore.dtypes import Ids
 from featstore.ids import as_integers, flat_ids
+from featstore.runtime.cuda import callers_device
+from featstore.runtime.device import CPU
+from featstore.runtime.threads import Replay
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from featstore.cache.budget import Account, Amount, Budget, parse_amount
-from featstore.device import HOST, DeviceLike
 from featstore.feature import Feature
 from featstore.prefetch import BATCHES_HELD, prefetch
+from featstore.runtime.device import HOST, DeviceLike
 from featstore.stats import Stats
 from featstore.storage.source import SourceLike
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from featstore.background import OrderedMap, Replay
+from featstore.runtime.threads import OrderedMap, Replay
 
 
 def workers():

@@ -20,7 +20,7 @@ from bench.all_to_all import AllToAll
 from bench.calls._cases import OURS, Contenders, Trial, case
 from bench.calls._ranks import RANKS, on_ranks
 from bench.calls._tables import ROWS, in_ram, on_disk
-from featstore.distributed import shared
+from featstore.runtime import shared_memory
 
 SIZES = (1, 100, 3_000, 100_000)
 EDGES_PER_NODE = 20
@@ -34,7 +34,9 @@ def _own_rows(table: Any) -> Any:
 
 def _spread(source: Any, cpu_cache: int, is_one_host: bool, **options: Any) -> fs.Feature:
     """Ranks that cannot map each other's memory behave as separate hosts."""
-    with mock.patch.object(shared, "attach", shared.attach if is_one_host else lambda _: None):
+    with mock.patch.object(
+        shared_memory, "attach", shared_memory.attach if is_one_host else lambda _: None
+    ):
         return fs.Feature(source, cpu_cache, group=dist.group.WORLD, **options)
 
 

@@ -74,7 +74,7 @@ def time_epochs(
     from bench.contenders.timing import passes
     from bench.gpu.torch_tiers import TorchTiers
     from bench.model import Trainer
-    from featstore.background import OrderedMap
+    from featstore.runtime.threads import OrderedMap
 
     data = load(toy, scale)
     path = data.path("features")

@@ -23,7 +23,7 @@ import featstore as fs
 from bench import workloads
 from bench.all_to_all import AllToAll
 from bench.harness import Run
-from featstore.memory.pool import BufferPool
+from featstore.runtime.pages import BufferPool
 
 RANKS = 4
 GROUP_SIZES = (1, 2, 4)

@@ -44,7 +44,7 @@ def time_case(name: str, scale: float) -> list[dict[str, Any]]:
 
 def _measure(job: Job) -> tuple[float, int]:
     """The better time of two runs, and the most memory that they add."""
-    from featstore.memory.pages import trim_heap
+    from featstore.runtime.pages import trim_heap
 
     trim_heap()  # Or a small job would run in memory that is counted already.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from featstore.forking import reset_in_children
+from featstore.runtime.forks import reset_in_children
 
 _DIVIDED_PART = 15 / 16
 """The rest is for small tables that come later, so that they need not shrink a warm cache."""

@@ -14,10 +14,10 @@ from featstore.cache.division import Claim, divide
 from featstore.cache.placement import Profile, place
 from featstore.cache.residence import Residence
 from featstore.cache.table import Table
-from featstore.device import HOST, Device
-from featstore.forking import reset_in_children
-from featstore.memory import limits
-from featstore.registry import Registry
+from featstore.runtime import limits
+from featstore.runtime.device import HOST, Device
+from featstore.runtime.forks import reset_in_children
+from featstore.runtime.registry import Registry
 
 Amount = int | float | str
 _AUTO_CPU_SHARE = 0.5

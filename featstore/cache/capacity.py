@@ -10,7 +10,7 @@ import numpy as np
 from featstore.cache.hot_set import bitmap_bytes
 from featstore.cache.ring import INDEX_BYTES_PER_SLOT
 from featstore.cache.slots import MOST_SLOTS
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype
 from featstore.storage.source import Source
 
 STAGING_FLOOR = 1 << 20

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from featstore.cache.capacity import STAGING_FLOOR
 from featstore.cache.counters import Counters
-from featstore.device import HOST, Device
 from featstore.dtypes import Ids
-from featstore.memory import pages
+from featstore.runtime import pages
+from featstore.runtime.device import HOST, Device
 from featstore.storage.source import Source
 from featstore_kernels.gather import SegmentTable, scatter
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.device import Device
 from featstore.dtypes import Ids
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype
+from featstore.runtime.device import Device
 from featstore.storage.shard_mask import ShardMask
 
 

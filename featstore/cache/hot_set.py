@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from featstore.dtypes import Ids
-from featstore.memory import pages
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype
+from featstore.runtime import pages
 from featstore_kernels.slots import Slots, hot
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from featstore.cache.outputs import Outputs
-from featstore.device import HOST
+from featstore.runtime.device import HOST
 from featstore.storage.source import Source
 from featstore_kernels.aggregate import WIDENED, aggregate
 from featstore_kernels.bounds import all_inside

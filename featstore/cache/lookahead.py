@@ -14,7 +14,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from featstore.background import Crew, OrderedMap, Stopped
 from featstore.cache.budget import Account, Budget
 from featstore.cache.placement import (
     MOST_PROFILED_BATCHES,
@@ -24,9 +23,10 @@ from featstore.cache.placement import (
 from featstore.cache.sweep import Group, Sweep
 from featstore.cache.table import ClosedError, Table
 from featstore.cache.track import Outdated, Rows, Track
-from featstore.device import Device
 from featstore.dtypes import Ids
-from featstore.memory import pages
+from featstore.runtime import pages
+from featstore.runtime.device import Device
+from featstore.runtime.threads import Crew, OrderedMap, Stopped
 
 T = TypeVar("T")
 _FEWEST_PROFILED_BATCHES = 8

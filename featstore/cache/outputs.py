@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from featstore.device import Device
 from featstore.dtypes import carrier_dtype
-from featstore.memory.pool import BufferPool
+from featstore.runtime.device import Device
+from featstore.runtime.pages import BufferPool
 
 _IDLE_OUTPUTS = 6
 _SMALLEST_POOLED = 1 << 20  # For less, malloc is quicker than the pool's bookkeeping.

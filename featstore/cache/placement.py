@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from featstore.cache.capacity import Capacity
 from featstore.dtypes import Ids
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype
 from featstore.storage.cost import DiskCost
 from featstore.storage.shard_mask import ShardMask
 from featstore_kernels.slots import count_batch

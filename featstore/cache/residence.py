@@ -7,7 +7,7 @@ from torch import Tensor
 
 from featstore.cache.capacity import Share
 from featstore.cache.shared_rows import SharedRows
-from featstore.device import Device
+from featstore.runtime.device import Device
 from featstore.storage.shard import Shard
 from featstore.storage.shard_mask import ShardMask
 from featstore.storage.source import Source

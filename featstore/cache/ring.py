@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from featstore.dtypes import Ids
-from featstore.memory import pages
+from featstore.runtime import pages
 from featstore_kernels.slots import Slots
 from featstore_kernels.slots import ring as kernels
 

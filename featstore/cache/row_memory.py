@@ -12,8 +12,8 @@ from featstore.cache.capacity import Capacity
 from featstore.cache.counters import Counters
 from featstore.cache.fetcher import LOADING_STAGING, Fetcher, HostRows, load_rows
 from featstore.cache.residence import Residence
-from featstore.device import HOST
 from featstore.dtypes import Ids
+from featstore.runtime.device import HOST
 from featstore.storage.arrays import as_bytes
 from featstore.storage.shard_mask import ShardMask
 from featstore_kernels.gather import SegmentTable, gather, scatter

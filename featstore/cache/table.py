@@ -21,11 +21,10 @@ from featstore.cache.shared_lock import SharedLock
 from featstore.cache.shared_rows import SharedRows
 from featstore.cache.tiers import Tiers
 from featstore.cache.track import Track
-from featstore.device import HOST, Device
 from featstore.dtypes import Ids
-from featstore.forking import reset_in_children
-from featstore.ids import last_of_each
-from featstore.sizes import POSITION_BITS
+from featstore.ids import POSITION_BITS, last_of_each
+from featstore.runtime.device import HOST, Device
+from featstore.runtime.forks import reset_in_children
 from featstore.stats import Stats, TierStats
 from featstore.storage.arrays import as_bytes
 from featstore.storage.cost import DiskCost

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from featstore.cache.tiers import Tiers
 from featstore.dtypes import Ids
-from featstore.ids import sorted_distinct
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype, sorted_distinct
 from featstore_kernels.slots import Slots
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from featstore.cli import info
 from featstore.datasets.layout import SET_NAMES, TypeName
-from featstore.memory.limits import parse_bytes
+from featstore.runtime.limits import parse_bytes
 
 if TYPE_CHECKING:
     from featstore.datasets.loose import Files

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from featstore.memory import limits
+from featstore.runtime import limits
 from featstore.storage.files import LARGEST_SECTOR, FileShard, RawFile, open_file
 from featstore.terminal import aligned
 

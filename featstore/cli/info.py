@@ -11,7 +11,7 @@ from featstore.datasets.derived import DerivedCache
 from featstore.datasets.formats import read_layout
 from featstore.datasets.layout import FeatureLayout, TaskLayout, TypeName
 from featstore.datasets.tables import Table, progress
-from featstore.memory.limits import format_bytes
+from featstore.runtime.limits import format_bytes
 from featstore.terminal import aligned
 
 _MOST_CHARACTERS = 120

@@ -22,9 +22,9 @@ from featstore.cache.placement import (
 from featstore.cache.table import Table
 from featstore.datasets.dataset import Dataset, open_dataset
 from featstore.datasets.tables import progress
-from featstore.device import CPU
-from featstore.memory.limits import format_bytes, parse_bytes
 from featstore.pipeline.pipe import ItemSampler
+from featstore.runtime.device import CPU
+from featstore.runtime.limits import format_bytes, parse_bytes
 from featstore.sampling.types import by_type
 from featstore.storage.files import FileShard
 from featstore.storage.shard_mask import ShardMask

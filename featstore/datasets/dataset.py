@@ -35,7 +35,7 @@ from featstore.datasets.tables import Array, Table, progress
 from featstore.distributed.graph import share_graph
 from featstore.distributed.partition import Partition
 from featstore.feature import Feature
-from featstore.memory.limits import available_memory, local_ranks
+from featstore.runtime.limits import available_memory, local_ranks
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
 from featstore.sampling.types import as_given

@@ -12,7 +12,7 @@ from featstore.datasets.arrays import ArrayFile, NpyWriter
 from featstore.datasets.limit import MemoryLimit
 from featstore.datasets.sort import sort_records
 from featstore.datasets.tables import Array, Table, ahead, progress, spans
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype
 from featstore_kernels.intrinsics import kernel
 from featstore_kernels.random import random_bits
 

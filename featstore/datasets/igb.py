@@ -18,7 +18,7 @@ from featstore.datasets.layout import (
     ends,
 )
 from featstore.datasets.tables import Computed, DatasetError, Table, spans
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype
 
 _WIDTH = 1024
 _FULL_PAPERS = 269_346_174

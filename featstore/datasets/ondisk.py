@@ -20,7 +20,7 @@ from featstore.datasets.layout import (
     ends,
 )
 from featstore.datasets.tables import Array, DatasetError, Table
-from featstore.sizes import MOST_ROWS
+from featstore.ids import MOST_ROWS
 
 METADATA = "metadata.yaml"
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype
 
 Array = NDArray[Any]
 T = TypeVar("T")

@@ -26,7 +26,7 @@ from featstore.datasets.layout import (
 from featstore.datasets.limit import MemoryLimit
 from featstore.datasets.splits import Shares
 from featstore.datasets.tables import Array, DatasetError, cast, progress
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype
 from featstore.storage.atomic import Draft
 
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from featstore.cache.counters import CPU
 from featstore.cache.fetcher import LOADING_STAGING, Fetcher
 from featstore.cache.hot_set import bitmap_bytes
-from featstore.device import HOST
 from featstore.distributed.hot_rows import HotRows
 from featstore.distributed.inbox import Inbox
 from featstore.distributed.share import Share, holding
-from featstore.distributed.shared import SharedMemory
 from featstore.dtypes import Ids
 from featstore.feature import Feature
+from featstore.runtime.device import HOST
+from featstore.runtime.shared_memory import SharedMemory
 from featstore.stats import Stats
 
 LOCAL_PART = 1 / 4

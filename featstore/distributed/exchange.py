@@ -17,7 +17,7 @@ from featstore.distributed.partition import Layout
 from featstore.distributed.share import Share
 from featstore.distributed.wire import Wire
 from featstore.dtypes import Bytes, Ids
-from featstore.memory.pool import BufferPool
+from featstore.runtime.pages import BufferPool
 from featstore.stats import Stats
 
 _REQUEST_BYTES = 4 << 20

@@ -10,9 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from featstore import registry
 from featstore.cache.budget import Amount, Budget, parse_amount
-from featstore.device import HOST, DeviceLike
 from featstore.distributed.cached_share import CachedShare
 from featstore.distributed.channel import connecting
 from featstore.distributed.exchange import Exchange
@@ -21,7 +19,9 @@ from featstore.distributed.shards import open_shards
 from featstore.distributed.share import agree_on_writes, whole_share, without_hits
 from featstore.distributed.table import GroupTable
 from featstore.feature import Feature
-from featstore.memory.limits import format_bytes
+from featstore.runtime import registry
+from featstore.runtime.device import HOST, DeviceLike
+from featstore.runtime.limits import format_bytes
 from featstore.stats import Stats
 from featstore.storage import npy
 from featstore.storage.source import SourceLike

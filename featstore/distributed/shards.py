@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from featstore.cache.track import Rows
-from featstore.distributed import shared
 from featstore.distributed.exchange import Exchange, Verb
 from featstore.distributed.hot_rows import HotRows
 from featstore.distributed.share import Share
 from featstore.dtypes import Bytes, Ids
 from featstore.ids import first_of_each
+from featstore.runtime import shared_memory
 from featstore.storage.shard import MemoryShard, Watch
 from featstore_kernels.gather import SegmentTable, gather
 
@@ -123,7 +123,11 @@ def open_shards(exchange: Exchange) -> list[OwnedShard]:
 
     def open_one(member: int) -> OwnedShard:
         handle, is_whole = offers[layout.readers[member]]
-        memory = own.bytes if own and member == layout.member else handle and shared.attach(handle)
+        memory = (
+            own.bytes
+            if own and member == layout.member
+            else handle and shared_memory.attach(handle)
+        )
         if is_whole and memory is not None:
             return MappedShard(exchange, member, memory)
         shard = OwnedShard(exchange, member, on_disk=not is_whole)

@@ -8,12 +8,12 @@ import secrets
 import torch
 from torch import Tensor
 
-from featstore import registry
 from featstore.cache.fetcher import load_rows
 from featstore.distributed.channel import Channel
-from featstore.distributed.shared import SharedMemory
 from featstore.dtypes import Ids
 from featstore.feature import Feature
+from featstore.runtime import registry
+from featstore.runtime.shared_memory import SharedMemory
 from featstore.stats import Stats, TierStats
 from featstore.storage.arrays import as_bytes
 from featstore.storage.file_watch import SIGNATURES

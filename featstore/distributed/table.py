@@ -11,11 +11,11 @@ from featstore.cache.placement import Profile, place
 from featstore.cache.shared_rows import SharedRows
 from featstore.cache.table import Table
 from featstore.cache.track import Rows, Track
-from featstore.device import CPU
 from featstore.distributed.cached_share import LOCAL_PART, CachedShare
 from featstore.distributed.exchange import Exchange
 from featstore.distributed.shards import OwnedShard
 from featstore.distributed.track import GroupTrack
+from featstore.runtime.device import CPU
 from featstore.storage.source import Source
 
 _LENT_PART = 7 / 8

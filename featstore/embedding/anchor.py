@@ -25,7 +25,7 @@ from torch.utils.hooks import RemovableHandle
 from featstore.dtypes import Ids
 from featstore.embedding.gradients import Gradient, RowGradients, joined
 from featstore.embedding.stand_in import StandIn
-from featstore.tracing import refuse_tracers, untraced
+from featstore.runtime.tracing import refuse_tracers, untraced
 
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
 _ROW_BY_ROW = {

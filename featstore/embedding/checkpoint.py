@@ -21,13 +21,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from featstore.device import CPU
 from featstore.distributed.channel import Channel
 from featstore.dtypes import Ids
 from featstore.embedding.manifest import CheckpointError, Description, Manifest, Part
 from featstore.embedding.part_file import PartFile
 from featstore.embedding.rows import OwnRows
 from featstore.embedding.start import copy_from
+from featstore.runtime.device import CPU
 from featstore.storage.atomic import Draft, drafting, sync_path
 from featstore.storage.files import open_file
 from featstore.storage.shard import Shard

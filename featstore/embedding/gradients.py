@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.device import CPU
 from featstore.distributed.channel import Channel
 from featstore.distributed.partition import Layout
 from featstore.dtypes import Ids
-from featstore.memory.pool import BufferPool
+from featstore.runtime.device import CPU
+from featstore.runtime.pages import BufferPool
 from featstore_kernels.optimize.grouping import group
 from featstore_kernels.streaming import stream_copy
 

@@ -15,10 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from featstore import registry
 from featstore.cache.budget import Amount, Budget
 from featstore.cache.table import ClosedError
-from featstore.device import CPU, HOST, Device, DeviceLike, open_device
 from featstore.distributed.channel import connecting
 from featstore.distributed.partition import Partition, agree_on_layout
 from featstore.dtypes import Ids
@@ -33,10 +31,13 @@ from featstore.embedding.stand_in import StandIn
 from featstore.embedding.start import WEIGHT, Drawn, copy_from
 from featstore.embedding.state_dicts import StateTensors
 from featstore.ids import as_integers
+from featstore.runtime import registry
+from featstore.runtime.cuda import open_device
+from featstore.runtime.device import CPU, HOST, Device, DeviceLike
+from featstore.runtime.tracing import refuse_tracers, untraced
 from featstore.stats import Stats
 from featstore.storage.cache_folder import cache_folder
 from featstore.storage.source import Source, SourceLike
-from featstore.tracing import refuse_tracers, untraced
 from featstore_kernels.random import derive_key
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import torch
 
 from featstore.embedding.anchor import Anchor
 from featstore.embedding.state_dicts import StateTensors
-from featstore.tracing import untraced
+from featstore.runtime.tracing import untraced
 from featstore_kernels.optimize import Coefficients
 
 _UNSUPPORTED = ("momentum", "weight_decay", "maximize", "amsgrad")

@@ -23,7 +23,7 @@ from featstore.dtypes import Ids
 from featstore.embedding.start import WEIGHT, Filler, Shapes, Tables
 from featstore.embedding.working_file import WorkingFile
 from featstore.ids import sorted_distinct
-from featstore.memory import pages
+from featstore.runtime import pages
 from featstore.stats import Stats, TierStats
 from featstore.storage.shard import MemoryShard
 from featstore_kernels.gather import SegmentTable, gather, scatter

@@ -10,9 +10,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from featstore import registry
-from featstore.background import OrderedMap
-from featstore.device import callers_device
 from featstore.distributed.channel import Channel
 from featstore.distributed.exchange import Exchange
 from featstore.distributed.partition import Layout
@@ -24,6 +21,9 @@ from featstore.embedding.rows import OwnRows
 from featstore.embedding.start import WEIGHT
 from featstore.feature import Feature
 from featstore.ids import as_integers, flat_ids, sorted_distinct
+from featstore.runtime import registry
+from featstore.runtime.cuda import callers_device
+from featstore.runtime.threads import OrderedMap
 from featstore.stats import Stats
 from featstore_kernels.slots import Slots
 

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore import registry
-from featstore.device import HOST, open_device
-from featstore.distributed.shared import SharedMemory
 from featstore.dtypes import Ids
 from featstore.embedding.paging import PagedShard, Pager
 from featstore.embedding.start import STATE, WEIGHT, Filler, Tables
 from featstore.embedding.working_file import mapped_zeros
 from featstore.feature import Feature
-from featstore.memory import pages
+from featstore.runtime import pages, registry
+from featstore.runtime.cuda import open_device
+from featstore.runtime.device import HOST
+from featstore.runtime.shared_memory import SharedMemory
 from featstore.stats import Stats, TierStats
 from featstore.storage.files import LARGEST_SECTOR
 from featstore.storage.source import Source, SourceLike

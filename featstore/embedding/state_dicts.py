@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from featstore.cache.table import ClosedError
-from featstore.device import CPU
 from featstore.distributed.channel import Channel
 from featstore.dtypes import Ids
 from featstore.embedding.rows import OwnRows
 from featstore.embedding.stand_in import StandIn
 from featstore.embedding.start import STATE, WEIGHT
+from featstore.runtime.device import CPU
 
 
 class StateTensors:

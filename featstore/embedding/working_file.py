@@ -23,9 +23,8 @@ from numpy.typing import NDArray
 
 from featstore.dtypes import Ids
 from featstore.embedding.start import Filler, Shapes, Tables
-from featstore.ids import sort_together
-from featstore.memory import pages
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype, sort_together
+from featstore.runtime import pages
 from featstore.storage import npy
 from featstore.storage.file_watch import cut_short
 from featstore.storage.files import LARGEST_SECTOR, FileShard, open_file

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import weakref
 
-from featstore import registry
 from featstore.monitor import cuda
 from featstore.monitor.meter import Reading
 from featstore.monitor.records import FeatureUsage, Traffic
+from featstore.runtime import registry
 from featstore.stats import LoaderStats, Stats
 
 

@@ -15,12 +15,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from featstore.memory.limits import total_memory
 from featstore.monitor import cuda, host
 from featstore.monitor.ledger import Ledger
 from featstore.monitor.meter import Meter, Reading
 from featstore.monitor.ranks import RETRIES_KEY, Ranks
 from featstore.monitor.records import Traffic, WorkerStats
+from featstore.runtime.limits import total_memory
 
 RECENT_SECONDS = 5.0
 _TIME_SHARE = 0.0005

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from featstore.aggregation import Aggregated, Reduction, check_reduction
-from featstore.device import CPU
-from featstore.device.ids import Finished
 from featstore.dtypes import Ids
 from featstore.feature import Feature
 from featstore.ids import as_integers, flat_ids
 from featstore.pipeline.stages import Job, Stage
+from featstore.runtime.device import CPU, ReadyGpuIds
 from featstore.sampling.minibatch import MiniBatch
 from featstore.sampling.subgraph import CSCFormatBase
 from featstore.sampling.types import by_type
@@ -102,9 +101,9 @@ class FetchFeature(Stage):
         return job.finish(feature.aggregate(*layer, reduce, device=self.device, dtype=self.dtype))
 
 
-def _marked(job: Job, ids: Tensor, *edges: Tensor) -> Tensor | Finished:
+def _marked(job: Job, ids: Tensor, *edges: Tensor) -> Tensor | ReadyGpuIds:
     is_finished = id(ids) in job.finished and all(id(part) in job.finished for part in edges)
-    return Finished(ids) if is_finished else ids
+    return ReadyGpuIds(ids) if is_finished else ids
 
 
 def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:

@@ -14,10 +14,7 @@ from typing import Any, Literal, SupportsIndex
 
 import torch
 
-from featstore import registry
-from featstore.background import OrderedMap
 from featstore.cache.lookahead import Lookahead
-from featstore.memory.limits import format_bytes, within_cpu_quota
 from featstore.pipeline import lightning, tuning
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FetchFeature
@@ -26,6 +23,9 @@ from featstore.pipeline.pipe import Pipe
 from featstore.pipeline.planner import Planner
 from featstore.pipeline.route import Route, runs
 from featstore.pipeline.stages import Job, Sampling
+from featstore.runtime import registry
+from featstore.runtime.limits import format_bytes, within_cpu_quota
+from featstore.runtime.threads import OrderedMap
 from featstore.stats import LoaderStats, Stats
 from featstore_kernels.openmp import limit_threads
 

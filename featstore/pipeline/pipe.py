@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from featstore.aggregation import Reduction
-from featstore.device import DeviceLike
 from featstore.pipeline import lightning, tuning
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FeatureNames, FetchFeature, feature_keys
@@ -21,6 +20,7 @@ from featstore.pipeline.stages import (
     Stage,
     Transform,
 )
+from featstore.runtime.device import DeviceLike
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
 from featstore.sampling.neighbor import NeighborSampler

@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from featstore.background import OrderedMap, Replay
 from featstore.cache.lookahead import Lookahead, Wanted
 from featstore.cache.placement import MOST_BATCHES_AHEAD
 from featstore.dtypes import Ids
@@ -18,6 +17,7 @@ from featstore.pipeline.fetch import wanted_ids
 from featstore.pipeline.route import Route
 from featstore.pipeline.stages import Job
 from featstore.prefetch import BATCHES_HELD
+from featstore.runtime.threads import OrderedMap, Replay
 from featstore.sampling.minibatch import MiniBatch
 from featstore.store import FeatureKey
 

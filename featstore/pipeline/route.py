@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from featstore.cache.budget import Account
-from featstore.device import HOST, open_device
 from featstore.pipeline.fetch import FetchFeature
 from featstore.pipeline.stages import (
     CopyTo,
@@ -23,6 +22,8 @@ from featstore.pipeline.stages import (
     Stage,
     Transform,
 )
+from featstore.runtime.cuda import open_device
+from featstore.runtime.device import HOST
 from featstore.sampling.minibatch import map_tensors
 from featstore.store import FeatureKey
 

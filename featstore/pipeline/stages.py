@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from featstore.device import Device, DeviceLike, open_device
+from featstore.runtime.cuda import open_device
+from featstore.runtime.device import Device, DeviceLike
 from featstore.sampling.graph import Graph
 from featstore.sampling.links import add_negatives, exclude_seed_edges
 from featstore.sampling.minibatch import MiniBatch, map_tensors

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from featstore.ids import as_integers
-from featstore.memory import pages
+from featstore.ids import MOST_ROWS, as_integers, index_dtype
+from featstore.runtime import pages
 from featstore.sampling import mapped
 from featstore.sampling.sorting import copied, sort_by_column
-from featstore.sizes import MOST_ROWS, index_dtype
 from featstore_kernels.bounds import first_outside
 from featstore_kernels.csc import Integers, first_fall
 

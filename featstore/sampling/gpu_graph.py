@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from featstore.device import Device
+from featstore.runtime.device import Device
 from featstore.sampling.adjacency import Adjacency, lockable
 
 

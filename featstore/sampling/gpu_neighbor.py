@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from featstore.device import Device
+from featstore.runtime.device import Device
 from featstore.sampling.gpu_graph import GpuEdges
 from featstore.sampling.neighbor import NeighborSampler
 from featstore.sampling.picks import Draw

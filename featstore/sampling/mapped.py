@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from featstore.memory.pages import is_cut_short, memmap_of
+from featstore.runtime.pages import is_cut_short, memmap_of
 from featstore_kernels.csc import Integers
 
 

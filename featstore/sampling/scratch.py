@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from featstore.dtypes import Ids
-from featstore.memory import pages
-from featstore.memory.pool import BufferPool
+from featstore.runtime import pages
+from featstore.runtime.pages import BufferPool
 from featstore.sampling.types import Kind
 from featstore_kernels.sample import number_nodes, number_seeds
 

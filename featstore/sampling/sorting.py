@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from featstore.memory import pages
-from featstore.sizes import index_dtype
+from featstore.ids import index_dtype
+from featstore.runtime import pages
 from featstore_kernels import csc
 from featstore_kernels.csc import Integers
 from featstore_kernels.sample import load_neighbors

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featstore.dtypes import Ids, carrier_dtype, torch_dtype
-from featstore.memory.pages import Borrowed, memmap_of
+from featstore.runtime.pages import Borrowed, memmap_of
+from featstore.runtime.tracing import check_has_memory, refuse_tracers
 from featstore.storage.mapping import claim_pages
 from featstore.storage.memory_watch import ArrayWatch, MemmapWatch, TensorWatch
 from featstore.storage.shard import MemoryShard
-from featstore.tracing import check_has_memory, refuse_tracers
 from featstore_kernels.gather import SegmentTable, gather, scatter
 
 _COPY_BYTES = 1 << 20

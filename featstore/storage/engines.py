@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featstore.dtypes import Bytes, Ids
-from featstore.memory import limits, pages
+from featstore.runtime import limits, pages
 from featstore.storage.files import LARGEST_SECTOR
 from featstore_kernels.disk import blocking
 from featstore_kernels.disk.uring import Ring

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from featstore.dtypes import Ids
 from featstore.ids import first_of_each
-from featstore.memory.pages import HUGE_PAGE
+from featstore.runtime.pages import HUGE_PAGE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from featstore.memory.pages import is_cut_short
+from featstore.runtime.pages import is_cut_short
 from featstore.storage.file_watch import cut_short
 from featstore.storage.shard import Watch
 

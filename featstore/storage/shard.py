@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from featstore.dtypes import Ids
-from featstore.sizes import MOST_ROWS
+from featstore.ids import MOST_ROWS
 
 MOST_ROW_BYTES = 1 << 30  # A row is one request, and Linux reads less than 2 GiB at a time.
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import featstore as fs
 from featstore.cache import budget
-from featstore.memory import limits
+from featstore.runtime import limits
 
 MIB = 1 << 20
 FREE = 200 * MIB

@@ -6,7 +6,7 @@ import torch
 
 import featstore as fs
 from featstore.cache.division import Claim, divide
-from featstore.memory import limits
+from featstore.runtime import limits
 from tests.support.tables import hits_of, random_ids, random_table, stored
 
 TABLE = random_table((8000, 64))

@@ -10,7 +10,7 @@ import pytest
 import featstore as fs
 from featstore.cli import doctor, main
 from featstore.datasets import open_dataset
-from featstore.memory.limits import parse_bytes
+from featstore.runtime.limits import parse_bytes
 from featstore_kernels.disk import uring
 from tests.datasets import files
 from tests.datasets.files import edges_of, toy, write

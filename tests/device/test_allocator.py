@@ -29,7 +29,7 @@ class Torch:
             monkeypatch.setattr(torch._C, name, function, raising=False)
             if is_old:
                 monkeypatch.delattr(torch._C, name)
-        spec = importlib.util.find_spec("featstore.device.allocator")
+        spec = importlib.util.find_spec("featstore.runtime.allocator")
         spec.loader.exec_module(fresh := importlib.util.module_from_spec(spec))
         self._enable = fresh.enable_expandable_segments
 

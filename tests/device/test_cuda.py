@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.device.cuda import CudaDevice
+from featstore.runtime.cuda import CudaDevice
 from tests.support.processes import run_python
 from tests.support.tables import assert_same, random_ids, random_table, stored
 

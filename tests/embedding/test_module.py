@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore import registry
+from featstore.runtime import registry
 from tests.support.tables import random_ids, stored
 from tests.support.training import (
     OPTIMIZERS,

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from featstore.device import open_device
-from featstore.memory import pages
+from featstore.runtime import pages
+from featstore.runtime.cuda import open_device
 from featstore_kernels.bounds import first_outside
 from featstore_kernels.gather import SegmentTable, gather, scatter
 from tests.support.tables import assert_same, random_ids, random_table

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.memory import limits
+from featstore.runtime import limits
 from tests.support.processes import run_child
 
 MIB = 1 << 20

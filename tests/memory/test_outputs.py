@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.memory import pages
+from featstore.runtime import pages
 from tests.support.processes import run_python
 from tests.support.tables import assert_same, random_ids, random_table, stored
 

@@ -1,6 +1,6 @@
 import pytest
 
-from featstore import registry
+from featstore.runtime import registry
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import time
 
-from featstore import registry
+from featstore.runtime import registry
 from featstore.stats import LoaderStats, Stats
 
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore import registry
 from featstore.monitor import MemoryMonitor, WorkerStats, host, probe
 from featstore.monitor.meter import Meter, Reading
+from featstore.runtime import registry
 from featstore.stats import TierStats
 from tests.monitor.doubles import FakeFeature, FakeLoader
 

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import featstore as fs
 from featstore.datasets import DatasetError
 from featstore.embedding.manifest import NAME, CheckpointError
-from featstore.memory.limits import parse_bytes
+from featstore.runtime.limits import parse_bytes
 from tests.datasets import files
 from tests.device.test_allocator import CUDA, OFF, ON, Torch
 from tests.support.tables import to_numpy

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import torch.distributed as dist
 
-from featstore.distributed import shared
+from featstore.runtime import shared_memory
 
 
 def last_ranks(count):
@@ -30,10 +30,10 @@ def hosts_of(size):
     """Collective. Within this, only each `size` consecutive ranks can map each other's memory."""
     pids = [None] * dist.get_world_size()
     dist.all_gather_object(pids, os.getpid())
-    first, attach = dist.get_rank() // size * size, shared.attach
+    first, attach = dist.get_rank() // size * size, shared_memory.attach
     near = tuple(f"/proc/{pid}/" for pid in pids[first : first + size])
     with mock.patch.object(
-        shared, "attach", lambda h: attach(h) if h.path.startswith(near) else None
+        shared_memory, "attach", lambda h: attach(h) if h.path.startswith(near) else None
     ):
         yield
 

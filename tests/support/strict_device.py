@@ -18,9 +18,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-import featstore.device
-from featstore.device.host import Device
-from featstore.memory.pages import Borrowed
+import featstore.runtime.cuda
+from featstore.runtime.device import Device
+from featstore.runtime.pages import Borrowed
 from featstore_kernels.gather import SegmentTable, numba_kernel
 from featstore_kernels.programs import limit_programs, program_limit
 
@@ -208,7 +208,7 @@ def strict_gpu(**options):
         launch_on_cpu(*args)
 
     with (
-        mock.patch.object(featstore.device, "open_gpu", return_value=device),
+        mock.patch.object(featstore.runtime.cuda, "open_gpu", return_value=device),
         mock.patch.object(numba_kernel, "launch", checked_launch),
     ):
         yield device

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch_geometric.loader import NodeLoader
 
-from featstore.device import CPU, DeviceLike
 from featstore.interop.pyg.data import (
     as_data,
     attribute_names,
@@ -25,6 +24,7 @@ from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.fetch import FetchFeature
 from featstore.pipeline.loader import DataLoader
 from featstore.pipeline.pipe import Pipe
+from featstore.runtime.device import CPU, DeviceLike
 from featstore.sampling.items import ItemSet
 from featstore.store import FeatureStore
 

@@ -11,13 +11,13 @@ from torch_geometric import data as pyg
 
 from featstore import store as ours
 from featstore.feature import Feature
+from featstore.ids import index_dtype
 from featstore.interop.pyg.names import our_type, pyg_edge_type
 from featstore.sampling.adjacency import Adjacency, two_rows
 from featstore.sampling.graph import Graph
 from featstore.sampling.sorting import copied, sort_by_column, taken
 from featstore.sampling.subgraph import CSCFormatBase
 from featstore.sampling.types import Kind, endpoints
-from featstore.sizes import index_dtype
 from featstore_kernels.bounds import first_outside
 from featstore_kernels.csc import expand_columns
 

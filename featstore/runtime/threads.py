@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from featstore.forking import reset_in_children
-from featstore.registry import Registry
+from featstore.runtime.forks import reset_in_children
+from featstore.runtime.registry import Registry
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from numba.core.compiler_lock import global_compiler_lock
 
-from featstore.registry import Registry
+from featstore.runtime.registry import Registry
 from featstore_kernels.openmp import spare_forked_children
 
 

@@ -1,4 +1,4 @@
-"""A CUDA card. Apart from training, one stream orders cache writes and gathers, and one ids."""
+"""A CUDA card. Streams, events and page-locking live here and nowhere else."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from featstore.device.host import Device
+from featstore.runtime.allocator import enable_expandable_segments
+from featstore.runtime.device import HOST, Device
 from featstore_kernels.gather import SegmentTable
 from featstore_kernels.programs import limit_programs
 
@@ -131,3 +132,29 @@ class _PageLock:
         if pid == os.getpid():
             torch.cuda.cudart().cudaHostUnregister(span[0])
         del cls._live[span]
+
+
+def open_device(device: torch.device) -> Device:
+    """The one `Device` for a torch device. A bare "cuda" is the calling thread's current card."""
+    if device.type == "cpu":
+        return HOST
+    if device.type != "cuda":
+        raise ValueError(f"featstore delivers rows to the CPU or to CUDA devices, not to {device}")
+    return open_gpu(device.index)
+
+
+def callers_device() -> Device:
+    """This thread's current card, if it uses CUDA at all. New threads start on the first."""
+    return _gpu(torch.cuda.current_device()) if torch.cuda.is_initialized() else HOST
+
+
+def open_gpu(index: int | None) -> Device:
+    if not torch.cuda.is_available():
+        raise RuntimeError('CUDA is not available to torch here; use device="cpu"')
+    enable_expandable_segments()  # Before current_device, which starts torch's allocator.
+    return _gpu(torch.cuda.current_device() if index is None else index)
+
+
+@functools.cache
+def _gpu(index: int) -> Device:
+    return CudaDevice(index)

@@ -1,1 +1,0 @@
-"""Host memory: huge pages, pooled buffers and the machine's limits."""

@@ -1,0 +1,1 @@
+"""What the rest runs on: devices, host memory, threads and forks."""
