@@ -22,7 +22,7 @@ THROTTLE = {"bytes_per_second": 1.5e9, "requests_per_second": 158e3}
 
 def measure_limits(path: str, seconds: float = 0.5) -> dict[str, float]:
     """The best rates of direct reads with a full queue and no rows to copy."""
-    from featstore.storage.engines import Engine
+    from featstore.storage.reader import Engine
     from featstore.storage.files import FileShard, open_file
     from featstore_kernels.disk.requests import REQUEST
 
@@ -70,7 +70,7 @@ def cold_memmap_rate(path: str, seconds: float) -> float:
 @contextlib.contextmanager
 def throttled(bytes_per_second: float, requests_per_second: float) -> Iterator[None]:
     """Makes each request take the longer of its two shares of one device's time."""
-    from featstore.storage.engines import Engine
+    from featstore.storage.reader import Engine
 
     run, lock, busy_until = Engine.run, threading.Lock(), 0.0
 

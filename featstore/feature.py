@@ -31,7 +31,7 @@ from featstore.runtime.device import CPU, DeviceLike, ReadyGpuIds, checked_on_gp
 from featstore.runtime.tracing import check_has_memory, untraced
 from featstore.stats import Stats
 from featstore.storage import npy
-from featstore.storage.source import Source, SourceLike
+from featstore.storage.source import RowSource, SourceLike
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -82,7 +82,7 @@ class Feature:
             )
         limit = parse_amount(cpu_cache, "cpu_cache"), parse_amount(gpu_cache, "gpu_cache")
         self.device = None if device is None else torch.device(device)
-        self._table = Table(Source(source, writable))
+        self._table = Table(RowSource(source, writable))
         self._table.limit = limit
         self._budget = self._own_budget = Budget(*limit)
         self._writable = writable
@@ -186,7 +186,7 @@ class Feature:
                     "more would be saved. To write every row, pass ids=torch.arange(len(feature)); "
                     "to replace the table, make a new feature"
                 )
-            table.rebind(Source(value, writable=False))
+            table.rebind(RowSource(value, writable=False))
         self._budget.release(table)
 
     @untraced

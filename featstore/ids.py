@@ -69,7 +69,7 @@ def sort_together(rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
     """Sorts by row. Sorting the two packed into one integer is several times an argsort's speed."""
     if len(rows) < 2 or (rows[:-1] <= rows[1:]).all():
         return rows, positions
-    if len(rows) > 1 << POSITION_BITS:
+    if positions.max() >> POSITION_BITS:
         order = np.argsort(rows, kind="stable")
         return rows[order], positions[order]
     packed = rows << POSITION_BITS

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields, replace
 
 
 @dataclass(frozen=True)
@@ -22,30 +23,41 @@ class TierStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts since a feature was made, and the memory that it holds now."""
+    """What a feature has served since it was made, and the memory that it holds now.
+
+    Args:
+        gpu: The rows served from the GPU's memory, and what the GPU cache holds.
+        cpu: The same for host memory. Rows that were read ahead in time are hits here.
+        disk: The rows that a read had to wait for.
+        prefetched_rows: The rows that were read ahead.
+        disk_requests: The requests sent to the disk.
+        disk_bytes_read: Their bytes, with sector padding and the gaps inside merged requests.
+        pinned_bytes: The host memory that is page-locked for a GPU.
+        staging_floor_bytes: Buffers for disk reads that a very small budget could not pay for.
+        output_bytes: Host buffers of returned rows, in use or idle. They are outside the budget.
+        remote_bytes_read: The rows that other ranks sent. Rows that were read from their shared
+            memory do not count.
+    """
 
     gpu: TierStats = TierStats()
     cpu: TierStats = TierStats()
     disk: TierStats = TierStats()
-    """Rows that a read had to wait for. Those read ahead of time are hits in `cpu`."""
     prefetched_rows: int = 0
     disk_requests: int = 0
     disk_bytes_read: int = 0
-    """Includes sector padding and the gaps inside merged requests."""
     pinned_bytes: int = 0
     staging_floor_bytes: int = 0
-    """Staging that a very small budget could not pay for."""
     output_bytes: int = 0
-    """Pooled host buffers of returned rows, in use or idle. They are outside the budget."""
     remote_bytes_read: int = 0
-    """Rows that other ranks sent. Those read from their shared memory do not count."""
 
     @property
     def tiers(self) -> dict[str, TierStats]:
+        """`gpu`, `cpu` and `disk`, by name."""
         return {"gpu": self.gpu, "cpu": self.cpu, "disk": self.disk}
 
     @property
     def rows_requested(self) -> int:
+        """The hits of all tiers together."""
         return self.gpu.hits + self.cpu.hits + self.disk.hits
 
     @property
@@ -55,6 +67,14 @@ class Stats:
 
     @classmethod
     def total(cls, parts: Iterable[Stats]) -> Stats:
+        """Adds up the statistics of several features.
+
+        Args:
+            parts: The statistics to add.
+
+        Returns:
+            Their sum, field by field.
+        """
         return sum(parts, cls())
 
     def __add__(self, other: Stats) -> Stats:
@@ -68,3 +88,40 @@ class LoaderStats:
     """How long the training loop has waited for batches, by the stage that held them up."""
     scratch_bytes: int = 0
     """The samplers' id tables and pooled outputs. They are outside the budget."""
+
+
+def without_hits(stats: Stats) -> Stats:
+    """Memory and disk traffic alone, to add to a cache that has counted the same rows already."""
+    gpu, cpu, disk = (replace(tier, hits=0, bytes_served=0) for tier in stats.tiers.values())
+    return replace(stats, gpu=gpu, cpu=cpu, disk=disk)
+
+
+class Counters:
+    """The running totals behind a cache's `Stats`. Any thread may add to them."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.hits = [0, 0, 0]
+        """For the GPU, the CPU and the disk, as is `bytes_served`."""
+        self.bytes_served = [0, 0, 0]
+        self.prefetched_rows = self.disk_requests = self.disk_bytes_read = 0
+
+    def count_read(self, rows: int, row_bytes: int, on_gpu: int = 0, on_disk: int = 0) -> None:
+        with self.lock:
+            for tier, count in enumerate((on_gpu, rows - on_gpu - on_disk, on_disk)):
+                if count:
+                    self.hits[tier] += count
+                    self.bytes_served[tier] += count * row_bytes
+
+    def count_prefetched(self, rows: int) -> None:
+        with self.lock:
+            self.prefetched_rows += rows
+
+    def count_requests(self, requests: int, size: int) -> None:
+        with self.lock:
+            self.disk_requests += requests
+            self.disk_bytes_read += size
+
+    def stats(self) -> Stats:
+        gpu, cpu, disk = map(TierStats, self.hits, self.bytes_served)
+        return Stats(gpu, cpu, disk, self.prefetched_rows, self.disk_requests, self.disk_bytes_read)

@@ -7,16 +7,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from featstore.runtime.forks import reset_in_children
+from featstore.runtime.registry import reset_in_children
 
+# The rest of a pool is for small tables that come later, so that they need not empty a warm cache.
 _DIVIDED_PART = 15 / 16
-"""The rest is for small tables that come later, so that they need not shrink a warm cache."""
+# A budget keeps its allowance while that is at least this part of what it would be given now.
 _CLOSE_ENOUGH = 0.9
+# A pool in use keeps its size while that is within these multiples of what it would be now.
 _LEAST_KEPT, _MOST_KEPT = 0.5, 1.5
-"""Times its due size. Even at the most, a pool of half leaves a quarter of the memory free."""
 
 
-class Member(Protocol):
+class AutoBudget(Protocol):
     def filled_bytes(self, pool: AutoPool) -> int:
         """How much of its allowance from `pool` is in use, and so no longer counts as free."""
 
@@ -35,13 +36,13 @@ class AutoPool:
     def __init__(self, part: float, free_memory: Callable[[], float]) -> None:
         self._part, self._free_memory = part, free_memory
         self._size, self._divided_among = 0, (0, 0)
-        self._needs: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
-        self._allowances: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
+        self._needs: weakref.WeakKeyDictionary[AutoBudget, int] = weakref.WeakKeyDictionary()
+        self._allowances: weakref.WeakKeyDictionary[AutoBudget, int] = weakref.WeakKeyDictionary()
         self._reserved: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
         reset_in_children(self)
 
-    def request(self, member: Member, need: int) -> int:
+    def request(self, member: AutoBudget, need: int) -> int:
         """Returns the member's allowance. If `need` is new, call `refit_members` afterwards."""
         with self._lock:
             if need != self._needs.get(member, 0):
@@ -81,7 +82,7 @@ class AutoPool:
     def _room(self) -> int:
         return max(self._size - sum(self._reserved.values()), 0)
 
-    def _measure(self, ignoring: Member | None = None) -> None:
+    def _measure(self, ignoring: AutoBudget | None = None) -> None:
         """A pool in use keeps its size unless that is far off, as a change empties caches."""
         reserved = sum(self._reserved.values())
         filled = sum(member.filled_bytes(self) for member, need in self._needs.items() if need)

@@ -1,4 +1,4 @@
-"""A pair of budgets, and the tables that share it."""
+"""A budget of host and GPU memory, and its division among the caches that draw on it."""
 
 from __future__ import annotations
 
@@ -7,21 +7,22 @@ import functools
 import threading
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
-
+from typing import Protocol
+from featstore.cache.placement import NOTHING, CacheBytes, Profile, capacity_of, place
+from featstore.storage.reader import DiskCost
+from featstore.storage.source import RowSource
 from featstore.cache.auto_pool import AutoPool
-from featstore.cache.capacity import Share, capacity_of
-from featstore.cache.division import Claim, divide
-from featstore.cache.placement import Profile, place
-from featstore.cache.residence import Residence
-from featstore.cache.table import Table
 from featstore.runtime import limits
 from featstore.runtime.device import HOST, Device
-from featstore.runtime.forks import reset_in_children
+from featstore.runtime.registry import reset_in_children
 from featstore.runtime.registry import Registry
+from collections.abc import Callable, Sequence
+import numpy as np
 
 Amount = int | float | str
 _AUTO_CPU_SHARE = 0.5
 _AUTO_GPU_SHARE = 0.2
+_STEPS = 32
 _budgets: Registry[Budget] = Registry()
 
 
@@ -40,69 +41,89 @@ def auto_pool(device: Device) -> AutoPool:
 
 def _unpromised_memory() -> float:
     """Caches fill slowly, so memory that looks free may be promised to a budget in bytes."""
-    tables = (t for budget in _budgets.alive() if budget.cpu for t in budget._tables.alive())
-    promised = sum(table.share.cpu - table.filled.cpu for table in tables)
+    caches = (c for budget in _budgets.alive() if budget.cpu for c in budget.members.alive())
+    promised = sum(cache.granted.cpu - cache.filled.cpu for cache in caches)
     return limits.available_memory() / limits.local_ranks() - promised
 
 
+class Demand(NamedTuple):
+    """What a budget needs to know about one cache."""
+
+    source: RowSource
+    device: Device
+    need: CacheBytes
+    """The bytes with which each tier would hold all the rows of slower tiers."""
+    most: tuple[int | None, int | None]
+    """The cache's own limits on its CPU and GPU bytes."""
+    reserved: int
+    """CPU bytes that it has taken for good, for a rank's share of the rows."""
+    profile: Profile | None
+    disk_cost: DiskCost
+
+
+class Member(Protocol):
+    """A `RowCache`, as its budget sees it."""
+
+    granted: CacheBytes
+
+    @property
+    def filled(self) -> CacheBytes: ...
+    def demand(self) -> Demand | None: ...
+    def settle_on(self, device: Device) -> bool: ...
+    def learn(self, profile: Profile | None) -> None: ...
+    def grant(self, size: CacheBytes) -> None: ...
+
+
 class Budget:
-    """Only tables that have been used take a share. Call nothing here with a table's lock held.
+    """Divides its bytes among the caches in use. Call nothing here with a cache's lock held.
 
     An amount of None is "auto": an allowance from the pool, which shrinks as others draw on it.
     """
 
-    def __init__(self, cpu: int | None, gpu: int | None) -> None:
-        self.cpu, self.gpu = cpu, gpu
+    def __init__(self, cpu: Amount, gpu: Amount) -> None:
+        self.cpu, self.gpu = parse_amount(cpu, "cpu_cache"), parse_amount(gpu, "gpu_cache")
+        self.members: Registry[Member] = Registry()
         self._needs: dict[AutoPool, int] = {}
         """What it has asked of each pool."""
         self._allowances: dict[AutoPool, int] = {}
-        self._tables: Registry[Table] = Registry()
         self._lock = threading.RLock()
         _budgets.add(self)
         reset_in_children(self)
 
-    def __contains__(self, table: Table) -> bool:
-        return table in self._tables.alive()
+    @property
+    def amounts(self) -> tuple[Amount, Amount]:
+        """The arguments that would make this budget again."""
+        return "auto" if self.cpu is None else self.cpu, "auto" if self.gpu is None else self.gpu
 
-    def admit(self, table: Table, device: Device) -> None:
-        """Gives a table its share. One that has moved to a GPU stays there."""
+    def admit(self, cache: Member, device: Device) -> None:
+        """Gives a cache its bytes, now that `device` wants its rows."""
         with self._changing():
-            table.follow_source()
-            residence = table.residence
-            if residence is None or (device.is_gpu and not residence.device.is_gpu):
-                with table.lock.alone():
-                    table.settle_on(device)
-            elif table in self:
+            if cache.settle_on(device) or cache not in self.members.alive():
+                self.members.add(cache)
+                self._divide()
+            else:
                 self.refit()
-                return
-            self._tables.add(table)
-            self._divide()
 
-    def learn(self, profiles: Mapping[Table, Profile]) -> None:
-        """Divides anew. The tables' caches are rebuilt around their hot rows at their next use."""
+    def learn(self, profiles: Mapping[Member, Profile]) -> None:
+        """Divides anew, now that it is known which rows these caches are asked for."""
         with self._changing():
-            for table, profile in profiles.items():
-                with table.lock.alone():
-                    table.learn(profile)
+            for cache, profile in profiles.items():
+                cache.learn(profile)
             self._divide()
 
-    def resize(self, cpu: Amount | None, gpu: Amount | None) -> tuple[int | None, int | None]:
-        """Changes the amounts that are given, and returns both."""
+    def resize(self, cpu: Amount | None, gpu: Amount | None) -> None:
+        """Changes the amounts that are given. Every cache starts afresh at its next use."""
         with self._changing():
             self.cpu, self.gpu = (
                 self.cpu if cpu is None else parse_amount(cpu, "cpu_cache"),
                 self.gpu if gpu is None else parse_amount(gpu, "gpu_cache"),
             )
-            for table in self._tables.alive():
-                self._take_back(table)
-            self._divide()
-            return self.cpu, self.gpu
+            self._take_back(self.members.alive())
 
-    def release(self, table: Table) -> None:
-        """Gives a table's share to the others. It starts afresh at its next use."""
+    def release(self, cache: Member) -> None:
+        """Gives a cache's bytes to the others. It starts afresh at its next use."""
         with self._changing():
-            self._take_back(table)
-            self._divide()
+            self._take_back([cache])
 
     def most(self, device: Device) -> int:
         """The bytes of the device's memory that something which cannot shrink could have now."""
@@ -115,8 +136,8 @@ class Budget:
         auto_pool(device).reserve(owner, size if is_auto else 0)
 
     def filled_bytes(self, pool: AutoPool) -> int:
-        filled = [table.filled for table in self._tables.alive()]
-        return sum(share.cpu if pool is auto_pool(HOST) else share.gpu for share in filled)
+        filled = [cache.filled for cache in self.members.alive()]
+        return sum(size.cpu if pool is auto_pool(HOST) else size.gpu for size in filled)
 
     def refit(self) -> None:
         with self._lock:
@@ -137,79 +158,109 @@ class Budget:
         for pool in pools:
             pool.refit_members()
 
-    def _take_back(self, table: Table) -> None:
-        with table.lock.alone():
-            self._tables.discard(table)
-            table.profile = None
-            table.grant(Share(0, 0))
+    def _take_back(self, caches: Sequence[Member]) -> None:
+        for cache in caches:
+            self.members.discard(cache)
+            cache.learn(None)
+            cache.grant(NOTHING)
+        self._divide()
 
     def _divide(self) -> None:
-        members = [(table, r) for table in self._tables.alive() if (r := table.residence)]
-        gpu = next((r.device for _, r in members if r.device.is_gpu), HOST)
+        demands = {cache: demand for cache in self.members.alive() if (demand := cache.demand())}
+        card = next((d.device for d in demands.values() if d.device.is_gpu), HOST)
         needs: dict[AutoPool, int] = {}
         allowances: dict[AutoPool, int] = {}
 
-        def shares(amount: int | None, device: Device, claims: list[Claim]) -> list[int]:
+        def parts(amount: int | None, device: Device, claims: list[Claim]) -> list[int]:
             if amount is None and (need := sum(claim.need for claim in claims)):
                 pool = auto_pool(device)
                 needs[pool], allowances[pool] = need, (amount := pool.request(self, need))
             return divide(amount or 0, claims)
 
-        gpu_shares = shares(self.gpu, gpu, [_gpu_claim(*member) for member in members])
-        cpu_claims = [_cpu_claim(*m, share) for m, share in zip(members, gpu_shares, strict=True)]
-        room = self.cpu and max(self.cpu - sum(table.reserved for table, _ in members), 0)
-        cpu_shares = shares(room, HOST, cpu_claims)
+        gpu = parts(self.gpu, card, list(map(_gpu_claim, demands.values())))
+        room = self.cpu and max(self.cpu - sum(d.reserved for d in demands.values()), 0)
+        cpu = parts(room, HOST, list(map(_cpu_claim, demands.values(), gpu)))
         for pool in self._needs.keys() - needs.keys():
             pool.request(self, 0)
         self._needs, self._allowances = needs, allowances
-        for (table, _), share in zip(members, map(Share, cpu_shares, gpu_shares), strict=True):
-            if share != table.share:
-                with table.lock.alone():
-                    table.grant(share)
+        for cache, size in zip(demands, map(CacheBytes, cpu, gpu), strict=True):
+            if size != cache.granted:
+                cache.grant(size)
 
 
 def _capped(need: int, limit: int | None) -> int:
     return need if limit is None else min(need, limit)
 
 
-def _gpu_claim(table: Table, residence: Residence) -> Claim:
-    source, need, profile = residence.source, residence.need, table.profile
+def _gpu_claim(demand: Demand) -> Claim:
+    source, need, profile = demand.source, demand.need, demand.profile
 
     def bytes_over_the_bus(gpu: int) -> float:
-        capacity = capacity_of(source, Share(0, gpu), need)
+        capacity = capacity_of(source, CacheBytes(0, gpu), need)
         if profile is None or capacity.whole_on_gpu:
             return 0.0
         return float(profile.misses(capacity.gpu_slots) * source.row_bytes)
 
-    return Claim(_capped(need.gpu, table.limit[1]), bytes_over_the_bus if profile else None)
+    return Claim(_capped(need.gpu, demand.most[1]), bytes_over_the_bus if profile else None)
 
 
-def _cpu_claim(table: Table, residence: Residence, gpu: int) -> Claim:
-    source, need, profile = residence.source, residence.need, table.profile
+def _cpu_claim(demand: Demand, gpu: int) -> Claim:
+    source, need, profile = demand.source, demand.need, demand.profile
 
     def disk_seconds(cpu: int) -> float:
-        capacity = capacity_of(source, Share(cpu, gpu), need)
+        capacity = capacity_of(source, CacheBytes(cpu, gpu), need)
         if profile is None or capacity.whole_on_cpu:
             return 0.0
-        return place(profile, capacity, source.row_bytes, table.disk_cost).disk_seconds
+        return place(profile, capacity, source.row_bytes, demand.disk_cost).disk_seconds
 
-    most = 0 if 0 < need.gpu <= gpu else _capped(need.cpu, table.limit[0])
+    most = 0 if 0 < need.gpu <= gpu else _capped(need.cpu, demand.most[0])
     return Claim(most, disk_seconds if profile else None)
 
 
-class Account(NamedTuple):
-    """A table, the budget that pays for it, and the device that wants its rows."""
+class Claim(NamedTuple):
+    need: int
+    """Bytes beyond which the table gains nothing."""
+    cost: Callable[[int], float] | None
+    """What a batch costs with so many bytes, if that has been measured."""
 
-    table: Table
-    budget: Budget
-    device: Device
 
-    def admit(self) -> None:
-        self.budget.admit(self.table, self.device)
+def divide(total: int, claims: Sequence[Claim]) -> list[int]:
+    """Each claim's bytes. Measured claims get the division with the least total cost."""
+    shares = [claim.need for claim in claims]
+    if sum(shares) <= total:
+        return shares
+    # Tiny tables are held whole: slots would cost more than they save.
+    tiny = total // (_STEPS * len(claims))
+    large = [i for i, claim in enumerate(claims) if claim.need > tiny]
+    wanted = sum(shares[i] for i in large)
+    left = total - (sum(shares) - wanted)
+    for i in large:
+        shares[i] = left * claims[i].need // wanted
+    measured = [i for i in large if claims[i].cost is not None]
+    if len(measured) > 1:
+        pooled = sum(shares[i] for i in measured)
+        for i, share in zip(
+            measured, _cheapest(pooled, [claims[i] for i in measured]), strict=True
+        ):
+            shares[i] = share
+    return shares
 
-    def open(self) -> None:
-        self.admit()
-        if self.table.tiers is None:
-            with self.table.lock.alone():
-                if self.table in self.budget:  # Unless it has been released meanwhile.
-                    self.table.build_tiers()
+
+def _cheapest(total: int, claims: Sequence[Claim]) -> list[int]:
+    """A knapsack over equal steps. Costs have cliffs, at which a greedy choice would stop short."""
+    best: list[tuple[float, list[int]]] = [(0.0, [])] * (_STEPS + 1)
+    for claim in claims:
+        assert claim.cost is not None
+        sizes = [min(total * steps // _STEPS, claim.need) for steps in range(_STEPS + 1)]
+        costs = [claim.cost(size) for size in sizes]
+        best = [
+            min(
+                (best[steps - own][0] + costs[own], [*best[steps - own][1], sizes[own]])
+                for own in range(steps + 1)
+            )
+            for steps in range(_STEPS + 1)
+        ]
+    shares = best[-1][1]
+    for i in np.argsort([claim.need - share for claim, share in zip(claims, shares, strict=True)]):
+        shares[i] = min(shares[i] + total - sum(shares), claims[i].need)  # Leave nothing unused.
+    return shares

@@ -1,69 +1,226 @@
 """Reads the rows that coming batches will miss, in a cycle over the file.
 
-Batches are announced in groups. Each turn takes in one group and reads one stripe of the file for
-every group in the window, so a group is complete after one cycle. A row waits half a cycle on
-average, which lets the ring serve twice the batches that a fixed window of its size could.
+The batches are formed into groups, and the file is cut into stripes. Each turn takes in one new
+group, and reads one stripe for every group that has not had it yet. So a group is complete after
+one cycle. A row waits half a cycle on average, which lets the same slots serve twice as many
+batches as they would if each set of batches had a pass over the file to itself.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from featstore.cache.placement import MOST_STRIPES, group_rows, stripes_for
-from featstore.cache.track import Outdated, Rows, Track
-from featstore.ids import sorted_distinct
+from featstore.cache.slots import SlotIndex
+from featstore.dtypes import Ids
+from featstore.ids import index_dtype, sorted_distinct
+from featstore.storage.shard import ShardMask
+from featstore.storage.source import RowSource
 from featstore_kernels.slots import Slots
 
-_MOST_SWEPT_GROUPS = 3
+Rows = NDArray[np.integer[Any]]
+"""Row numbers, in 32 bits where they fit."""
+
+_MOST_STRIPES = 64
+# Groups that hold slots outside the cycle: the one in training, and the one that is begun early.
+_GROUPS_IN_USE = 2
+_MOST_COMPLETE_GROUPS = 3
 _ROWS_PER_TURN = 2048  # With fewer, planning a turn takes longer than reading it.
-_ALWAYS_WORTHWHILE = 16  # Stripes. With fewer, the swept groups would reach far past the window.
+_FEWEST_STRIPES = 16  # With fewer, the complete groups alone would reach far past `ahead`.
+
+
+def stripes_for(room: Any, misses: Any) -> Any:
+    """The most stripes that `room` slots allow, if a group is one batch with so many misses."""
+    affordable = 2 * _usable(room) / np.maximum(misses, 1) - 1 - 2 * _GROUPS_IN_USE
+    return np.clip(np.floor(affordable), 0, _MOST_STRIPES)
+
+
+def group_rows(room: Any, stripes: Any) -> Any:
+    """The rows per group that fill `room` slots. The n-th newest group holds n of its stripes."""
+    return _usable(room) / ((stripes + 1) / 2 + _GROUPS_IN_USE)
+
+
+def _usable(room: Any) -> Any:
+    """Leaves a margin, as batches vary, and a row without a slot is read while training waits."""
+    return np.maximum(0.99 * room - 4 * np.sqrt(np.maximum(room, 0)), 0)
+
+
+class Outdated(Exception):
+    """A cache has been rebuilt since the sweep began, or another sweep has begun to use it."""
+
+
+class Target(ABC):
+    """Where a sweep puts the coming rows of one feature.
+
+    Attributes:
+        key: The feature's key.
+        holder: What holds the rows. A paused sweep can go on only with the same one.
+        span: The rows that it sweeps.
+        reads_ahead: False if it only has hot rows to load.
+        prefetchers: The prefetchers that divide its room among them just now.
+    """
+
+    key: Any
+    holder: object
+    span: range
+    reads_ahead: bool
+    prefetchers: set[object]
+    gains_from_stripes = True
+
+    @abstractmethod
+    def usage(self) -> tuple[int, int]:
+        """How many rows it holds for all readers, and how many it can hold."""
+
+    @abstractmethod
+    def cold(self, ids: Ids) -> Rows:
+        """Those of a batch's ids that it might have to wait for."""
+
+    @abstractmethod
+    def hold(self, requests: Sequence[Rows], passed: range) -> list[Rows]:
+        """Reads the requested rows, and the hot rows among `passed`. Returns a lease for each."""
+
+    @abstractmethod
+    def release(self, leases: list[Rows]) -> None:
+        """Ends the leases, and empties the list."""
+
+    @property
+    def room(self) -> float:
+        return self.usage()[1] / max(len(self.prefetchers), 1)
+
+    def to_sweep(self, cold: Rows) -> Rows:
+        """The rows to read for a group of batches, given its sorted, distinct cold rows."""
+        return cold
+
+    def pause(self) -> None:  # noqa: B027 (most have nothing to do)
+        """Ends any leases that `release` has put off."""
+
+
+class SlotTarget(Target):
+    """The slots of a row cache.
+
+    Args:
+        load: Caches rows and leases their slots. It is given in place of the tiers, which a paused
+            sweep must not keep alive once they have been replaced.
+    """
+
+    def __init__(
+        self,
+        key: Any,
+        slots: SlotIndex,
+        cacheable: ShardMask,
+        load: Callable[[SlotIndex, Ids], Slots],
+        reads_ahead: bool,
+    ) -> None:
+        self.key, self.holder, self.prefetchers = key, slots, slots.prefetchers
+        self.span, self.reads_ahead = range(cacheable.num_rows), reads_ahead
+        self.slots, self.cacheable, self.load = slots, cacheable, load
+        self._dtype = index_dtype(cacheable.num_rows)
+
+    def usage(self) -> tuple[int, int]:
+        return self.slots.clock.leased, self.slots.clock.size
+
+    def cold(self, ids: Ids) -> Rows:
+        return self.not_hot(ids if self.reads_ahead else ids[:0])
+
+    def not_hot(self, ids: Ids) -> Rows:
+        return self.slots.not_hot(self.cacheable.select(ids)).astype(self._dtype)
+
+    def hold(self, requests: Sequence[Rows], passed: range) -> list[Rows]:
+        requested = np.concatenate([np.empty(0, self._dtype), *requests])
+        hot_rows = self.slots.awaited_hot_rows(passed.start, passed.stop).astype(requested.dtype)
+        rows = sorted_distinct(np.concatenate([requested, hot_rows]))
+        held = self.load(self.slots, rows.astype(np.int64))
+        slots, _ = self.slots.clock.lease(requested.astype(np.int64), used=False)
+        self.slots.release(held)
+        stops = itertools.accumulate(map(len, requests), initial=0)
+        parts = (slots[start:stop] for start, stop in itertools.pairwise(stops))
+        return [part[part >= 0] for part in parts]
+
+    def release(self, leases: list[Rows]) -> None:
+        if leases:
+            self.slots.clock.add_leases(np.concatenate(leases), -1)
+            leases.clear()
+
+
+class SourceTarget(Target):
+    """A source with a cache of its own, such as an embedding's working file or its owners."""
+
+    gains_from_stripes = False  # Its rows do not lie in their order.
+
+    def __init__(self, key: Any, source: RowSource) -> None:
+        self.key, self.holder, self.prefetchers = key, source, set()
+        self.span, self.reads_ahead = range(source.num_rows), True
+        self._source, self._room = source, source.room_ahead
+        self._held: dict[int, tuple[int, contextlib.ExitStack]] = {}
+
+    def usage(self) -> tuple[int, int]:
+        return sum(count for count, _ in self._held.copy().values()), self._room
+
+    def cold(self, ids: Ids) -> Rows:
+        return ids[(ids >= 0) & (ids < self.span.stop)]
+
+    def hold(self, requests: Sequence[Rows], passed: range) -> list[Rows]:
+        for rows in requests:
+            self._held[id(rows)] = len(rows), self._source.hold(rows.astype(np.int64))
+        return list(requests)
+
+    def release(self, leases: list[Rows]) -> None:
+        while leases:
+            self._held.pop(id(leases.pop()))[1].close()
 
 
 class Group(NamedTuple):
+    """Consecutive batches whose rows are read together."""
+
     stop: int
     """The number of the batch after its last."""
     turns: range
     rows: list[list[Rows]]
-    """By track and stripe."""
-    leases: list[list[Slots]]
-    """By track."""
+    """By target and stripe."""
+    leases: list[list[Rows]]
+    """By target."""
 
 
 class Sweep:
     """The state of the cycle. It can be paused between epochs.
 
     One thread at a time announces batches and begins turns. Any threads may `read` those turns.
+
+    Args:
+        sample: A typical batch's cold rows, for each target.
+        start: The number of the first batch.
+        ahead: The most batches in one cycle.
     """
 
-    def __init__(self, tracks: list[Track], sample: Sequence[Rows], start: int, ahead: int) -> None:
-        """`sample` is a typical batch's cold rows, and `ahead` the most batches in the window."""
-        self.tracks = tracks
-        self._rings = [track.ring for track in tracks]
-        affordable = [
-            int(stripes_for(track.ring, len(cold)))
-            for track, cold in zip(tracks, sample, strict=True)
-        ]
-        for track, stripes in zip(tracks, affordable, strict=True):
-            track.reads_ahead &= stripes > 0
-        worthwhile = max(ahead * sum(map(len, sample)) // _ROWS_PER_TURN, _ALWAYS_WORTHWHILE)
-        in_equal_groups = ahead // math.ceil(ahead / min(worthwhile, MOST_STRIPES))
-        self.stripes = min([in_equal_groups, *filter(None, affordable)])
+    def __init__(
+        self, targets: list[Target], sample: Sequence[Rows], start: int, ahead: int
+    ) -> None:
+        self.targets = targets
+        self._rooms = [target.room for target in targets]
+        if any(target.gains_from_stripes for target in targets):
+            self.stripes = self._choose_stripes(sample, ahead)
+            self._most_batches, self._most_complete = ahead // self.stripes, _MOST_COMPLETE_GROUPS
+        else:  # Each batch is read by itself.
+            self.stripes, self._most_batches, self._most_complete = 1, 1, ahead
         self.announced = start
         """The number of the first batch that is in no group."""
         self.groups: deque[Group] = deque()
         self._edges = [
-            t.span.start + np.arange(self.stripes + 1) * len(t.span) // self.stripes for t in tracks
+            t.span.start + np.arange(self.stripes + 1) * len(t.span) // self.stripes
+            for t in targets
         ]
         self._turn = 0
-        self._most_batches = ahead // self.stripes
         self._forming: list[Sequence[Rows]] = []
-        self._credits = [self._quota(i) for i in range(len(tracks))]
-        """Each turn earns a quota of rows, and each group spends its own."""
+        self._credits = [self._quota(i) for i in range(len(targets))]
+        """For each target, the rows that the next group may have. Each turn adds a quota."""
 
     @property
     def is_idle(self) -> bool:
@@ -73,14 +230,15 @@ class Sweep:
     @property
     def is_overdrawn(self) -> bool:
         """Groups are whole batches, so after a large one some turns must pass without any."""
-        return any(t.reads_ahead and c < 0 for t, c in zip(self.tracks, self._credits, strict=True))
+        credits = zip(self.targets, self._credits, strict=True)
+        return any(target.reads_ahead and credit < 0 for target, credit in credits)
 
-    def announce(self, cold: Sequence[Rows]) -> bool:
-        """Adds the next batch to the forming group, and says whether that is now due."""
+    def announce_batch(self, cold: Sequence[Rows]) -> bool:
+        """Adds the next batch to the group that is forming. Returns whether the group is full."""
         self._forming.append(cold)
         return len(self._forming) >= self._most_batches or any(
-            track.reads_ahead and sum(len(batch[i]) for batch in self._forming) >= self._credits[i]
-            for i, track in enumerate(self.tracks)
+            target.reads_ahead and sum(len(batch[i]) for batch in self._forming) >= self._credits[i]
+            for i, target in enumerate(self.targets)
         )
 
     def release(self, unfinished: int) -> None:
@@ -89,22 +247,22 @@ class Sweep:
             self._release(self.groups.popleft())
 
     def awaited(self) -> int | None:
-        """How far the batches must get to make room for the next turn, if that can help."""
-        swept = sum(group.turns.stop <= self._turn for group in self.groups)
-        turns_of_room = min(swept, 2)  # The turn before may not have taken its slots yet.
+        """The batch that training must reach before the next turn has room, or None to go on."""
+        complete = sum(group.turns.stop <= self._turn for group in self.groups)
+        turns_of_room = min(complete, 2)  # The turn before may not have taken its slots yet.
         is_full = any(
-            track.slots.ring.size - track.slots.ring.leased
-            < turns_of_room * group_rows(track.ring, self.stripes)
-            for track in self.tracks
-            if track.reads_ahead
+            size - held < turns_of_room * group_rows(target.room, self.stripes)
+            for target in self.targets
+            if target.reads_ahead
+            for held, size in [target.usage()]
         )
-        return self.groups[0].stop if swept > _MOST_SWEPT_GROUPS or is_full else None
+        return self.groups[0].stop if complete > self._most_complete or is_full else None
 
     def begin_turn(self) -> tuple[range, list[Group]]:
-        """Takes in the forming group, and returns what `read` needs."""
-        if any(t.ring < ring for t, ring in zip(self.tracks, self._rings, strict=True)):
-            raise Outdated  # Starting again frees the newcomer's share at once.
-        self._rings = [track.ring for track in self.tracks]
+        """Takes in the group that is forming, and returns the arguments for `read`."""
+        before, self._rooms = self._rooms, [target.room for target in self.targets]
+        if any(now < room for now, room in zip(self._rooms, before, strict=True)):
+            raise Outdated  # Starting again frees the other sweep's part of the room at once.
         if self._forming:
             self._close_group()
         for i, credit in enumerate(self._credits):
@@ -118,7 +276,7 @@ class Sweep:
 
         Once the earlier turns are read too, so are all batches before the number that it returns.
         """
-        for i, track in enumerate(self.tracks):
+        for i, target in enumerate(self.targets):
             wanted = [
                 (group, group.rows[i][turn % self.stripes])
                 for group in groups
@@ -127,11 +285,10 @@ class Sweep:
                 )
             ]
             # The first cycle picks up the hot rows on its way.
-            stripes = np.minimum([turns.start, turns.stop], self.stripes)
-            hot_rows = track.slots.expected_rows(*self._edges[i][stripes])
-            leases = track.hold([rows for _, rows in wanted], hot_rows)
-            for (group, _), slots in zip(wanted, leases, strict=True):
-                group.leases[i].append(slots)
+            passed = range(*self._edges[i][np.minimum([turns.start, turns.stop], self.stripes)])
+            leases = target.hold([rows for _, rows in wanted], passed)
+            for (group, _), lease in zip(wanted, leases, strict=True):
+                group.leases[i].append(lease)
         return max((group.stop for group in groups if group.turns.stop <= turns.stop), default=0)
 
     def pause(self) -> None:
@@ -139,31 +296,40 @@ class Sweep:
         self._forming.clear()
         for group in self.groups:
             self._release(group)
-        for track in self.tracks:
-            track.pause()
+        for target in self.targets:
+            target.pause()
 
     def resume(self) -> int:
         """Takes back what `pause` let go, and reads again whatever was evicted meanwhile."""
         return self.read(range(self._turn), list(self.groups))
 
+    def _choose_stripes(self, sample: Sequence[Rows], ahead: int) -> int:
+        """Also stops reading ahead for targets that have no room for a few batches."""
+        affordable = list(map(int, map(stripes_for, self._rooms, map(len, sample))))
+        for target, stripes in zip(self.targets, affordable, strict=True):
+            target.reads_ahead &= stripes > 0
+        worthwhile = max(ahead * sum(map(len, sample)) // _ROWS_PER_TURN, _FEWEST_STRIPES)
+        in_equal_groups = ahead // math.ceil(ahead / min(worthwhile, _MOST_STRIPES))
+        return min([in_equal_groups, *filter(None, affordable)])
+
     def _release(self, group: Group) -> None:
-        for track, leases in zip(self.tracks, group.leases, strict=True):
-            track.release(leases)
+        for target, leases in zip(self.targets, group.leases, strict=True):
+            target.release(leases)
 
     def _quota(self, i: int) -> float:
-        """The rows per group that fill the ring. Groups that want the same row share its slot."""
-        held = sum(sum(map(len, group.leases[i])) for group in self.groups)
-        sharing = max(held / max(self.tracks[i].slots.ring.leased, 1), 1)
-        return float(sharing * group_rows(self.tracks[i].ring, self.stripes))
+        """The rows per group that fill the room. Groups that want the same row share its slot."""
+        leases = sum(sum(map(len, group.leases[i])) for group in self.groups)
+        sharing = max(leases / max(self.targets[i].usage()[0], 1), 1)
+        return float(sharing * group_rows(self.targets[i].room, self.stripes))
 
     def _close_group(self) -> None:
         stripes = []
         for i, edges in enumerate(self._edges):
             rows = sorted_distinct(np.concatenate([batch[i] for batch in self._forming]))
             self._credits[i] -= len(rows)
-            rows = self.tracks[i].to_sweep(rows)
+            rows = self.targets[i].to_sweep(rows)
             stripes.append(np.split(rows, rows.searchsorted(edges[1:-1].astype(rows.dtype))))
         self.announced += len(self._forming)
         self._forming.clear()
         turns = range(self._turn, self._turn + self.stripes)
-        self.groups.append(Group(self.announced, turns, stripes, [[] for _ in self.tracks]))
+        self.groups.append(Group(self.announced, turns, stripes, [[] for _ in self.targets]))

@@ -1,218 +1,228 @@
-"""Serves a table's rows from the nearest tier that has them, and decides what is kept."""
+"""The memory of one cache: how kernels reach each shard, and the slots that its budget buys."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
 import numpy as np
+import torch
 from torch import Tensor
 
-from featstore.cache.capacity import Capacity
-from featstore.cache.counters import CPU, GPU, Counters
-from featstore.cache.gpu_index import GpuIndex
-from featstore.cache.in_place import InPlace
-from featstore.cache.outputs import Outputs
-from featstore.cache.residence import Residence
-from featstore.cache.row_memory import RowMemory, Work
-from featstore.cache.shared_rows import SlotsAndSharedRows
-from featstore.cache.slots import SlotTable
-from featstore.cache.tally import Tally
+from featstore.cache.placement import CacheBytes, Capacity
+from featstore.cache.slots import SharedRows, SlotIndex
 from featstore.dtypes import Ids
-from featstore.ids import first_of_each, sort_together
-from featstore.storage.shard_mask import ShardMask
+from featstore.ids import index_dtype
+from featstore.runtime.device import HOST, Device, PinnedRows
+from featstore.stats import Counters
+from featstore.storage.shard import Shard, ShardMask
+from featstore.storage.source import LOADING_STAGING, Fetcher, RowSource, load_rows
 from featstore_kernels.gather import SegmentTable, gather, scatter
 from featstore_kernels.slots import Slots
 
-_SCAN_BYTES = 1 << 20
-_TURNOVER_READS = 4
+
+class ShardAccess:
+    """How a device reaches each shard when nothing is cached.
+
+    For a GPU it page-locks the shards in host memory. That is slow, so it outlives the `Tiers`.
+    """
+
+    def __init__(self, source: RowSource, device: Device, shared: SharedRows | None) -> None:
+        self.source, self.device = source, device
+        self._locks: list[object] = []
+        self.pinned_bytes = 0
+        self.segments = [self._reach(shard) for shard in source.shards]
+        """The shards that kernels read in place, and None for those that must be fetched."""
+        is_reached = shared and all(self._lock(rows, rows.nbytes) for rows in shared.segments)
+        self.shared = shared if is_reached else None
+
+        self.fetched = np.array([segment is None for segment in self.segments], np.bool_)
+        self.on_gpu = ~self.fetched & np.array([s.on_gpu for s in source.shards], np.bool_)
+        may_be_cached = np.array([shard.may_be_cached for shard in source.shards], np.bool_)
+        self.for_cpu, self.for_gpu = self.fetched & may_be_cached, ~self.on_gpu & may_be_cached
+        """The shards of which each tier may hold copies."""
+        slowest = self.for_cpu if self.for_cpu.any() else self.for_gpu
+        self.cacheable = ShardMask(source.bounds, slowest)
+        """The shards whose rows get slots."""
+        sizes = np.array([shard.size for shard in source.shards], np.int64)
+        self.need = CacheBytes(
+            cpu=int(sizes[self.for_cpu].sum()),
+            gpu=int(sizes[self.for_gpu].sum()) if device.is_gpu else 0,
+        )
+
+    def _reach(self, shard: Shard) -> Tensor | None:
+        segment = shard.segment
+        if segment is None or segment.is_cuda:
+            is_here = segment is not None and segment.device == self.device.torch_device
+            return segment if is_here else None
+        if self.device.is_gpu and not self._lock(shard.lockable_memory(), shard.size):
+            return None
+        return segment
+
+    def _lock(self, memory: Tensor | None, size: int) -> bool:
+        if memory is None or (lock := self.device.page_lock(memory)) is None:
+            return False
+        self._locks.append(lock)
+        self.pinned_bytes += size * self.device.is_gpu
+        return True
 
 
 class Tiers:
-    """Every method waits for its work on the device, so leases and staging end with the call.
+    """The buffers of a cache within one budget. Every method waits for its work on the device.
 
-    Ids that come as a tensor are on the GPU, and only those that it cannot serve go to the host.
+    Attributes:
+        table: The addresses of the shards, the GPU's slots, the CPU's slots and any shared rows.
+            A row's location in it is its id, or `num_rows + slot` for a cached copy.
+        absent: The shards that `table` has no address for. Their rows come from `fetcher`.
+        on_gpu: The shards that are in the GPU's memory, or have been copied there whole.
+        far: The locations that are not in the device's own memory.
+        slots: None if every row is in `table` already, and the GPU has no slots.
     """
 
     def __init__(
-        self,
-        residence: Residence,
-        capacity: Capacity,
-        hot_rows: Ids,
-        counters: Counters,
-        outputs: Outputs,
+        self, access: ShardAccess, capacity: Capacity, hot_rows: Ids, counters: Counters
     ) -> None:
-        self.residence, self.capacity, self._counters = residence, capacity, counters
-        source, device = self.source, self.device = residence.source, residence.device
-        memory = self.memory = RowMemory(residence, capacity, counters)
-        self.fetcher = memory.fetcher
-        self._tally = Tally(source, memory.on_gpu, memory.absent, counters)
-        self._absent = ShardMask(source.bounds, memory.absent)
-        self._is_all_absent = bool(memory.absent.all())
-        self._reads_users_gpu_memory = bool(residence.on_gpu.any())
+        self.access, self.capacity, self.counters = access, capacity, counters
+        source, device = self.source, self.device = access.source, access.device
+        self.reads_users_gpu_memory = bool(access.on_gpu.any())
+        self._pinned: list[PinnedRows] = []
 
-        self._gpu_index: GpuIndex | None = None
-        if device.is_gpu:
-            shards, hot = ShardMask(source.bounds, memory.on_gpu), hot_rows[: capacity.gpu_slots]
-            self._gpu_index = GpuIndex(device, shards, hot, memory.table.num_rows)
+        copied = np.zeros_like(access.fetched)
+        if capacity.whole_on_gpu or capacity.whole_on_cpu:
+            copied = access.for_gpu if capacity.whole_on_gpu else access.for_cpu
+        self.has_whole_copies = bool(copied.any())
+        self._guards = source.guard(copied | (access.cacheable.chosen & bool(capacity.slots)))
+        self.absent = ShardMask(source.bounds, access.fetched & ~copied)
+        self.on_gpu = ShardMask(source.bounds, access.on_gpu | (copied & capacity.whole_on_gpu))
 
-        self.slots: SlotTable | None = None
+        copies = self._copy_shards(np.flatnonzero(copied).tolist())
+        shards = [
+            copies.get(i, shard.num_rows if segment is None else segment)
+            for i, (shard, segment) in enumerate(zip(source.shards, access.segments, strict=True))
+        ]
+        self._cpu_slots = self._allocate(capacity.cpu_slots, on_gpu=False)
+        on_host = [self._cpu_slots, *(access.shared.segments if access.shared else [])]
+        slots = [self._allocate(capacity.gpu_slots, on_gpu=True), *on_host]
+        self.table = device.segment_table([*shards, *slots], source.row_bytes)
+
+        far_shards = ~self.on_gpu.chosen if device.is_gpu else self.absent.chosen
+        is_far = [*far_shards, False, *(device.is_gpu and len(rows) > 0 for rows in on_host)]
+        slot_bounds = self.locations(np.cumsum([len(rows) for rows in slots]))
+        self.far = ShardMask(np.append(source.bounds, slot_bounds), np.array(is_far))
+
+        self.fetcher: Fetcher | None = None
+        if not self.absent.is_none:
+            self.fetcher = Fetcher(source, device, capacity.staging_bytes, counters)
+        self.slots: SlotIndex | None = None
         if self.fetcher or capacity.gpu_slots:
-            layout = source.num_rows, capacity.gpu_slots, capacity.cpu_slots, hot_rows
-            shared = residence.shared
-            self.slots = SlotsAndSharedRows(*layout, shared) if shared else SlotTable(*layout)
-        is_in_place = self.slots is None and not device.is_gpu and source.row_bytes
-        self.in_place = InPlace(source, memory.table, outputs) if is_in_place else None
+            sizes = source.num_rows, capacity.gpu_slots, capacity.cpu_slots
+            self.slots = SlotIndex(*sizes, hot_rows, access.shared)
+        if device.is_gpu:
+            hot_on_gpu = hot_rows[: capacity.gpu_slots]
+            self.gpu_index = GpuIndex(device, self.on_gpu, hot_on_gpu, self.table.num_rows)
 
     @property
     def pinned_bytes(self) -> int:
-        return self.residence.pinned_bytes + self.memory.pinned_bytes
+        own = sum(rows.tensor.nbytes for rows in self._pinned) if self.device.is_gpu else 0
+        return own + self.access.pinned_bytes + (self.fetcher.pinned_bytes if self.fetcher else 0)
 
-    def read(self, ids: Ids | Tensor, out: Tensor) -> None:
-        """`out[:] = table[ids]`: plan, gather, fetch, admit, release."""
-        if self._reads_users_gpu_memory:
-            self.device.follow_caller()
-        if isinstance(ids, Tensor):
-            self._read_by_gpu(ids, out)
-            return
-        if self.slots is None:
-            self.memory.move(gather, ids, out)
-            self._tally.uncached(ids)
-            return
-        if out.nbytes >= _SCAN_BYTES and self._is_all_absent and self.slots.is_no_help_to(ids):
-            self.memory.fetch(ids, np.arange(len(ids)), out)
-            self._tally.uncached(ids)
-            return
-        plan = self.slots.plan(ids)
-        try:
-            if len(plan.missed) < len(ids) or not self._is_all_absent:
-                self.memory.move(gather, plan.locations, out)
-        finally:
-            self.slots.release(plan.leased)
-        rows = ids[plan.missed]
-        self._serve_misses(self.slots, rows, plan.missed, out, len(ids))
-        self._tally.planned(plan, rows)
+    def locations(self, slots: Slots | Ids) -> Ids:
+        return slots.astype(np.int64) + self.source.num_rows
 
-    def work_on(self, ids: Ids | Tensor, allocate: Callable[[int], Tensor], work: Work) -> None:
-        """Runs `work` on a table in the device's own memory that has the rows `ids`.
-
-        Rows that are there already stay in place. The others are brought once, into a buffer from
-        `allocate(count)`.
-        """
-        memory = self.memory
-        if self._reads_users_gpu_memory:
-            self.device.follow_caller()
-        if isinstance(ids, Tensor):
-            memory.run(work, *self._locate_by_gpu(ids, allocate))
-        elif self.slots is None:
-            near = (memory.table, ids) if self.in_place else memory.bring_near(ids, allocate)[:2]
-            memory.run(work, *near)
-            self._tally.uncached(ids)
-        else:
-            plan = self.slots.plan(ids)
-            try:
-                table, locations, brought = memory.bring_near(plan.locations, allocate)
-                rows, positions = ids[plan.missed], locations[plan.missed] - memory.table.num_rows
-                self._serve_misses(self.slots, rows, positions, brought, len(ids))
-                memory.run(work, table, locations)
-            finally:
-                self.slots.release(plan.leased)
-            self._tally.planned(plan, rows)
+    def near_table(self, brought: Tensor) -> SegmentTable:
+        """The part of `table` in the device's own memory, with `brought` as one more segment."""
+        if not (len(brought) or self.device.is_gpu):
+            return self.table
+        near = [
+            len(segment) if is_far and isinstance(segment, Tensor) else segment
+            for segment, is_far in zip(self.table.segments, self.far.chosen, strict=True)
+        ]
+        return self.device.segment_table([*near, brought], self.source.row_bytes)
 
     def hold(self, rows: Ids) -> Slots:
         """Caches sorted, distinct rows ahead of their use. Returns leased slots, -1 for no room."""
         assert self.slots is not None
         slots, unfilled = self.slots.assign(rows, len(rows), urgent=True)
         try:
-            self.memory.fill(rows[unfilled], slots[unfilled].astype(np.int64))
+            self._fill(rows[unfilled], slots[unfilled].astype(np.int64))
             self.slots.publish(rows[unfilled], slots[unfilled], used=False)
         except BaseException:
             self.slots.release(slots)
             raise
-        self._counters.count_prefetched(len(unfilled))
+        self.counters.count_prefetched(len(unfilled))
         return slots
 
     def refresh(self, rows: Ids, values: Tensor) -> None:
         """Rewrites every copy of the distinct `rows`. Nothing else may be using the tiers."""
-        locations = (
-            self.slots.peek(rows).locations if self.slots and self.capacity.slots else rows[:0]
-        )
-        # Beyond the slots are shared rows, which their owners rewrite.
+        locations = rows
+        if self.slots and self.capacity.slots:
+            locations, _, _, leased = self.slots.find(rows, used=False)
+            self.slots.release(leased)
+        # Beyond the slots lie the shared rows, which their owners rewrite.
         slots = locations - self.source.num_rows
         cached = np.flatnonzero((slots >= 0) & (slots < self.capacity.slots))
-        if self.memory.holds_copies or len(cached):
+        if self.has_whole_copies or len(cached):
             values = self.device.upload(values)
-            self.memory.move(scatter, locations[cached], values, cached)
-            if self.memory.holds_copies:
-                self.memory.move(scatter, rows, values)
+            self.device.move_rows(scatter, self.table, locations[cached], values, cached)
+            if self.has_whole_copies:
+                self.device.move_rows(scatter, self.table, rows, values)
 
-    @property
-    def _has_hot_rows(self) -> bool:
-        return self.slots is not None and not self.slots.awaits_hot_rows
+    def _allocate(self, count: int, on_gpu: bool) -> Tensor:
+        if on_gpu:
+            return self.device.empty((count, self.source.row_bytes), torch.uint8)
+        self._pinned.append(PinnedRows(count, self.source.row_bytes, self.device))
+        return self._pinned[-1].tensor
 
-    def _read_by_gpu(self, ids: Tensor, out: Tensor) -> None:
-        assert self._gpu_index is not None
-        if self._tally.only_tier == GPU or not self._gpu_index.can_hit(self._has_hot_rows):
-            self._read_unsplit(ids, out)
-            return
-        table, locations = self._locate_by_gpu(ids, partial(self.memory.allocate, on_gpu=True))
-        self.memory.run(lambda *found: self.device.launch(gather, *found, out), table, locations)
+    def _copy_shards(self, numbers: list[int]) -> dict[int, Tensor]:
+        """Loads shards whole. They share one buffer, so that small ones too are on huge pages."""
+        source, on_gpu = self.source, self.capacity.whole_on_gpu
+        counts = [source.shards[i].num_rows for i in numbers]
+        copies = self._allocate(sum(counts), on_gpu).split(counts) if counts else ()
+        parts = dict(zip(source.bounds[numbers].tolist(), copies, strict=True))
+        holder = self.device if on_gpu else HOST
+        load_rows(source, parts, self.counters, holder, sum(self.capacity.used))
+        return dict(zip(numbers, copies, strict=True))
 
-    def _locate_by_gpu(
-        self, ids: Tensor, allocate: Callable[[int], Tensor]
-    ) -> tuple[SegmentTable, Tensor]:
-        """A table for `work_on`, with no lease: the GPU's index has only rows that never move."""
-        assert self._gpu_index is not None
-        if self._tally.only_tier == GPU:
-            self._tally.hits(GPU, len(ids))
-            return self.memory.table, ids
-        locations, far = self._gpu_index.split(ids, self._has_hot_rows)
-        brought = allocate(len(far))
-        if len(far):
-            self._read_unsplit(far, brought)
-        self._tally.hits(GPU, len(ids) - len(far))
-        return self.memory.near_table(brought), locations
-
-    def _read_unsplit(self, ids: Tensor, out: Tensor) -> None:
-        """Reads in place, unless the host has rows to fetch or slots to look up or fill."""
-        if self.slots and (self.fetcher or self.slots.ring.size or self.slots.awaits_hot_rows):
-            self.read(self.device.for_ids.to_host(ids), out)
+    def _fill(self, rows: Ids, slots: Ids) -> None:
+        """Brings sorted rows into slots."""
+        gpu_slots = self.capacity.gpu_slots
+        if self.fetcher is None:  # The rows are in page-locked memory, and go to the GPU.
+            step = LOADING_STAGING // self.source.row_bytes + 1
+            moving = self._allocate(min(step, len(rows)), on_gpu=True)
+            for start in range(0, len(rows), step):
+                part = slice(start, start + step)
+                self.device.move_rows(gather, self.table, rows[part], moving)
+                self.device.move_rows(scatter, self.table, self.locations(slots[part]), moving)
+        elif slots.min(initial=gpu_slots) >= gpu_slots:
+            self.fetcher.to_host(rows, self._cpu_slots, slots - gpu_slots)
         else:
-            self.memory.move(gather, ids, out)
-            self._tally.hits(GPU if self._tally.only_tier == GPU else CPU, len(ids))
+            self.fetcher.to_table(rows, self.table, self.locations(slots))
 
-    def _serve_misses(
-        self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor, asked: int
-    ) -> None:
-        """Completes `out[positions] = table[rows]`, for the misses of a read of `asked` ids."""
-        if not (len(rows) and (self.fetcher or self.capacity.slots)):
-            return
-        cacheable = self.residence.cacheable
-        if self.fetcher:
-            rows, positions = sort_together(*self._absent.select_with(rows, positions))
-            self.memory.fetch(rows, positions, out)
-        if not self.capacity.slots:
-            return
-        rows, positions = sort_together(*cacheable.select_with(rows, positions))
-        if len(rows):
-            self._admit(slots, rows, positions, out, asked)
 
-    def _admit(self, slots: SlotTable, rows: Ids, positions: Ids, out: Tensor, asked: int) -> None:
-        """Copies sorted rows that have just been served from the output into slots."""
-        span = rows[-1] - rows[0]
-        is_scan = span < asked and span * self.source.row_bytes >= _SCAN_BYTES
-        # One read replaces only part of the ring, so that the rest has time to prove its use.
-        room = max(slots.ring.never_used, 0 if is_scan else -(-slots.ring.size // _TURNOVER_READS))
-        most = None if slots.awaits_hot_rows else room  # Any row may be a hot one that never came.
-        if most == 0:
-            return
-        first = np.flatnonzero(first_of_each(rows))[:most]
-        rows, positions = rows[first], positions[first]
-        assigned, unfilled = slots.assign(rows, room, urgent=False)
+class GpuIndex:
+    """Finds, on a GPU, the rows that stay in its memory. Those never move, so need no lease.
+
+    Args:
+        near: The shards in the GPU's memory.
+        hot_rows: The rows that own the GPU's first slots, which they take in ascending order.
+        first_far: The location of the first row that is brought from elsewhere.
+    """
+
+    def __init__(self, device: Device, near: ShardMask, hot_rows: Ids, first_far: int) -> None:
+        self._device, self._near, self._first_far = device.for_ids, near, first_far
+        changes = near.bounds[np.flatnonzero(np.diff(near.chosen, prepend=False))]
+        arrays = np.append(0, changes), np.sort(hot_rows).astype(index_dtype(near.num_rows))
         try:
-            self.memory.move(
-                scatter, self.memory.locations(assigned[unfilled]), out, positions[unfilled]
-            )
-            slots.publish(rows[unfilled], assigned[unfilled], used=True)
+            self._changes, self._hot = (self._device.upload(torch.from_numpy(a)) for a in arrays)
         finally:
-            slots.release(assigned)
+            self._device.wait()
+
+    def can_hit(self, with_hot: bool) -> bool:
+        return not self._near.is_none or (with_hot and len(self._hot) > 0)
+
+    def split(self, ids: Tensor, with_hot: bool) -> tuple[Tensor, Tensor]:
+        """Each id's location, and the far ids. Only the number of those comes to the host."""
+        from featstore_kernels.slots.triton_kernel import split_ids  # Triton is optional.
+
+        device, hot = self._device, self._hot if with_hot else self._hot[:0]
+        locations, far, count = (device.empty((n,), torch.int64) for n in (len(ids), len(ids), 1))
+        firsts = self._near.num_rows, self._first_far
+        device.launch(split_ids, ids, self._changes, hot, *firsts, locations, far, count)
+        return locations, far[: device.to_host(count)[0]]

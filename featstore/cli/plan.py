@@ -27,8 +27,8 @@ from featstore.runtime.device import CPU
 from featstore.runtime.limits import format_bytes, parse_bytes
 from featstore.sampling.types import by_type
 from featstore.storage.files import FileShard
-from featstore.storage.shard_mask import ShardMask
-from featstore.storage.source import Source
+from featstore.storage.shard import ShardMask
+from featstore.storage.source import RowSource
 from featstore.store import FeatureKey, FeatureStore
 from featstore.terminal import aligned
 
@@ -155,7 +155,7 @@ def _unseen_rows(profile: Profile) -> float:
     return float(min(others, misses[-1] * (hot[-1] - hot[-2]) / (misses[-2] - misses[-1])))
 
 
-def _padding(source: Source) -> int:
+def _padding(source: RowSource) -> int:
     """The bytes that rounding a request out to whole sectors adds, on average."""
     files = [shard for shard in source.shards if isinstance(shard, FileShard)]
     paddings = (f.sector - math.gcd(f.sector, f.row_bytes, f.data_offset) for f in files)

@@ -13,7 +13,7 @@ from featstore.distributed.share import Share
 from featstore.dtypes import Bytes, Ids
 from featstore.ids import first_of_each
 from featstore.runtime import shared_memory
-from featstore.storage.shard import MemoryShard, Watch
+from featstore.storage.shard import FetchingShard, Watch
 from featstore_kernels.gather import SegmentTable, gather
 
 
@@ -28,7 +28,7 @@ class _SourceWatch(Watch):
         return False
 
 
-class OwnedShard(MemoryShard):
+class OwnedShard(FetchingShard):
     """The share of one member of this rank's reader group. Its rows are asked for."""
 
     hot: HotRows | None = None

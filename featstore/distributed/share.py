@@ -16,8 +16,8 @@ from featstore.runtime import registry
 from featstore.runtime.shared_memory import SharedMemory
 from featstore.stats import Stats, TierStats
 from featstore.storage.arrays import as_bytes
-from featstore.storage.file_watch import SIGNATURES
-from featstore.storage.source import Source
+from featstore.storage.watches import SIGNATURES
+from featstore.storage.source import RowSource
 
 
 class Share:
@@ -73,7 +73,7 @@ class Share:
         self.home.close()
 
 
-def agree_on_writes(channel: Channel, source: Source, writable: bool) -> None:
+def agree_on_writes(channel: Channel, source: RowSource, writable: bool) -> None:
     """Collective. From now on, a change that no rank made with `update` is an error.
 
     Ranks sign the files that they write, which tells their updates from an outsider's.

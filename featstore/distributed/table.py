@@ -16,7 +16,7 @@ from featstore.distributed.exchange import Exchange
 from featstore.distributed.shards import OwnedShard
 from featstore.distributed.track import GroupTrack
 from featstore.runtime.device import CPU
-from featstore.storage.source import Source
+from featstore.storage.source import RowSource
 
 _LENT_PART = 7 / 8
 """Of the local cache, which in a pool has neither hot rows to keep nor rows to read ahead."""
@@ -29,7 +29,7 @@ class GroupTable(Table):
     all. So the group has the hits and the disk traffic of one cache with all its memory.
     """
 
-    def __init__(self, source: Source, exchange: Exchange) -> None:
+    def __init__(self, source: RowSource, exchange: Exchange) -> None:
         super().__init__(source)
         self._exchange, self.reserved = exchange, exchange.share.reserved
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 from numpy.typing import NDArray
 
-from featstore.runtime.forks import reset_in_children
+from featstore.runtime.registry import reset_in_children
 
 _GREETING = struct.Struct("<16sq")
 _GREETING_SECONDS = 30

@@ -37,7 +37,7 @@ from featstore.runtime.device import CPU, HOST, Device, DeviceLike
 from featstore.runtime.tracing import refuse_tracers, untraced
 from featstore.stats import Stats
 from featstore.storage.cache_folder import cache_folder
-from featstore.storage.source import Source, SourceLike
+from featstore.storage.source import RowSource, SourceLike
 from featstore_kernels.random import derive_key
 
 T = TypeVar("T")
@@ -202,11 +202,11 @@ class Embedding(torch.nn.Module):
     def assign(self, source: SourceLike) -> None:
         """Takes its rows from a floating-point table, and starts the optimizer's state afresh."""
         self._prepare()
-        opened: list[Source] = []
+        opened: list[RowSource] = []
 
         def check() -> None:
             given = source.resolve("assign") if isinstance(source, StandIn) else source
-            opened.append(table := Source(given, writable=False))
+            opened.append(table := RowSource(given, writable=False))
             shape = self.num_embeddings, self.embedding_dim
             found = table.num_rows, *table.row_shape
             if found != shape or not table.dtype.is_floating_point:

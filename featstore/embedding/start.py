@@ -14,7 +14,7 @@ from featstore.cache.counters import Counters
 from featstore.cache.fetcher import load_rows
 from featstore.dtypes import Ids
 from featstore.storage.arrays import as_bytes
-from featstore.storage.source import Source
+from featstore.storage.source import RowSource
 from featstore_kernels.normal import draw_normal
 
 WEIGHT, STATE = "weight", "state"
@@ -39,7 +39,7 @@ class Drawn(NamedTuple):
             out.fill_(self.state if name == STATE else 0)
 
 
-def copy_from(source: Source, first: int, out: Tensor) -> None:
+def copy_from(source: RowSource, first: int, out: Tensor) -> None:
     """`out[:] = source[first : first + len(out)]`, which must have the same shape."""
     stored = out if source.dtype is torch.float32 else torch.empty_like(out, dtype=source.dtype)
     load_rows(source, {first: as_bytes(stored, source.row_bytes)}, Counters())

@@ -26,7 +26,7 @@ from featstore.embedding.start import Filler, Shapes, Tables
 from featstore.ids import index_dtype, sort_together
 from featstore.runtime import pages
 from featstore.storage import npy
-from featstore.storage.file_watch import cut_short
+from featstore.storage.watches import cut_short
 from featstore.storage.files import LARGEST_SECTOR, FileShard, open_file
 from featstore.storage.reader import SMALLEST_MEASURED, DiskReader
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from featstore.dtypes import Ids
+from featstore.runtime import pages
 from featstore_kernels.gather import Backend, SegmentTable
 
 DeviceLike = torch.device | str | int
@@ -66,6 +67,21 @@ class Device:
     def launch(self, kernel: Callable[..., object], *args: Any) -> None:
         kernel(*args)
 
+    def move_rows(
+        self,
+        kernel: Callable[..., None],
+        table: SegmentTable,
+        rows: Ids | Tensor,
+        batch: Tensor,
+        positions: Ids | None = None,
+    ) -> None:
+        """Runs the kernel `gather` or `scatter`, and waits for it."""
+        try:
+            places = None if positions is None else self.to_device(positions)
+            self.launch(kernel, table, self.to_device(rows), batch, places)
+        finally:
+            self.wait()
+
     def wait(self) -> None:
         """Blocks this thread until the work queued so far is done."""
 
@@ -89,19 +105,34 @@ class Device:
 HOST = Device()
 
 
+class PinnedRows:
+    """Rows in host memory that a device's kernels can address. Its size is not rounded up."""
+
+    def __init__(self, count: int, row_bytes: int, device: Device) -> None:
+        self.tensor = torch.from_numpy(pages.zeros((count, row_bytes)))
+        self._lock = device.page_lock(self.tensor)
+        if self._lock is None:
+            raise MemoryError(
+                f"CUDA could not page-lock {self.tensor.nbytes:,} bytes; lower cpu_cache"
+            )
+
+
 class ReadyGpuIds(NamedTuple):
-    """A sampler's ids on a GPU. A read follows no stream for them, and trusts their layer."""
+    """Ids that our own sampler has made on a GPU, and has waited for.
+
+    A read need not wait for the caller's stream, nor check the edges that came with them.
+    """
 
     ids: Tensor
 
 
-def checked_on_gpu(ids: Any, stop: int, device: Device, is_finished: bool) -> Tensor | None:
-    """Flat, contiguous int64 ids, each in `range(stop)`. None leaves the ids to the host."""
+def checked_on_gpu(ids: Any, stop: int, device: Device, is_ready: bool) -> Tensor | None:
+    """`ids` as flat int64, if they are valid ids on `device`. Any others are left to the host."""
     is_there = isinstance(ids, Tensor) and device.holds(ids)
     if not (is_there and ids.dtype in _INTEGERS and ids.numel()):
         return None
     device = device.for_ids
-    if not is_finished:
+    if not is_ready:
         device.follow_caller()
     flat: Tensor = ids
     if not (ids.dtype == torch.int64 and ids.is_contiguous()):

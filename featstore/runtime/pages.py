@@ -57,12 +57,6 @@ def is_cut_short(memmap: Any) -> bool:
     return bool(memmap.base.size() < memmap.offset + memmap.nbytes)
 
 
-def trim_heap() -> None:
-    """Gives the system what glibc keeps of freed memory, much of it for threads that have ended."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 class Borrowed:
     """Memory at an address, as `np.asarray` takes it. The array keeps `owner` alive."""
 
@@ -90,7 +84,8 @@ class _Block(NamedTuple):
 class BufferPool:
     """Lends out arrays, and takes one back when the last array or tensor on it dies.
 
-    That can happen in any thread at any moment, so the pool uses atomic dict operations, not locks.
+    Faulting in fresh pages costs several times the copy that fills them. An array can die on any
+    thread at any moment, so the pool uses atomic dict operations, and no lock.
     """
 
     def __init__(self, most_idle: int) -> None:

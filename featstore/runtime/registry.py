@@ -1,11 +1,15 @@
-"""The features and loaders alive in this process, for monitors to find."""
+"""Lists of the living objects that monitors report on, and of those that a fork must reset."""
 
 from __future__ import annotations
 
 import weakref
 from typing import Generic, Protocol, TypeVar
-
 from featstore.stats import LoaderStats, Stats
+import functools
+import os
+from typing import Protocol
+from numba.core.compiler_lock import global_compiler_lock
+from featstore_kernels.openmp import spare_forked_children
 
 T = TypeVar("T")
 
@@ -40,3 +44,32 @@ class Registry(Generic[T]):
 
 features: Registry[ReportingFeature] = Registry()
 loaders: Registry[ReportingLoader] = Registry()
+
+
+
+class ForkAware(Protocol):
+    def reset_after_fork(self) -> None: ...
+
+
+@functools.cache
+def _fork_aware() -> Registry[ForkAware]:
+    members: Registry[ForkAware] = Registry()
+
+    def reset() -> None:
+        for member in members.alive():
+            member.reset_after_fork()
+
+    os.register_at_fork(after_in_child=reset)
+    # A kernel that another thread is compiling must be finished, or the child could compile none.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+    spare_forked_children()
+    return members
+
+
+def reset_in_children(member: ForkAware) -> None:
+    """A forked child has none of its parent's threads, and must not wait for their locks."""
+    _fork_aware().add(member)

@@ -1,4 +1,4 @@
-"""Background threads that always come to an end, and an ordered parallel map on them."""
+"""Background threads that are kept for reuse, the tasks that run on them, and a readers' lock."""
 
 from __future__ import annotations
 
@@ -8,84 +8,213 @@ import functools
 import gc
 import itertools
 import threading
-from collections import OrderedDict
+import time
+import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from featstore.runtime.forks import reset_in_children
-from featstore.runtime.registry import Registry
+from featstore.runtime.registry import Registry, reset_in_children
 
 T = TypeVar("T")
 R = TypeVar("R")
-_LONGEST_JOIN_SECONDS = 30  # A user's transform may never return.
-# The collector may close a loader on a thread whose lock the loader's threads are waiting for.
-_JOIN_SECONDS_IN_COLLECTOR = 0.2
+_Inbox = SimpleQueue["tuple[ThreadGroup, Callable[[], None]] | None"]
+
+_LONGEST_STOP_SECONDS = 30  # A user's transform may never return.
+# The collector may drop a loader on a thread that holds a lock which the loader's threads need.
+_STOP_SECONDS_IN_COLLECTOR = 0.2
+_END = object()
+
+
+class Workers:
+    """Threads that are idle between tasks, and end when this object is dropped.
+
+    A thread keeps its role. So it finds the heap memory that it freed in the last epoch, where a
+    new thread would be given more.
+    """
+
+    def __init__(self) -> None:
+        self._idle: dict[str, list[_Inbox]] = defaultdict(list)
+        self._threads: dict[threading.Thread, _Inbox] = {}
+        weakref.finalize(self, _end_threads, self._threads).atexit = False
+        reset_in_children(self)
+
+    def submit(self, role: str, group: ThreadGroup, task: Callable[[], None]) -> None:
+        """Runs `task` at once, on an idle thread of that role or else on a new one."""
+        idle = self._idle[role]
+        try:
+            inbox = idle.pop()
+        except IndexError:
+            inbox = SimpleQueue()
+            name = f"featstore-{role}"
+            thread = threading.Thread(target=_serve, args=(inbox, idle), name=name, daemon=True)
+            self._threads[thread] = inbox
+            thread.start()
+        inbox.put((group, task))
+
+    def reset_after_fork(self) -> None:
+        self._idle.clear()
+        self._threads.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workers, ()
+
+
+def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
+    while order := inbox.get():
+        group, task = order
+        group.running.add(threading.current_thread())
+        try:
+            with contextlib.suppress(Stopped):
+                group.raise_if_stopped()
+                task()
+            del order, task  # An idle thread must keep no batch, cache or loader alive.
+            idle.append(inbox)
+        finally:
+            group.running.discard(threading.current_thread())
+            group.notify(group.running)
+        del group
+
+
+def _end_threads(threads: dict[threading.Thread, _Inbox]) -> None:
+    for inbox in threads.values():
+        inbox.put(None)
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(_STOP_SECONDS_IN_COLLECTOR)
 
 
 class Stopped(BaseException):
-    """Unwinds a thread whose crew was told to stop."""
+    """Unwinds a task whose group has been stopped."""
 
 
-class Crew:
-    """Threads that wait on common state. They are stopped at exit, if not before."""
+class ThreadGroup:
+    """Background tasks that wait for each other, and all stop when the `with` block ends.
 
-    def __init__(self) -> None:
-        # Not a Condition, whose lock Ctrl-C can leave held or released.
-        self._waiting: set[SimpleQueue[None]] = set()
-        self.stopped = False
-        self._threads: list[threading.Thread] = []
-        self._is_inherited = False
-        _crews().add(self)
+    Args:
+        parent: The workers to run on, or another group, whose end also stops this one.
+    """
+
+    def __init__(self, parent: Workers | ThreadGroup) -> None:
+        self._parent = parent if isinstance(parent, ThreadGroup) else None
+        self._workers: Workers = parent._workers if isinstance(parent, ThreadGroup) else parent
+        # Each waiting thread has a queue, because Ctrl-C can leave a Condition's lock held.
+        self._waiting: dict[SimpleQueue[None], object] = (
+            self._parent._waiting if self._parent else {}
+        )
+        self.running: set[threading.Thread] = set()
+        self._results: list[dict[int, _Outcome]] = []
+        self._is_stopped = self._is_inherited = False
+        thread_groups().add(self)
         reset_in_children(self)
 
-    def start(self, name: str, target: Callable[[], None]) -> None:
-        def run() -> None:
-            with contextlib.suppress(Stopped):
-                target()
+    def start(self, role: str, task: Callable[[], None]) -> None:
+        self._workers.submit(role, self, task)
 
-        self._threads.append(threading.Thread(target=run, name=f"featstore-{name}", daemon=True))
-        self._threads[-1].start()
+    def map(
+        self, role: str, work: Callable[[T], R], items: Iterator[T], threads: int, depth: int
+    ) -> Iterator[R]:
+        """`map`, with up to `depth` results under way on `threads` threads.
 
-    def wait_until(self, ready: Callable[[], object]) -> None:
+        One thread at a time advances `items`. An error is raised in its item's turn.
+        """
+        results: dict[int, _Outcome] = {}
+        pulling, pulled, taken, is_exhausted = threading.Lock(), 0, 0, False
+
+        def work_on_next() -> None:
+            nonlocal pulled, is_exhausted
+            with pulling:
+                self.wait_until(pulling, lambda: is_exhausted or pulled - taken < depth)
+                if is_exhausted:
+                    raise Stopped
+                number, pulled = pulled, pulled + 1
+                item = _Outcome(next, items, _END)
+                is_exhausted = item.is_last
+            results[number] = item if item.is_last else _Outcome(work, item.value)
+            self.notify(results)
+
+        def keep_working() -> None:
+            while True:
+                work_on_next()  # In a call of its own, so that no result outlives its turn.
+
+        self._results.append(results)
+        for _ in range(threads):
+            self.start(role, keep_working)
+        while True:
+            self.wait_until(results, lambda: taken in results)  # noqa: B023
+            if results[taken].value is _END:
+                return
+            taken += 1
+            self.notify(pulling)
+            yield results.pop(taken - 1).result()
+
+    def wait_until(self, topic: object, is_ready: Callable[[], object]) -> None:
+        """Returns once `is_ready()`, which it checks after each `notify(topic)`."""
+        wakes: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._waiting[wakes] = topic
+            self.raise_if_stopped()
+            while not is_ready():
+                wakes.get()
+                self.raise_if_stopped()
+        finally:
+            self._waiting.pop(wakes, None)
+
+    def notify(self, topic: object) -> None:
+        for wakes, awaited in self._waiting.copy().items():
+            if awaited is topic:
+                wakes.put(None)
+
+    def raise_if_stopped(self) -> None:
         if self._is_inherited:
             raise RuntimeError(
                 "this epoch was begun before this process was forked, and its threads stayed with "
                 "the parent; begin a new one here"
             )
-        wakes: SimpleQueue[None] = SimpleQueue()
-        try:
-            self._waiting.add(wakes)
-            while not (self.stopped or ready()):
-                wakes.get()
-        finally:
-            self._waiting.discard(wakes)
-        if self.stopped:
+        if self._is_stopped or (self._parent and self._parent._is_stopped):
             raise Stopped
 
-    def notify(self) -> None:
+    def stop(self) -> None:
+        """Ends every wait in the group, and returns when its tasks have ended."""
+        self._is_stopped = True
         for wakes in self._waiting.copy():
             wakes.put(None)
-
-    def stop(self) -> None:
-        self.stopped = True
-        self.notify()
-        for thread in self._threads:  # Late in an exit, none is alive and globals may be gone.
-            if thread.is_alive() and thread is not threading.current_thread():
-                hurried = _crews().is_collecting
-                thread.join(_JOIN_SECONDS_IN_COLLECTOR if hurried else _LONGEST_JOIN_SECONDS)
+        if self.running:  # Late in an exit none is, and this module's globals may be gone.
+            self._await_tasks()
+        for results in self._results:
+            while results:
+                results.popitem()[1].discard()
 
     def reset_after_fork(self) -> None:
         self._is_inherited = True
+        self.running.clear()
+
+    def __enter__(self) -> ThreadGroup:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def _await_tasks(self) -> None:
+        is_hurried = thread_groups().is_collecting
+        patience = _STOP_SECONDS_IN_COLLECTOR if is_hurried else _LONGEST_STOP_SECONDS
+        deadline = time.monotonic() + patience
+        wakes: SimpleQueue[None] = SimpleQueue()
+        self._waiting[wakes] = self.running
+        with contextlib.suppress(Empty):
+            while self.running - {threading.current_thread()}:
+                wakes.get(timeout=max(deadline - time.monotonic(), 0))
+        del self._waiting[wakes]
 
 
-class _Crews(Registry[Crew]):
-    """Stops all crews at exit, and knows whether the garbage collector is running."""
+class _ThreadGroups(Registry[ThreadGroup]):
+    """Stops all groups at exit, and knows whether the garbage collector is running."""
 
     def __init__(self) -> None:
         super().__init__()
         self._phases = OrderedDict.fromkeys(["start", "stop"])
-        on_phase: Any = self._phases.move_to_end  # One in Python could swallow a Ctrl-C.
+        on_phase: Any = self._phases.move_to_end  # A callback in Python could swallow a Ctrl-C.
         gc.callbacks.append(on_phase)
         atexit.register(self._stop_all)
 
@@ -94,60 +223,11 @@ class _Crews(Registry[Crew]):
         return next(reversed(self._phases.copy())) == "start"
 
     def _stop_all(self) -> None:
-        for crew in reversed(self.alive()):
-            crew.stop()
+        for group in self.alive():
+            group.stop()
 
 
-_crews = functools.cache(_Crews)
-
-
-class OrderedMap(Generic[T, R]):
-    """`map`, with up to `depth` results under way on `threads` threads. It must be closed.
-
-    `items` is advanced by one thread at a time. An error is raised in its item's turn.
-    """
-
-    def __init__(
-        self, work: Callable[[T], R], items: Iterator[T], threads: int, depth: int
-    ) -> None:
-        self._work, self._items, self._threads, self._depth = work, items, threads, depth
-        self._crew, self._pulling = Crew(), threading.Lock()
-        self._outcomes: dict[int, _Outcome] = {}
-        self._pulled = self._taken = 0
-        self._exhausted = False
-
-    def __iter__(self) -> Iterator[R]:
-        for _ in range(self._threads):
-            self._crew.start("worker", self._run)
-        while True:
-            self._crew.wait_until(lambda: self._taken in self._outcomes)
-            if self._outcomes[self._taken].value is _END:
-                return
-            self._taken += 1
-            self._crew.notify()
-            yield self._outcomes.pop(self._taken - 1).result()
-
-    def close(self) -> None:
-        self._crew.stop()
-        while self._outcomes:
-            self._outcomes.popitem()[1].discard()
-
-    def _run(self) -> None:
-        while True:
-            self._run_one()  # In a call of its own, so that no result outlives its turn.
-
-    def _run_one(self) -> None:
-        with self._pulling:
-            self._crew.wait_until(
-                lambda: self._exhausted or self._pulled - self._taken < self._depth
-            )
-            if self._exhausted:
-                raise Stopped
-            number, self._pulled = self._pulled, self._pulled + 1
-            item = _Outcome(next, self._items, _END)
-            self._exhausted = item.is_last
-        self._outcomes[number] = item if item.is_last else _Outcome(self._work, item.value)
-        self._crew.notify()
+thread_groups = functools.cache(_ThreadGroups)
 
 
 class Replay(Generic[T]):
@@ -156,7 +236,7 @@ class Replay(Generic[T]):
     def __init__(self, items: Iterator[T], first: int = 0) -> None:
         self._items, self._next = items, first
         self._outcomes: dict[int, _Outcome] = {}
-        self._last: _Outcome | None = None
+        self._is_exhausted = False
         self._pulling = threading.Lock()
 
     def peek_from(self, first: int) -> Iterator[T]:
@@ -177,18 +257,19 @@ class Replay(Generic[T]):
     def _get(self, number: int) -> _Outcome:
         if number >= self._next:
             with self._pulling:
-                while number >= self._next and self._last is None:
+                while number >= self._next and not self._is_exhausted:
                     outcome = self._outcomes[self._next] = _Outcome(next, self._items, _END)
-                    self._last = outcome if outcome.is_last else None
+                    self._is_exhausted = outcome.is_last
                     self._next += 1
         return self._outcomes.get(number) or _Outcome(lambda: _END)
 
 
-_END = object()
-
-
 class _Outcome:
-    """What a call returned or raised."""
+    """What a call returned or raised.
+
+    An error's traceback refers back to this object. So the error is forgotten once it is raised or
+    discarded, or all that its frames hold would stay alive until the next garbage collection.
+    """
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self.value: Any = None
@@ -201,9 +282,43 @@ class _Outcome:
 
     def result(self) -> Any:
         if self._errors:
-            raise self._errors.pop()  # Keeping it would make a cycle through its traceback.
+            raise self._errors.pop()
         return self.value
 
     def discard(self) -> None:
-        """An error's frames refer back to it, and would keep all they hold until a collection."""
         self._errors.clear()
+
+
+class SharedLock:
+    """`with lock:` to read, and `with lock.alone():` to write. Waiting writers go first.
+
+    Readers are recorded by thread and not counted. So a reader that Ctrl-C stops on its way out
+    cannot lock its own thread out for good.
+    """
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        self._readers: set[int] = set()
+        self._reader_left = threading.Event()
+        self._has_writer = False
+
+    def __enter__(self) -> None:
+        with self._turn:
+            self._readers.add(threading.get_ident())
+
+    def __exit__(self, *exception: object) -> None:
+        self._readers.discard(threading.get_ident())
+        if self._has_writer:
+            self._reader_left.set()
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._turn:
+            try:
+                self._has_writer = True
+                while self._readers and self._readers - {threading.get_ident()}:
+                    self._reader_left.wait()
+                    self._reader_left.clear()
+                yield
+            finally:
+                self._has_writer = False

@@ -13,23 +13,23 @@ from torch import Tensor
 from featstore.dtypes import Ids, carrier_dtype, torch_dtype
 from featstore.runtime.pages import Borrowed, memmap_of
 from featstore.runtime.tracing import check_has_memory, refuse_tracers
-from featstore.storage.mapping import claim_pages
-from featstore.storage.memory_watch import ArrayWatch, MemmapWatch, TensorWatch
-from featstore.storage.shard import MemoryShard
+from featstore.storage.page_cache import claim_pages
+from featstore.storage.watches import ArrayWatch, MemmapWatch, TensorWatch
+from featstore.storage.shard import FetchingShard
 from featstore_kernels.gather import SegmentTable, gather, scatter
 
 _COPY_BYTES = 1 << 20
 _MAPS = Path("/proc/self/maps")
 
 
-def shard_of_tensor(tensor: Tensor, name: str) -> MemoryShard:
+def shard_of_tensor(tensor: Tensor, name: str) -> FetchingShard:
     if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
         raise TypeError(f"{name} must be a dense tensor on the CPU or a CUDA device")
     refuse_tracers()
     check_has_memory(tensor, name)
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(f"{name} is a lazy view; call resolve_conj() or resolve_neg() on it")
-    shard: MemoryShard
+    shard: FetchingShard
     if tensor.is_cuda:
         shard = GpuShard(tensor.detach(), name)
     else:
@@ -40,7 +40,7 @@ def shard_of_tensor(tensor: Tensor, name: str) -> MemoryShard:
     return shard
 
 
-def shard_of_array(array: NDArray[Any], name: str) -> MemoryShard:
+def shard_of_array(array: NDArray[Any], name: str) -> FetchingShard:
     # A view of our own stays writable while the watch makes the user's array read-only.
     shard = _shard_on(array.view(), name, torch_dtype(array.dtype))
     if shard.memmap is None:
@@ -67,7 +67,7 @@ def as_bytes(tensor: Tensor, row_bytes: int) -> Tensor:
     return flat.view(torch.uint8).view(-1, row_bytes)
 
 
-class StridedShard(MemoryShard):
+class StridedShard(FetchingShard):
     """An array with any strides and byte order, which NumPy reads and writes."""
 
     def __init__(self, array: NDArray[Any], name: str, dtype: torch.dtype) -> None:
@@ -79,12 +79,13 @@ class StridedShard(MemoryShard):
         self.array, self.memmap = array, memmap_of(array)
         self._native = array.dtype.newbyteorder("=")
 
-    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
         step = _COPY_BYTES // self.row_bytes + 1
         for start in range(0, len(rows), step):
             part = np.ascontiguousarray(self.array[rows[start : start + step]], self._native)
             part = part.reshape(-1).view(np.uint8).reshape(len(part), -1)
             out.numpy()[positions[start : start + step]] = part
+        return 0
 
     @property
     def writes_to_a_file(self) -> bool:
@@ -113,8 +114,9 @@ class FlatShard(StridedShard):
         self.segment = _bytes_of(array, (self.num_rows, self.row_bytes))
         self._table = SegmentTable([self.segment], self.row_bytes)
 
-    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
         gather(self._table, torch.from_numpy(rows), out, torch.from_numpy(positions))
+        return 0
 
     def _store(self, rows: Ids, values: Tensor) -> None:
         scatter(self._table, torch.from_numpy(rows), values)
@@ -131,7 +133,7 @@ class FlatShard(StridedShard):
         return None if _maps_a_file(memory.data_ptr()) else memory
 
 
-class GpuShard(MemoryShard):
+class GpuShard(FetchingShard):
     segment: Tensor
 
     def __init__(self, tensor: Tensor, name: str) -> None:
@@ -140,8 +142,9 @@ class GpuShard(MemoryShard):
             raise ValueError(f"{name} is a strided view on a GPU; call contiguous() on it")
         self.segment = as_bytes(tensor, self.row_bytes)
 
-    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
         out[torch.from_numpy(positions)] = self.segment[torch.from_numpy(rows)].cpu()
+        return 0
 
     def write(self, rows: Ids, values: Tensor) -> None:
         self.segment[torch.from_numpy(rows)] = values.to(self.segment.device)

@@ -11,19 +11,20 @@ import weakref
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
-
 from featstore.dtypes import Ids, stored_dtype, torch_dtype
-from featstore.storage import descriptors, npy, page_cache
+from featstore.storage import npy, page_cache
 from featstore.storage.arrays import StridedShard
-from featstore.storage.file_watch import FileWatch, OpenedFile
-from featstore.storage.mapping import claim_pages
+from featstore.storage.watches import FileWatch, OpenedFile
+from featstore.storage.page_cache import claim_pages
 from featstore.storage.shard import Shard
-from featstore.storage.writer import write_rows
+from featstore.storage.page_cache import write_rows
+import errno
+import resource
+from collections.abc import Iterator
 
 _READ_ONLY = "it was opened without writable=True"
 LARGEST_SECTOR = 4096
@@ -31,13 +32,24 @@ LARGEST_SECTOR = 4096
 
 @dataclass(frozen=True)
 class RawFile:
-    """A file of rows with no header. The number of rows follows from its size."""
+    """A file of rows with no header, as a source for `Feature`.
+
+    Args:
+        path: The file. The number of rows follows from its size.
+        dtype: A torch or NumPy type, or the name of one.
+        row_shape: The shape of one row. By default, a row is a single value.
+
+    Example:
+        >>> np.arange(6, dtype=np.int32).tofile("rows.bin")
+        >>> fs.Feature(fs.RawFile("rows.bin", torch.int32, 2)).read([2])
+        tensor([[4, 5]], dtype=torch.int32)
+    """
 
     path: str | os.PathLike[str]
     dtype: torch.dtype | DTypeLike
     row_shape: int | Sequence[int] = ()
 
-    def layout(self, file_size: int) -> npy.Layout:
+    def _layout(self, file_size: int) -> npy.Layout:
         row_shape = tuple(map(int, np.atleast_1d(self.row_shape)))
         named_by_torch = isinstance(self.dtype, torch.dtype) or hasattr(torch, str(self.dtype))
         dtype = stored_dtype(torch_dtype(self.dtype)) if named_by_torch else np.dtype(self.dtype)  # type: ignore[arg-type]
@@ -54,8 +66,8 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
     path = os.fspath(source.path) if isinstance(source, RawFile) else source
     if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for its writer.
         raise ValueError(f"{path} is not a regular file")
-    with descriptors.for_shard(path), open(path, "r+b" if writable else "rb", buffering=0) as file:
-        descriptors.keep_spares(file.fileno())
+    with _explaining_descriptor_limit(path), open(path, "r+b" if writable else "rb", buffering=0) as file:
+        _keep_spare_descriptors(file.fileno())
         status = os.fstat(file.fileno())
         size = status.st_size
         start = file.read(len(np.lib.format.MAGIC_PREFIX))
@@ -70,7 +82,7 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
         elif start == np.lib.format.MAGIC_PREFIX:
             raise ValueError(f"{path} has a .npy header; pass its path without fs.RawFile")
         else:
-            layout = source.layout(size)
+            layout = source._layout(size)
         if size < layout.file_size:
             raise ValueError(
                 f"{path} is cut short: it has {size:,} bytes, and its header, "
@@ -107,7 +119,7 @@ class FileShard(Shard):
         self._close.atexit = False
         self._written, self._sync, self.watch = False, _Sync(path), FileWatch(file, self.fd)
 
-    def read_at_hand(self, first: int, out: Tensor) -> int:
+    def read_from_page_cache(self, first: int, out: Tensor) -> int:
         try:
             buffered = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
         except OSError:
@@ -172,11 +184,12 @@ class MappedFileShard(StridedShard):
     def check_layout(self) -> None:
         self.watch.check_layout()
 
-    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
         self.check_layout()  # Touching a part that has been cut off would kill the process.
         if self._has_holes:
             claim_pages(self.array, rows, self.name, for_writing=False)
         super().fetch(rows, out, positions)
+        return len(rows)
 
     def write(self, rows: Ids, values: Tensor) -> None:
         with self.watch.writing():
@@ -221,3 +234,29 @@ def _open_direct(path: str) -> tuple[int, int] | None:
                 return fd, sector if any(buffer) else LARGEST_SECTOR
     os.close(fd)
     return None
+
+
+
+def _keep_spare_descriptors(any_open: int) -> None:
+    """Doubles the limit on open files once half are in use, as a thousand shards would reach it."""
+    os.close(in_use := os.dup(any_open))  # The lowest that is free.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 2 * in_use:
+        wanted = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
+        with contextlib.suppress(OSError, ValueError):  # The system may have a limit of its own.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+@contextlib.contextmanager
+def _explaining_descriptor_limit(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        cause = (
+            f"{error.strerror}: each shard takes one, or two if it is writable, and this process "
+            f"may have {most:,}. Raise `ulimit -n`, or use fewer shards"
+        )
+        raise OSError(error.errno, cause, path) from None

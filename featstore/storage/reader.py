@@ -1,20 +1,123 @@
-"""Fetches sorted rows from files, with merged and asynchronous requests."""
+"""Reads sorted rows from files, with merged requests of which many are in flight at once."""
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+import numpy as np
+import contextlib
 import os
+import queue
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from numpy.typing import NDArray
+from featstore.dtypes import Bytes, Ids
+from featstore.runtime import limits, pages
+from featstore.storage.files import LARGEST_SECTOR
+from featstore_kernels.disk import blocking
+from featstore_kernels.disk.uring import Ring
+from featstore_kernels.threads import run_together
 import time
 from collections.abc import Callable, Sequence
-
-import numpy as np
-
 from featstore.dtypes import Ids
-from featstore.storage.cost import DiskCost
-from featstore.storage.engines import Engine
-from featstore.storage.file_watch import cut_short
+from featstore.storage.watches import cut_short
 from featstore.storage.files import LARGEST_SECTOR, FileShard
 from featstore_kernels.disk.blocking import END_OF_FILE, NO_FAILURE
 from featstore_kernels.disk.requests import FILE, REQUEST, merge_rows
+
+
+class DiskCost(NamedTuple):
+    """Seconds per request and per byte, with the queue full. The defaults are a plain SSD's."""
+
+    per_request: float = 1 / 150e3
+    per_byte: float = 1 / 2e9
+
+    @property
+    def merge_distance(self) -> int:
+        """The widest gap that is cheaper to read through than to skip with another request."""
+        return int(self.per_request / self.per_byte)
+
+    def pass_seconds(self, rows: Any, row_bytes: int, table_bytes: int) -> Any:
+        """The time to read so many rows, spread at random, in one sorted and merged pass."""
+        mean_gap = _mean_gap(rows, row_bytes, table_bytes)
+        # Gaps are exponential, and each costs the lesser of its bytes and one request.
+        bytes_per_gap = -mean_gap * np.expm1(-self.merge_distance / mean_gap)
+        return rows * (row_bytes + bytes_per_gap) * self.per_byte
+
+    def pass_bytes(self, rows: float, row_bytes: int, table_bytes: int, padding: int) -> float:
+        """What that pass moves: the rows, the gaps read through, and `padding` per request."""
+        mean_gap = _mean_gap(rows, row_bytes, table_bytes)
+        skipped = np.exp(-(self.merge_distance + padding) / mean_gap)
+        # A gap that is skipped is on average `mean_gap` longer than the shortest such gap.
+        return float(rows * (row_bytes + mean_gap - skipped * (self.merge_distance + mean_gap)))
+
+
+def _mean_gap(rows: Any, row_bytes: int, table_bytes: int) -> Any:
+    return np.maximum(table_bytes / np.maximum(rows, 1e-9) - row_bytes, 1e-9)
+
+
+Lane = Callable[..., tuple[int, int]]
+"""Runs requests on one thread, through its own part of the staging buffer."""
+
+_LONGEST_REQUEST = 1 << 20
+_COPIED_PER_LANE = 1 << 20
+_READ_THREADS = 32
+_MOST_RINGS = 4
+_CORES_PER_RING = 4
+
+
+class Engine:
+    """Runs requests through about `staging_bytes` of memory. Callers share its lanes."""
+
+    def __init__(self, staging_bytes: int, row_bytes: int) -> None:
+        self.row_bytes = row_bytes
+        self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
+        one_row = (row_bytes // LARGEST_SECTOR + 2) * LARGEST_SECTOR
+        self.staging: Bytes = pages.zeros(max(staging_bytes, one_row), for_direct_reads=True)
+        most_lanes = len(self.staging) // one_row
+        try:
+            # With two, one keeps the disk busy while the other copies or faults pages in.
+            cores = limits.within_cpu_quota(os.cpu_count() or 1)
+            count = min(max(cores // _CORES_PER_RING, 2), _MOST_RINGS, most_lanes)
+            parts = self._divide_staging(count)
+            lanes: list[Lane] = [partial(Ring().read_requests, part) for part in parts]
+            self.name, in_flight, self._requests_per_lane = "io_uring", 4, 128
+        except OSError:
+            parts = self._divide_staging(min(_READ_THREADS, most_lanes))
+            lanes = [partial(blocking.read_requests, part) for part in parts]
+            self.name, in_flight, self._requests_per_lane = "threads", 1, 4
+        for lane in lanes:
+            self._idle.put(lane)
+        self.longest_request = max(min(len(parts[0]) // in_flight, _LONGEST_REQUEST), one_row)
+
+    def run(self, requests: NDArray[Any], offsets: Ids, targets: Ids) -> tuple[int, int]:
+        """Returns a failed request's index and errno, or `NO_FAILURE`."""
+        claimed = np.zeros(1, np.int64)
+        wanted = len(requests) // self._requests_per_lane + 1
+        wanted += len(targets) * self.row_bytes // _COPIED_PER_LANE
+        taken: list[Lane] = []
+
+        def work() -> tuple[int, int]:
+            lane = taken.pop()
+            try:
+                return lane(requests, claimed, offsets, targets, self.row_bytes)
+            finally:
+                self._idle.put(lane)
+
+        try:
+            taken.append(self._idle.get())
+            with contextlib.suppress(queue.Empty):
+                while len(taken) < wanted:
+                    taken.append(self._idle.get_nowait())
+            return max(run_together(work, len(taken)))
+        finally:
+            while taken:
+                self._idle.put(taken.pop())
+
+    def _divide_staging(self, lanes: int) -> list[Bytes]:
+        size = len(self.staging) // lanes // LARGEST_SECTOR * LARGEST_SECTOR
+        return [self.staging[lane * size : (lane + 1) * size] for lane in range(lanes)]
+
 
 _ROWS_PER_ROUND = 1 << 18  # Bounds the request list.
 SMALLEST_MEASURED = 64 << 20

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import numpy as np
+from numpy.typing import NDArray
+from featstore_kernels.bounds import first_outside
+from collections.abc import Sized
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 
@@ -11,6 +16,7 @@ from torch import Tensor
 
 from featstore.dtypes import Ids
 from featstore.ids import MOST_ROWS
+from featstore.storage.watches import Watch
 
 MOST_ROW_BYTES = 1 << 30  # A row is one request, and Linux reads less than 2 GiB at a time.
 
@@ -27,36 +33,6 @@ def check_shape(name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         )
 
 
-class Watch(ABC):
-    """Tells whether a shard's rows are still those that were last seen."""
-
-    @abstractmethod
-    def has_changed(self) -> bool:
-        """Whether someone else has changed the shard. Every read asks, so this must be quick.
-
-        Raises:
-            OSError: If it has changed in a way that no read can follow.
-        """
-
-    def catch_up(self) -> bool:
-        """Accepts the shard as it is now. Returns False if it must be opened again instead."""
-        return False
-
-    def guard(self) -> object:
-        """Before rows are copied: while the result lives, any change will show, or be refused."""
-        return None
-
-    def can_sign(self) -> bool:
-        """Whether our writes can be marked, so that other ranks know them from an outsider's."""
-        return True
-
-    def join_group(self, signature: int, accepted: Container[int]) -> None:  # noqa: B027
-        """From now on our writes bear `signature`, and a write with an `accepted` one is no change.
-
-        A group that only reads accepts none, and one that cannot sign accepts all.
-        """
-
-
 class Shard(ABC):
     """Consecutive rows of a table. Rows travel as uint8 tensors of shape `[n, row_bytes]`."""
 
@@ -66,6 +42,8 @@ class Shard(ABC):
     watch: Watch | None = None
     may_be_cached = True
     """False if its rows can change without a sign, so that a copy of them could go stale."""
+    room_ahead = 0
+    """How many rows it can `hold`, if it has a cache of its own."""
 
     def __init__(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, refusal: str | None
@@ -95,12 +73,13 @@ class Shard(ABC):
         """The whole allocation around `segment`, if it may be page-locked."""
         return None
 
-    def read_at_hand(self, first: int, out: Tensor) -> int:
-        """Fills the start of `out` with rows from `first` on, if that is quicker than fetching.
-
-        Returns how many.
-        """
+    def read_from_page_cache(self, first: int, out: Tensor) -> int:
+        """Fills `out` with rows from `first` on, while no disk is needed. Returns how many."""
         return 0
+
+    def hold(self, rows: Ids) -> contextlib.AbstractContextManager[object]:
+        """Reads sorted, distinct rows into its own cache, and keeps them for the `with` block."""
+        return contextlib.nullcontext()
 
     def check_layout(self) -> None:  # noqa: B027
         """Raises OSError if the rows fetched so far may have come from the wrong places."""
@@ -116,9 +95,36 @@ class Shard(ABC):
         self.flush()
 
 
-class MemoryShard(Shard):
-    """A shard that is read without the disk reader."""
+class FetchingShard(Shard):
+    """A shard that fetches its rows itself. Only plain files are left to the disk reader."""
 
     @abstractmethod
-    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> None:
-        """`out[positions] = shard[rows]`, for `out` on the host."""
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
+        """`out[positions] = shard[rows]` on the host. Returns how many rows waited for a disk."""
+
+
+class ShardMask:
+    """Some of a table's shards. Shard `i` has the rows from `bounds[i]` up to `bounds[i + 1]`."""
+
+    def __init__(self, bounds: Ids, chosen: NDArray[np.bool_]) -> None:
+        self.bounds, self.chosen, self.num_rows = bounds, chosen, int(bounds[-1])
+        self.is_all, self.is_none = bool(chosen.all()), not chosen.any()
+
+    def covers(self, rows: Ids) -> NDArray[np.bool_]:
+        """Which of the valid `rows` lie in a chosen shard."""
+        if self.is_all or self.is_none:
+            return np.full(len(rows), self.is_all)
+        return self.chosen[np.searchsorted(self.bounds, rows, side="right") - 1]
+
+    def select_with(self, rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
+        """Those of the valid `rows` that lie in a chosen shard, and their `positions`."""
+        if self.is_all:
+            return rows, positions
+        covered = self.covers(rows)
+        return rows[covered], positions[covered]
+
+    def select(self, ids: Ids) -> Ids:
+        """Those of any `ids` that are rows of a chosen shard."""
+        if first_outside(ids, self.num_rows) >= 0:
+            ids = ids[(ids >= 0) & (ids < self.num_rows)]
+        return ids if self.is_all else ids[self.covers(ids)]

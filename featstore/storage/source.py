@@ -1,4 +1,4 @@
-"""A table as its owner stores it: consecutive shards of any kinds and sizes."""
+"""A table as its owner stores it, in shards of any kinds and sizes, and the way to its rows."""
 
 from __future__ import annotations
 
@@ -6,7 +6,14 @@ import contextlib
 import dataclasses
 import errno
 import itertools
+import functools
 import os
+import threading
+from collections.abc import Mapping
+from featstore.runtime.device import HOST, Device, PinnedRows
+from featstore.stats import Counters
+from featstore_kernels.gather import scatter
+from featstore.storage.arrays import as_bytes
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, cast
 
@@ -17,19 +24,25 @@ from torch import Tensor
 from featstore.dtypes import Ids
 from featstore.ids import as_integers
 from featstore.storage.arrays import FlatShard, shard_of_array, shard_of_tensor
-from featstore.storage.file_watch import changed_under_ranks
+from featstore.storage.watches import changed_under_ranks
 from featstore.storage.files import FileShard, RawFile, open_file
-from featstore.storage.memory_watch import CountingWatch, TensorWatch
+from featstore.storage.watches import CountingWatch, TensorWatch
 from featstore.storage.reader import DiskReader
-from featstore.storage.shard import MemoryShard, Shard, Watch, check_shape
+from featstore.storage.shard import FetchingShard, Shard, check_shape
+from featstore.storage.watches import Watch
 from featstore_kernels.gather import SegmentTable
 
 ShardLike = str | os.PathLike[str] | RawFile | Tensor | NDArray[Any] | Shard
 SourceLike = ShardLike | Sequence[ShardLike]
+STAGING_FLOOR = 1 << 20
+LOADING_STAGING = 8 << 20
+_LOADING_ROWS = 1 << 18
 _FEW_SHARDS = 8
 
 
-class Source:
+class RowSource:
+    """Fetches and writes the sorted rows of a table, whichever shards they lie in."""
+
     def __init__(self, source: SourceLike, writable: bool) -> None:
         given = list(source) if isinstance(source, list | tuple) else [source]
         if not given:
@@ -116,30 +129,38 @@ class Source:
         ]
         return DiskReader(files, staging_bytes, report) if files else None
 
-    def fetch(self, rows: Ids, out: Tensor, positions: Ids, reader: DiskReader | None) -> None:
-        """`out[positions] = table[rows]`, for sorted `rows` and `out` on the host."""
-        parts = self._split(rows)
-        in_memory = [part for part in parts if isinstance(part[0], MemoryShard)]
-        if in_memory:
-            in_files = np.ones(len(rows), np.bool_)
-            for shard, start, span in in_memory:
-                cast(MemoryShard, shard).fetch(rows[span] - start, out, positions[span])
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids, reader: DiskReader | None) -> int:
+        """`out[positions] = table[rows]` on the host. Returns how many rows waited for a disk."""
+        parts, in_files, waited = self._split(rows), np.ones(len(rows), np.bool_), 0
+        for shard, start, span in parts:
+            if isinstance(shard, FetchingShard):
+                waited += shard.fetch(rows[span] - start, out, positions[span])
                 in_files[span] = False
-            rows, positions = rows[in_files], positions[in_files]
         if reader is not None:
+            if not in_files.all():
+                rows, positions = rows[in_files], positions[in_files]
             reader.fetch(rows, out.data_ptr(), positions)
+            waited += len(rows)
         for shard, _, _ in parts:
             shard.check_layout()
+        return waited
 
-    def read_at_hand(self, first: int, out: Tensor) -> int:
-        """`Shard.read_at_hand`, for rows of any shards."""
+    def hold(self, rows: Ids) -> contextlib.ExitStack:
+        """`Shard.hold`, for rows of any shards. They are held until the result is closed."""
+        with contextlib.ExitStack() as held:
+            for shard, start, span in self._split(rows):
+                held.enter_context(shard.hold(rows[span] - start))
+            return held.pop_all()
+
+    def read_from_page_cache(self, first: int, out: Tensor) -> int:
+        """`Shard.read_from_page_cache`, for rows of any shards."""
         done, count = 0, len(out)
         for i in range(self.bounds.searchsorted(first, "right") - 1, len(self.shards)):
             shard, start = self.shards[i], int(self.bounds[i])
             if done == count or first + done < start:  # Or the shard before fell short.
                 break
             rest = out[done : start + shard.num_rows - first]
-            done += shard.read_at_hand(first + done - start, rest)
+            done += shard.read_from_page_cache(first + done - start, rest)
             shard.check_layout()
         return done
 
@@ -174,6 +195,7 @@ class Source:
 
     def _index_shards(self) -> None:
         self._watches = [shard.watch for shard in self.shards if shard.watch]
+        self.room_ahead = sum(shard.room_ahead for shard in self.shards)
         self._counting_watches = [w for w in self._watches if isinstance(w, CountingWatch)]
         self.is_trained = any(isinstance(w, TensorWatch) and w.is_trained for w in self._watches)
         flat = [
@@ -207,6 +229,64 @@ class Source:
             cause = f"The file was saved anew or cut short ({error}); make a new feature"
             raise OSError(errno.ESTALE, cause, old.name) from None
         return new
+
+
+class Fetcher:
+    """Brings a source's rows to a device. Rows for a GPU pass through a page-locked buffer.
+
+    Its methods take sorted rows, and return how many of them waited for a disk.
+    """
+
+    def __init__(
+        self, source: RowSource, device: Device, staging_bytes: int, counters: Counters
+    ) -> None:
+        self._source, self._device = source, device
+        staging_bytes = max(staging_bytes, STAGING_FLOOR) // (2 if device.is_gpu else 1)
+        staged_rows = max(staging_bytes // source.row_bytes, 1) if device.is_gpu else 0
+        self._staging = PinnedRows(staged_rows, source.row_bytes, device)
+        self._staging_in_use = threading.Lock()
+        self._reader = source.open_reader(staging_bytes, counters.count_requests)
+        self.pinned_bytes = self.memory_bytes = self._staging.tensor.nbytes
+        if self._reader is not None:
+            self.memory_bytes += len(self._reader.engine.staging)
+
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
+        """`out[positions] = source[rows]`, for `out` on the device."""
+        out = as_bytes(out, row_bytes := self._source.row_bytes)
+        if self._device.is_gpu:
+            return self.to_table(rows, self._device.segment_table([out], row_bytes), positions)
+        return self.to_host(rows, out, positions)
+
+    def to_host(self, rows: Ids, out: Tensor, positions: Ids) -> int:
+        return self._source.fetch(rows, out, positions, self._reader)
+
+    def to_table(self, rows: Ids, table: SegmentTable, locations: Ids) -> int:
+        """`table[locations] = source[rows]` on a GPU, a buffer's worth at a time."""
+        staging, waited = self._staging.tensor, 0
+        for start in range(0, len(rows), len(staging)):
+            part = slice(start, start + len(staging))
+            with self._staging_in_use:
+                waited += self.to_host(rows[part], staging, np.arange(len(rows[part])))
+                self._device.move_rows(scatter, table, locations[part], staging)
+        return waited
+
+
+def load_rows(
+    source: RowSource,
+    parts: Mapping[int, Tensor],
+    counters: Counters,
+    device: Device = HOST,
+    staging_bytes: int = LOADING_STAGING,
+) -> None:
+    """Fills each of `parts`, which are in the memory of `device`, with the rows from its key on."""
+    staging_bytes = min(staging_bytes, LOADING_STAGING)
+    fetcher = functools.cache(lambda: Fetcher(source, device, staging_bytes, counters))
+    for first, out in parts.items() if source.row_bytes else ():
+        done = 0 if device.is_gpu else source.read_from_page_cache(first, out)
+        counters.count_requests(min(done, 1), done * source.row_bytes)
+        for start in range(done, len(out), _LOADING_ROWS):
+            positions = np.arange(start, min(start + _LOADING_ROWS, len(out)))
+            fetcher().fetch(positions + first, out, positions)
 
 
 def _call_all(calls: Iterable[Callable[[], None]]) -> None:

@@ -11,7 +11,7 @@ import torch
 import featstore as fs
 from featstore.cache.gpu_index import GpuIndex
 from featstore.runtime.cuda import open_device
-from featstore.storage.shard_mask import ShardMask
+from featstore.storage.shard import ShardMask
 from tests.pipeline import world
 from tests.pipeline.world import NODES, ROW_BYTES, counting
 from tests.support.layers import assert_aggregated, random_layer

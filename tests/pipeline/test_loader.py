@@ -128,7 +128,7 @@ def test_break_and_an_error_in_the_users_loop_leave_nothing(store):
 PRELUDE = """
 import pathlib, signal, sys, threading, time
 import featstore as fs
-from featstore.storage.source import Source
+from featstore.storage.source import RowSource
 from tests.pipeline import world
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -184,8 +184,8 @@ def test_ctrl_c_at_any_moment_leaves_nothing_and_the_loader_goes_on(tmp_path):
 
 def test_exit_does_not_wait_for_workers_that_wait_for_the_disk(tmp_path):
     script = """
-        fetch = Source.fetch
-        Source.fetch = lambda *args: (time.sleep(0.05), fetch(*args))
+        fetch = RowSource.fetch
+        RowSource.fetch = lambda *args: (time.sleep(0.05), fetch(*args))
         batches = iter(loader)
         next(batches)
         print("leaving", flush=True)

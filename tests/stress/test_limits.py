@@ -11,7 +11,7 @@ import torch
 import featstore as fs
 from featstore.cache.capacity import Share, capacity_of
 from featstore.sampling import scratch
-from featstore.storage.source import Source
+from featstore.storage.source import RowSource
 from tests.support.tables import assert_same, sparse_file
 
 ROW = torch.tensor([7], dtype=torch.uint8)
@@ -62,7 +62,7 @@ def test_bytes_in_a_row(tmp_path, shape):
 
 
 def test_cached_rows_stop_growing_with_the_budget(tmp_path):
-    source = Source(sparse_file(tmp_path / "most", 2**39, {0: ROW}), writable=False)
+    source = RowSource(sparse_file(tmp_path / "most", 2**39, {0: ROW}), writable=False)
     capacity = capacity_of(source, Share(2**38, 2**38), need=Share(2**39, 2**39))
     assert capacity.slots == 2**31 - 3
 

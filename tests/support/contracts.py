@@ -10,7 +10,7 @@ import torch
 
 from featstore.cache import table as table_module
 from featstore.storage.files import FileShard
-from featstore.storage.source import Source
+from featstore.storage.source import RowSource
 from featstore_kernels import gather
 from featstore_kernels.aggregate import numba_kernel as aggregate
 from featstore_kernels.optimize import numba_kernel as optimize
@@ -22,7 +22,7 @@ def enforce(patch):
         (table_module, "assign", _check_assign),
         (aggregate, "launch", _check_aggregate),
         (optimize, "launch", _check_optimize),
-        (Source, "fetch", _check_fetch),
+        (RowSource, "fetch", _check_fetch),
         (FileShard, "write", _check_write),
     ]:
         patch.setattr(owner, name, _after(check, getattr(owner, name)))

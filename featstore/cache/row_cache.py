@@ -1,0 +1,553 @@
+"""The cache in front of a row source, and the plan that every read from it follows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featstore.aggregation import Aggregated, Edges, check_widening, checked_edges
+from featstore.cache.budget import Amount, Budget, Demand
+from featstore.cache.placement import NOTHING, CacheBytes, Capacity, Profile, capacity_of, place
+from featstore.cache.slots import SharedRows, SlotIndex
+from featstore.cache.sweep import Outdated, SlotTarget, SourceTarget, Target
+from featstore.cache.tiers import ShardAccess, Tiers
+from featstore.dtypes import Ids, carrier_dtype
+from featstore.ids import as_integers, checked_ids, first_of_each, last_of_each, sort_together
+from featstore.runtime.cuda import open_device
+from featstore.runtime.device import HOST, Device, ReadyGpuIds, checked_on_gpu
+from featstore.runtime.pages import BufferPool
+from featstore.runtime.registry import reset_in_children
+from featstore.runtime.threads import SharedLock
+from featstore.runtime.tracing import check_has_memory
+from featstore.stats import Counters, Stats, TierStats
+from featstore.storage.arrays import as_bytes
+from featstore.storage.reader import DiskCost
+from featstore.storage.source import STAGING_FLOOR, RowSource
+from featstore_kernels.aggregate import WIDENED, aggregate
+from featstore_kernels.gather import SegmentTable, assign, can_assign, gather, scatter
+from featstore_kernels.slots import Slots
+
+_ROWS_PER_PLAN = 1 << 24  # A longer read has several plans, which bounds their scratch memory.
+_IDLE_OUTPUTS = 6
+_SMALLEST_POOLED = 1 << 20  # For less, malloc is quicker than the pool's bookkeeping.
+_SCAN_BYTES = 1 << 20
+_TURNOVER_READS = 4
+_NO_IDS, _NO_SLOTS = np.empty(0, np.int64), np.empty(0, np.int32)
+
+
+class ClosedError(ValueError):
+    pass
+
+
+class ReadPlan:
+    """Where each row of one read is. Its slots stay leased until the `with` block ends.
+
+    Args:
+        ids: Valid row numbers, at least one. An array is on the host, and a tensor on the GPU.
+    """
+
+    _near: Ids | Tensor | None = None
+    """Once the far rows are set apart: every id's location in `Tiers.near_table`."""
+    _missed_rows = _missed_positions = _NO_IDS
+    _leased = _NO_SLOTS
+    _gpu_hits = _disk_hits = 0
+
+    def __init__(self, tiers: Tiers, ids: Ids | Tensor, buffers: BufferPool) -> None:
+        self._tiers, self._count, self._buffers = tiers, len(ids), buffers
+        if tiers.reads_users_gpu_memory:
+            tiers.device.follow_caller()
+        if isinstance(ids, Tensor):
+            ids = self._locate_on_gpu(ids)
+        self._locations = ids if isinstance(ids, Tensor) else self._locate_on_host(ids)
+        """The locations in `Tiers.table` of the rows to copy."""
+
+    def __enter__(self) -> ReadPlan:
+        return self
+
+    def __exit__(self, error: object, *details: object) -> None:
+        tiers = self._tiers
+        if tiers.slots:
+            tiers.slots.release(self._leased)
+        if error is None:
+            row_bytes = tiers.source.row_bytes
+            tiers.counters.count_read(self._count, row_bytes, self._gpu_hits, self._disk_hits)
+
+    def gather(self, out: Tensor) -> None:
+        """`out[:] = source[ids]`."""
+        if self._near is None:
+            self._copy_to(out)
+        else:
+            self.run(lambda table, rows: self._tiers.device.launch(gather, table, rows, out))
+
+    def run(self, kernels: Callable[[SegmentTable, Tensor], None]) -> None:
+        """Calls `kernels` with a table in the device's own memory, and each id's location in it.
+
+        Rows that are in that memory stay in place. The far ones are copied there first.
+        """
+        tiers, device = self._tiers, self._tiers.device
+        table, locations = tiers.table, self._locations
+        try:
+            if not tiers.far.is_none:
+                locations = self._set_far_rows_apart() if self._near is None else self._near
+                shape = len(self._locations), tiers.source.row_bytes
+                self._copy_to(brought := _empty(self._buffers, device, shape, torch.uint8))
+                table = tiers.near_table(brought)
+            kernels(table, device.to_device(locations))
+        finally:
+            device.wait()
+
+    def _locate_on_gpu(self, ids: Tensor) -> Ids | Tensor:
+        """Returns the ids that the GPU does not hold. They go to the host only if it can help."""
+        tiers, slots = self._tiers, self._tiers.slots
+        if tiers.on_gpu.is_all:
+            self._gpu_hits = len(ids)
+            return ids
+        has_hot_rows = slots is not None and not slots.awaits_hot_rows
+        if tiers.gpu_index.can_hit(has_hot_rows):
+            self._near, ids = tiers.gpu_index.split(ids, has_hot_rows)
+            self._gpu_hits = self._count - len(ids)
+        if len(ids) and slots and (tiers.fetcher or slots.clock.size or not has_hot_rows):
+            return tiers.device.for_ids.to_host(ids)
+        return ids
+
+    def _locate_on_host(self, ids: Ids) -> Ids:
+        tiers, locations, uncached = self._tiers, ids, ids
+        if tiers.slots:
+            locations, self._missed_positions, gpu_hits, self._leased = tiers.slots.find(ids)
+            uncached = self._missed_rows = ids[self._missed_positions]
+            self._gpu_hits += gpu_hits
+        if not tiers.on_gpu.is_none:
+            self._gpu_hits += int(tiers.on_gpu.covers(uncached).sum())
+        return locations
+
+    def _set_far_rows_apart(self) -> Ids | Tensor:
+        """Narrows the rows to copy to the far ones, and returns `_near`."""
+        tiers, locations = self._tiers, self._locations
+        if isinstance(locations, Tensor):
+            near, self._locations = tiers.gpu_index.split(locations, with_hot=False)
+            return near
+        far, first = np.flatnonzero(tiers.far.covers(locations)), tiers.table.num_rows
+        self._locations, locations = locations[far], locations.copy()
+        locations[far] = first + np.arange(len(far))
+        self._missed_positions = locations[self._missed_positions] - first
+        return locations
+
+    def _copy_to(self, out: Tensor) -> None:
+        """Gathers the rows that have an address, fetches the others, and caches some of those."""
+        tiers, rows, positions = self._tiers, self._missed_rows, self._missed_positions
+        if len(self._locations) > (len(rows) if tiers.absent.is_all else 0):
+            tiers.device.move_rows(gather, tiers.table, self._locations, out)
+        if len(rows) and tiers.fetcher:
+            rows, positions = sort_together(*tiers.absent.select_with(rows, positions))
+            self._disk_hits = tiers.fetcher.fetch(rows, out, positions) if len(rows) else 0
+        if len(rows) and tiers.slots and tiers.capacity.slots:
+            rows, positions = sort_together(*tiers.access.cacheable.select_with(rows, positions))
+            if len(rows):
+                self._admit(tiers.slots, rows, positions, out)
+
+    def _admit(self, slots: SlotIndex, rows: Ids, positions: Ids, out: Tensor) -> None:
+        """Copies sorted rows that have just missed from `out` into slots."""
+        tiers, clock, span = self._tiers, slots.clock, rows[-1] - rows[0]
+        # A scan evicts nothing. Any other read replaces only a part of the cached rows, so that
+        # the rest have time to be used again.
+        is_scan = span < self._count and span * tiers.source.row_bytes >= _SCAN_BYTES
+        room = max(clock.never_used, 0 if is_scan else -(-clock.size // _TURNOVER_READS))
+        most = None if slots.awaits_hot_rows else room  # A hot row needs no room: it has its slot.
+        if most == 0:
+            return
+        first = np.flatnonzero(first_of_each(rows))[:most]
+        rows, positions = rows[first], positions[first]
+        assigned, new = slots.assign(rows, room, urgent=False)
+        try:
+            locations = tiers.locations(assigned[new])
+            tiers.device.move_rows(scatter, tiers.table, locations, out, positions[new])
+            slots.publish(rows[new], assigned[new], used=True)
+        finally:
+            slots.release(assigned)
+
+
+class RowCache:
+    """A row source with its GPU and CPU tiers. Threads may share it.
+
+    The tiers are built at the first read, and again after any change of the budget, the hot rows
+    or the source. Reads share `lock`, and whatever changes the cache holds it alone.
+
+    Args:
+        budget: Its own. If it joins a store's budget, this one caps what it takes of that.
+    """
+
+    def __init__(self, source: RowSource, budget: Budget, name: str = "the feature") -> None:
+        self.source, self.name = source, name
+        self.budget = self.own_budget = budget
+        self.lock, self.counters = SharedLock(), Counters()
+        self.version = 0
+        self.is_closed = False
+        self.granted = NOTHING
+        self.capacity = Capacity()
+        self.profile: Profile | None = None
+        self.disk_cost = DiskCost()
+        self.access: ShardAccess | None = None
+        self.tiers: Tiers | None = None
+        self.shared: SharedRows | None = None
+        self._outputs = BufferPool(_IDLE_OUTPUTS)
+        reset_in_children(self)
+
+    # Reading and writing.
+
+    def read(self, ids: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+        """See `Feature.read`."""
+        with self._reading(ids, device) as (tiers, flat, shape):
+            source, outputs = self.source, self._outputs
+            if widens := dtype is not None and dtype != source.dtype:
+                check_widening(self.name, source.dtype, dtype)
+            out = _empty(outputs, tiers.device, (*shape, *source.row_shape), dtype or source.dtype)
+            for part_ids, part in _in_parts(flat, out) if source.row_bytes else ():
+                with ReadPlan(tiers, part_ids, outputs) as plan:
+                    if widens:
+                        plan.run(partial(_widen, tiers, part))
+                    else:
+                        plan.gather(part)
+        return _delivered(out, tiers.device, device)
+
+    def aggregate(
+        self,
+        ids: Any,
+        edges: Edges,
+        mean: bool,
+        device: torch.device,
+        dtype: torch.dtype | None,
+    ) -> Aggregated:
+        """See `Feature.aggregate`."""
+        with self._reading(ids, device) as (tiers, flat, shape):
+            source, here = self.source, tiers.device
+            check_widening(self.name, source.dtype, dtype)
+            if len(shape) != 1:
+                raise ValueError(f"a layer's ids have one dimension, but these have shape {shape}")
+            if not (isinstance(ids, ReadyGpuIds) and isinstance(flat, Tensor)):
+                edges = checked_edges(*edges, len(flat))
+            shape, wide = (len(edges.indptr) - 1, *source.row_shape), WIDENED[source.dtype]
+            own, neighbors = (_empty(self._outputs, here, shape, wide) for _ in range(2))
+
+            def add_up(table: SegmentTable, rows: Tensor) -> None:
+                _widen(tiers, own, table, rows[: len(own)])
+                indptr, indices = (t if here.holds(t) else here.upload(t) for t in edges)
+                here.launch(aggregate, table, source.dtype, rows, neighbors, indptr, indices, mean)
+
+            if own.numel():
+                with ReadPlan(tiers, flat, self._outputs) as plan:
+                    plan.run(add_up)
+        return Aggregated(_delivered(own, here, device), _delivered(neighbors, here, device))
+
+    def write(self, ids: Any, value: Any) -> None:
+        """Writes rows to the source and to every cached copy. Of repeated ids the last wins."""
+        with self.lock.alone():
+            self.check_open()
+            flat, shape = self._checked(ids)
+            values = self._checked_value(value, shape)
+            self._catch_up()
+            source, tiers = self.source, self.tiers
+            has_copies = tiers and (tiers.slots or tiers.has_whole_copies)
+            if not has_copies and source.flat and can_assign(source.flat, flat, values):
+                self.version += 1
+                assign(source.flat, flat, values)
+                source.announce_write()
+            else:
+                self._write_through(flat, values)
+
+    def replace(self, value: Tensor) -> None:
+        """Makes `value` the source."""
+        with self.lock.alone():
+            self.check_open()
+            if self.writes_to_a_file:
+                raise ValueError(
+                    f"update(value) without ids would cut {self.name} from its file, and nothing "
+                    "more would be saved. To write every row, pass ids=torch.arange(len(feature)); "
+                    "to replace the table, make a new feature"
+                )
+            new = RowSource(value, writable=False)
+            self._forget()  # First, so that neither Ctrl-C nor a fork pairs it with the old tiers.
+            self.version += 1
+            old, self.source = self.source, new
+            old.close()
+        self.budget.release(self)
+
+    @property
+    def writes_to_a_file(self) -> bool:
+        return any(shard.writes_to_a_file for shard in self.source.shards)
+
+    def follow_source(self, ids: Any = None) -> None:
+        """Drops the copies of a source that someone else has changed. Do not hold `lock`."""
+        if self.source.has_changed(ids):
+            with self.lock.alone():
+                self._catch_up()
+
+    def flush(self) -> None:
+        with self.lock:
+            self.source.flush()
+
+    def close(self) -> None:
+        with self.lock.alone():
+            self.is_closed, self.shared = True, None
+            self._forget()
+            self.source.close()
+        self.budget.release(self)
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ClosedError("the feature is closed")
+
+    def stats(self) -> Stats:
+        tiers = self.tiers
+        used = tiers.capacity.used if tiers else NOTHING
+        staging = tiers.fetcher.memory_bytes if tiers and tiers.fetcher else 0
+        return self.counters.stats() + Stats(
+            gpu=TierStats(memory_bytes=used.gpu, budget_bytes=self.granted.gpu),
+            cpu=TierStats(memory_bytes=used.cpu, budget_bytes=self.granted.cpu),
+            pinned_bytes=tiers.pinned_bytes if tiers else 0,
+            staging_floor_bytes=max(staging - tiers.capacity.staging_bytes, 0) if tiers else 0,
+            output_bytes=self._outputs.memory_bytes,
+        )
+
+    # Drawing on a budget.
+
+    def admit(self, device: Device) -> None:
+        """Claims bytes of the budget, now that `device` wants rows. It allocates nothing yet."""
+        self.follow_source()
+        self.budget.admit(self, device)
+
+    def open(self, device: Device) -> None:
+        """`admit`, and builds the tiers. A table that fits is loaded here."""
+        self.admit(device)
+        if self.tiers is None:
+            with self.lock.alone():
+                # Another thread may have built them, or released the cache, meanwhile.
+                if self.access and not self.tiers and self in self.budget.members.alive():
+                    self.tiers = self._build_tiers(self.access)
+
+    def join(self, budget: Budget) -> None:
+        """Draws on `budget` from now on."""
+        if budget is not self.budget:
+            previous, self.budget = self.budget, budget
+            previous.release(self)
+
+    def resize(self, cpu: Amount | None, gpu: Amount | None) -> None:
+        self.own_budget.resize(cpu, gpu)
+        self.budget.release(self)
+
+    def demand(self) -> Demand | None:
+        if (access := self.access) is None:
+            return None
+        most = self.own_budget.cpu, self.own_budget.gpu
+        source, device = access.source, access.device
+        return Demand(source, device, access.need, most, 0, self.profile, self.disk_cost)
+
+    def settle_on(self, device: Device) -> bool:
+        """Returns whether the cache has moved. One that serves a GPU stays there."""
+        if (access := self.access) and (access.device.is_gpu or not device.is_gpu):
+            return False
+        with self.lock.alone():
+            self.check_open()
+            self._reach_from(device)
+        return True
+
+    def learn(self, profile: Profile | None) -> None:
+        """The tiers are rebuilt around the profile's hot rows at their next use."""
+        with self.lock.alone():
+            # The cache may have been closed or replaced while the batches were counted.
+            is_valid = profile and self.access and profile.num_rows == self.source.num_rows
+            if is_valid or profile is None:
+                self.profile, self.tiers = profile, None
+            if is_valid:
+                self.measure_disk()
+
+    def measure_disk(self) -> None:
+        staging = max(self.capacity.staging_bytes, STAGING_FLOOR)
+        if reader := self.source.open_reader(staging, self.counters.count_requests):
+            self.disk_cost = reader.cost
+
+    def grant(self, size: CacheBytes) -> None:
+        """The tiers are rebuilt within `size` at their next use."""
+        with self.lock.alone():
+            self.granted = size
+            self._drop_tiers()
+
+    @property
+    def filled(self) -> CacheBytes:
+        """The least that it has taken from the system. CPU slots take memory only as they fill."""
+        if (tiers := self.tiers) is None:
+            return NOTHING
+        capacity, slots = tiers.capacity, tiers.slots
+        if slots is None or capacity.whole_on_cpu:
+            return capacity.used
+        empty = slots.clock.never_used + slots.num_hot * slots.awaits_hot_rows
+        return capacity.used._replace(cpu=max(capacity.cpu_slots - empty, 0) * self.source.row_bytes)
+
+    # Reading ahead.
+
+    def use_shared_rows(self, shared: SharedRows) -> None:
+        """These take the place of hot rows in the CPU's slots."""
+        with self.lock.alone():
+            self.shared = shared
+            if self.access:
+                self._reach_from(self.access.device)
+
+    def prefetch_targets(self, key: Any) -> list[Target]:
+        """Where a prefetcher is to put the coming rows of this open cache."""
+        if self.source.room_ahead:
+            return [SourceTarget(key, self.source)]
+        if (tiers := self.tiers) is None or tiers.slots is None:
+            return []
+        fetches = tiers.fetcher is not None
+        return [SlotTarget(key, tiers.slots, tiers.access.cacheable, self._hold, fetches)]
+
+    def reset_after_fork(self) -> None:
+        """The parent keeps the disk queues and the GPU, and its threads may hold any lock."""
+        self.lock, self.counters.lock = SharedLock(), threading.Lock()
+        if self.access and self.access.device.is_gpu:
+            self._forget()
+        elif self.tiers and self.tiers.slots:
+            self.tiers = None
+
+    @contextlib.contextmanager
+    def _reading(
+        self, ids: Any, device: torch.device
+    ) -> Iterator[tuple[Tiers, Ids | Tensor, tuple[int, ...]]]:
+        """Holds the lock on current tiers. Yields them, and the checked, flat ids and their shape."""
+        if is_ready := isinstance(ids, ReadyGpuIds):
+            ids = ids.ids
+        self.follow_source(ids)
+        while True:
+            with self.lock:
+                tiers, count = self.tiers, self.source.num_rows
+                if tiers and tiers.device.is_gpu:
+                    flat = checked_on_gpu(ids, count, tiers.device, is_ready)
+                    if flat is not None:
+                        yield tiers, flat, tuple(ids.shape)
+                        return
+                # Before any tiers are built, so that bad ids do not cost the loading of a table.
+                checked = self._checked(np.arange(count) if ids is None else ids)
+                if tiers and (tiers.device.is_gpu or device.type == "cpu"):
+                    yield tiers, *checked
+                    return
+            self.open(open_device(device))
+
+    def _checked(self, ids: Any) -> tuple[Ids, tuple[int, ...]]:
+        given = as_integers(ids, "ids")
+        return checked_ids(given, self.source.num_rows, self.name, "rows"), given.shape
+
+    def _checked_value(self, value: Any, ids_shape: tuple[int, ...]) -> Tensor:
+        """`value` as a contiguous tensor on the host."""
+        source, rows = self.source, value if isinstance(value, Tensor) else torch.as_tensor(value)
+        check_has_memory(rows, "the value")
+        if rows.dtype is not source.dtype:
+            raise TypeError(f"{self.name} holds {source.dtype}, but the value is {rows.dtype}")
+        if rows.shape != (expected := (*ids_shape, *source.row_shape)):
+            raise ValueError(
+                f"these ids of {self.name} need a value of shape {expected}, "
+                f"not {tuple(rows.shape)}"
+            )
+        return rows.cpu().resolve_conj().resolve_neg().contiguous()
+
+    def _write_through(self, ids: Ids, given: Tensor) -> None:
+        source, (rows, positions) = self.source, last_of_each(ids)
+        source.check_writable(rows)
+        if not given.numel():
+            return
+        # The values are always copied, as they may be the source's own memory.
+        values = _empty(self._outputs, HOST, (len(rows), source.row_bytes), torch.uint8)
+        given = as_bytes(given.detach(), source.row_bytes)
+        torch.index_select(given, 0, torch.from_numpy(positions), out=values)
+        self.version += 1
+        try:
+            source.write(rows, values)
+            if self.tiers:
+                self.tiers.refresh(rows, values)
+        except BaseException:
+            self.tiers = None  # Some copies may now differ from the source.
+            raise
+        finally:
+            source.announce_write()
+
+    def _hold(self, slots: SlotIndex, rows: Ids) -> Slots:
+        """`Tiers.hold`, as long as the tiers are those that have `slots`."""
+        with self.lock:
+            if (tiers := self.tiers) is None or tiers.slots is not slots:
+                raise Outdated
+            return tiers.hold(rows)
+
+    def _build_tiers(self, access: ShardAccess) -> Tiers:
+        profile, capacity, hot_rows = self.profile, self.capacity, _NO_IDS
+        if profile and capacity.slots:
+            hot = place(profile, capacity, self.source.row_bytes, self.disk_cost).hot_rows
+            hot = min(hot, capacity.gpu_slots) if access.shared else hot
+            hot_rows, capacity = profile.ranking[:hot].astype(np.int64), capacity.with_hot(hot)
+            kept = profile.ranking[: capacity.slots].copy()  # The budget pays for no more.
+            self.profile = dataclasses.replace(profile, ranking=kept)
+        return Tiers(access, capacity, hot_rows, self.counters)
+
+    def _reach_from(self, device: Device) -> None:
+        self.tiers = self.access = None  # First, so that their page locks are free again.
+        self.access = ShardAccess(self.source, device, self.shared)
+        self._drop_tiers()
+
+    def _drop_tiers(self) -> None:
+        access, self.tiers = self.access, None
+        self.capacity = capacity_of(self.source, self.granted, access.need) if access else Capacity()
+
+    def _catch_up(self) -> None:
+        source, tiers = self.source, self.tiers
+        if not source.has_changed():
+            return
+        self.version += 1
+        if source.has_moved:
+            self._forget()
+        elif tiers and (tiers.slots or tiers.has_whole_copies):
+            self.tiers = None
+        source.catch_up()
+
+    def _forget(self) -> None:
+        """Drops all that was built on the source's present memory."""
+        self.tiers = self.access = self.profile = None
+        self.granted, self.capacity = NOTHING, Capacity()
+        self._outputs.clear()
+
+
+def _in_parts(ids: Ids | Tensor, out: Tensor) -> list[tuple[Ids | Tensor, Tensor]]:
+    if (count := len(ids)) <= _ROWS_PER_PLAN:
+        return [(ids, out)] if count else []
+    parts = (slice(start, start + _ROWS_PER_PLAN) for start in range(0, count, _ROWS_PER_PLAN))
+    return [(ids[part], out.view(count, -1)[part]) for part in parts]
+
+
+def _widen(tiers: Tiers, out: Tensor, table: SegmentTable, rows: Tensor) -> None:
+    """Copies rows to `out`, in its dtype."""
+    if out.dtype is (dtype := tiers.source.dtype):
+        tiers.device.launch(gather, table, rows, out)
+    else:
+        tiers.device.launch(aggregate, table, dtype, rows, out)
+
+
+def _empty(pool: BufferPool, device: Device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if device.is_gpu or math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:
+        return device.empty(shape, dtype)
+    return torch.from_numpy(pool.empty(shape, carrier_dtype(dtype))).view(dtype)
+
+
+def _delivered(rows: Tensor, holder: Device, wanted: torch.device) -> Tensor:
+    """Hands finished rows to the caller, on another device if a GPU's cache had to serve it."""
+    if holder.is_gpu:
+        holder.hand_over(rows)
+        if (other := open_device(wanted)) is not holder:
+            rows = rows.to(other.torch_device)
+            other.follow_caller()
+            other.wait()
+    return rows
