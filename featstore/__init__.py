@@ -5,7 +5,7 @@ from featstore.program import IS_COMMAND
 if not IS_COMMAND:
     from featstore.aggregation import Aggregated
     from featstore.datasets import open_dataset
-    from featstore.distributed.channel import RankLostError
+    from featstore.distributed.communicator import RankLostError
     from featstore.distributed.graph import share_graph
     from featstore.distributed.partition import split_by_capacity
     from featstore.distributed.sampler import DistributedItemSampler

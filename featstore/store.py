@@ -192,7 +192,7 @@ class FeatureStore:
 
         They divide `cpu_cache` by their sizes. `partition` is for all of them, or a dict by key.
         """
-        from featstore.distributed.channel import connecting
+        from featstore.distributed.communicator import connecting
 
         own = {key: f for key, f in self._features.items() if type(f) is Feature}
         with connecting(group) as channel:  # Features are paired across ranks by their order.

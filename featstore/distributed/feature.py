@@ -12,9 +12,9 @@ from torch import Tensor
 
 from featstore.cache.budget import Amount, Budget, parse_amount
 from featstore.distributed.cached_share import CachedShare
-from featstore.distributed.channel import connecting
+from featstore.distributed.communicator import connecting
 from featstore.distributed.exchange import Exchange
-from featstore.distributed.partition import Partition, agree_on_layout
+from featstore.distributed.partition import Partition, agree_on_partition
 from featstore.distributed.shards import open_shards
 from featstore.distributed.share import agree_on_writes, whole_share, without_hits
 from featstore.distributed.table import GroupTable
@@ -62,7 +62,7 @@ class DistributedFeature(Feature):
         with connecting(group) as channel:
             channel.agree("Feature", describe)
             home, room = self._home, self._home._own_budget.most(HOST)
-            self._layout = agree_on_layout(channel, len(home), partition, read_group_size, room)
+            self._layout = agree_on_partition(channel, len(home), partition, read_group_size, room)
             is_alone = self._layout.group_size == 1 and not writable
             if not is_alone:
                 agree_on_writes(channel, home._table.source, writable)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch.distributed as dist
 
-from featstore.distributed.channel import connecting
+from featstore.distributed.communicator import connecting
 from featstore.runtime import shared_memory
 from featstore.sampling.graph import Graph
 
@@ -25,29 +25,52 @@ class _Packed(NamedTuple):
 
 
 def share_graph(build: Callable[[], Graph], group: dist.ProcessGroup | None = None) -> Graph:
-    """Collective. Calls `build` on the first rank of each host, and gives all its ranks that copy.
+    """Build a graph once on each host, in memory that all the host's ranks share.
 
-    A graph of mapped files, as `open_dataset` gives, is held once without this.
+    Every rank of `group` must call this. A graph of mapped files, as `open_dataset` gives, is held
+    once without it.
+
+    Args:
+        build: Returns the graph. It is called on the first rank of each host, and on any rank that
+            cannot map that rank's memory. An error that it raises is raised on every rank.
+        group: The ranks that take part. By default, all ranks, or this process alone if
+            `torch.distributed` is not initialised.
+
+    Returns:
+        The host's copy of the graph.
+
+    Raises:
+        TypeError: If `build` does not return a `Graph`.
+        RankLostError: If another rank dies, or does not come within the group's timeout.
+
+    Example:
+        >>> indptr, indices = torch.tensor([0, 1, 2]), torch.tensor([1, 0])
+        >>> fs.share_graph(lambda: fs.Graph.from_csc(indptr, indices)).num_nodes
+        2
     """
-    with connecting(group or dist.group.WORLD) as channel:
+    with connecting(group or dist.group.WORLD) as communicator:
+        # Two ranks are on one host if one can map an empty probe that the other has made.
         held = [shared_memory.SharedMemory(0)]
-        probes = channel.gather("share_graph", held[0].handle)
+        probes = communicator.gather("share_graph", held[0].handle)
         visible = (
             rank for rank, probe in enumerate(probes) if shared_memory.attach(probe) is not None
         )
-        builder = next(visible, channel.rank)
+        builder = next(visible, communicator.rank)
         graphs: list[Graph] = []
 
         def offer() -> _Packed | None:
-            return _pack(build(), held) if builder == channel.rank else None
+            return _pack(build(), held) if builder == communicator.rank else None
 
-        offers = channel.together("share_graph", offer)
-        channel.together("share_graph", lambda: graphs.append(_unpack(offers[builder]) or build()))
-    channel.leave()
+        offers = communicator.together("share_graph", offer)
+        communicator.together(
+            "share_graph", lambda: graphs.append(_unpack(offers[builder]) or build())
+        )
+    communicator.leave()
     return graphs[0]
 
 
 def _pack(graph: Graph, held: list[shared_memory.SharedMemory]) -> _Packed:
+    """Copy `graph` to shared memory, which `held` keeps open until the other ranks have it."""
     if not isinstance(graph, Graph):
         raise TypeError(f"build must return an fs.Graph, not {type(graph).__name__}")
     buffers: list[pickle.PickleBuffer] = []

@@ -10,15 +10,29 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from featstore.distributed.channel import Channel
+from featstore.distributed.communicator import Communicator
 
 Partition = Sequence[int] | Callable[[int, list[int]], Sequence[int]] | None
 
 
 def split_by_capacity(num_rows: int, capacities: Sequence[float]) -> list[int]:
-    """Row counts in proportion to `capacities`.
+    """Split rows among ranks in proportion to their capacities.
 
-    Given as `partition` itself, it is called with each member's `cpu_cache` in bytes.
+    Pass the function itself as `partition`, and it is called with each rank's `cpu_cache` in bytes.
+
+    Args:
+        num_rows: The number of rows in the table.
+        capacities: One number for each rank of a reader group, in any unit. Zeros are allowed.
+
+    Returns:
+        The row count of each rank. The counts add up to `num_rows`.
+
+    Raises:
+        ValueError: If a capacity is negative or not finite, or if all are zero.
+
+    Example:
+        >>> fs.split_by_capacity(100, [16, 0, 48])
+        [25, 0, 75]
     """
     if not (any(capacities) and all(0 <= capacity < math.inf for capacity in capacities)):
         raise ValueError(f"capacities must not be negative or all zero, but are {list(capacities)}")
@@ -28,8 +42,14 @@ def split_by_capacity(num_rows: int, capacities: Sequence[float]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Each `len(counts)` consecutive ranks are a reader group, which holds the table once."""
+class ReaderGroups:
+    """How a table is spread over the ranks, as one rank sees it.
+
+    Each `len(counts)` consecutive ranks are a reader group, which holds the table once.
+
+    Attributes:
+        counts: The number of rows that each member of a reader group owns.
+    """
 
     counts: tuple[int, ...]
     rank: int
@@ -41,6 +61,7 @@ class Layout:
 
     @property
     def bounds(self) -> list[int]:
+        """The first row of each member, and then the number of rows."""
         return list(itertools.accumulate(self.counts, initial=0))
 
     @property
@@ -60,7 +81,10 @@ class Layout:
 
     @property
     def followers(self) -> range:
-        """For a rank of the first reader group, those that own the same rows in the others."""
+        """The ranks to which this one passes writes on: the owners of its rows in other groups.
+
+        Only the ranks of the first reader group have any.
+        """
         stop = self.world_size if self.rank == self.member else 0
         return range(self.rank + self.group_size, stop, self.group_size)
 
@@ -75,24 +99,33 @@ class Layout:
         return {other.rank for other in everyone if self.rank in other.owners(writable)}
 
 
-def agree_on_layout(
-    channel: Channel, num_rows: int, partition: Partition, group_size: int | None, capacity: int
-) -> Layout:
-    """Collective. Whatever is wrong, and on whichever rank, every rank raises the same error."""
-    capacities = channel.gather("partition", capacity)
+def agree_on_partition(
+    communicator: Communicator,
+    num_rows: int,
+    partition: Partition,
+    group_size: int | None,
+    capacity: int,
+) -> ReaderGroups:
+    """Work out the partition with the other ranks, given this rank's `cpu_cache` as `capacity`.
+
+    Whatever is wrong, and on whichever rank, every rank raises the same error.
+    """
+    capacities = communicator.gather("partition", capacity)
     counts: list[int] = []
 
     def settle() -> dict[str, Any]:
-        size = channel.size if group_size is None else operator.index(group_size)
-        if size < 1 or channel.size % size:
-            raise ValueError(f"read_group_size must divide the {channel.size} ranks, not be {size}")
-        # Every reader group is cut alike, so a place has the room of its smallest rank.
+        size = communicator.size if group_size is None else operator.index(group_size)
+        if size < 1 or communicator.size % size:
+            raise ValueError(
+                f"read_group_size must divide the {communicator.size} ranks, not be {size}"
+            )
+        # All reader groups are split alike, so each share must fit the smallest of its owners.
         smallest = [min(capacities[member::size]) for member in range(size)]
         counts.extend(_counts(partition, num_rows, smallest))
         return {"read_group_size": size, "partition": counts}
 
-    channel.agree("partition", settle)
-    return Layout(tuple(counts), channel.rank, channel.size)
+    communicator.agree("partition", settle)
+    return ReaderGroups(tuple(counts), communicator.rank, communicator.size)
 
 
 def _counts(partition: Partition, num_rows: int, capacities: list[int]) -> list[int]:

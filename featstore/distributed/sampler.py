@@ -1,4 +1,4 @@
-"""The start of a pipe that each rank runs a part of."""
+"""An item sampler that gives each rank its own part of the batches."""
 
 from __future__ import annotations
 
@@ -6,19 +6,37 @@ from typing import Any
 
 import torch.distributed as dist
 
-from featstore.distributed.channel import connecting
+from featstore.distributed.communicator import connecting
 from featstore.pipeline.epochs import Deal, Epochs
 from featstore.pipeline.pipe import Pipe
 from featstore.sampling.items import HeteroItemSet, ItemSet
 
 
 class DistributedItemSampler(Pipe):
-    """Collective to build. Deals the batches of one `ItemSampler` out to the ranks in turn.
+    """Gives the batches of one `ItemSampler` to the ranks in turn.
+
+    Every rank of `group` must build it, with the same arguments. Iterating needs no other rank.
 
     Args:
-        drop_uneven_inputs: drops the last batches, so that all ranks get equally many.
-        seed: the same on every rank. By default it is drawn from the first rank's generator.
-        group: by default all ranks.
+        item_set: All the items, not only this rank's.
+        batch_size: The number of items in a batch of one rank.
+        shuffle: Whether each epoch is shuffled anew, across the whole set.
+        drop_last: Whether to drop a last batch that has fewer than `batch_size` items.
+        drop_uneven_inputs: Whether to drop the last batches, so that all ranks get equally many.
+        seed: Fixes the order and the samples. By default, the first rank draws it from torch.
+        group: The ranks that take part. By default, all ranks.
+
+    Raises:
+        RuntimeError: If `torch.distributed` is not initialised.
+        ValueError: If the ranks disagree about an argument or the number of items.
+        RankLostError: If another rank dies, or does not come within the group's timeout.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> [batch.seeds.tolist() for batch in fs.DistributedItemSampler(fs.ItemSet(5), 2)]
+        [[0, 1], [2, 3], [4]]
+        >>> dist.destroy_process_group()
     """
 
     def __init__(
@@ -33,7 +51,7 @@ class DistributedItemSampler(Pipe):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         def describe() -> dict[str, Any]:
-            deal = Deal(channel.rank, channel.size, drop_uneven_inputs)
+            deal = Deal(communicator.rank, communicator.size, drop_uneven_inputs)
             Pipe.__init__(self, Epochs(item_set, batch_size, shuffle, drop_last, seed, deal))
             return {
                 "the number of items": len(item_set),
@@ -46,7 +64,7 @@ class DistributedItemSampler(Pipe):
 
         if not dist.is_initialized():
             raise RuntimeError("DistributedItemSampler needs torch.distributed.init_process_group")
-        with connecting(group or dist.group.WORLD) as channel:
-            channel.agree("DistributedItemSampler", describe)
-            self.epochs.seed = channel.gather("DistributedItemSampler", self.epochs.seed)[0]
-        channel.leave()
+        with connecting(group or dist.group.WORLD) as communicator:
+            communicator.agree("DistributedItemSampler", describe)
+            self.epochs.seed = communicator.gather("DistributedItemSampler", self.epochs.seed)[0]
+        communicator.leave()

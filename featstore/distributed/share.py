@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from featstore.cache.fetcher import load_rows
-from featstore.distributed.channel import Channel
+from featstore.distributed.communicator import Communicator
 from featstore.dtypes import Ids
 from featstore.feature import Feature
 from featstore.runtime import registry
@@ -73,7 +73,7 @@ class Share:
         self.home.close()
 
 
-def agree_on_writes(channel: Channel, source: Source, writable: bool) -> None:
+def agree_on_writes(channel: Communicator, source: Source, writable: bool) -> None:
     """Collective. From now on, a change that no rank made with `update` is an error.
 
     Ranks sign the files that they write, which tells their updates from an outsider's.

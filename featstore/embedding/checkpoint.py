@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from featstore.distributed.channel import Channel
+from featstore.distributed.communicator import Communicator
 from featstore.dtypes import Ids
 from featstore.embedding.manifest import CheckpointError, Description, Manifest, Part
 from featstore.embedding.part_file import PartFile
@@ -44,13 +44,13 @@ _LARGEST_LOADED_EXTRA = 256 << 20
 _MOST_THREADS = 8
 
 
-def new_id(channel: Channel) -> int:
+def new_id(channel: Communicator) -> int:
     """Collective. What a save's folder of rows is named for, and state dicts refer to it by."""
     return channel.gather("save", secrets.randbelow(_IDS))[0]
 
 
 def save(
-    channel: Channel,
+    channel: Communicator,
     checkpoint_id: int,
     path: str | os.PathLike[str],
     rows: OwnRows,
@@ -98,7 +98,7 @@ def save(
 
 
 def load(
-    channel: Channel, path: str | os.PathLike[str], rows: OwnRows, expected: Description
+    channel: Communicator, path: str | os.PathLike[str], rows: OwnRows, expected: Description
 ) -> tuple[Description, int, Any]:
     """Collective. Returns its description, id and `extra`.
 

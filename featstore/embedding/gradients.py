@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.distributed.channel import Channel
-from featstore.distributed.partition import Layout
+from featstore.distributed.communicator import Communicator
+from featstore.distributed.partition import ReaderGroups
 from featstore.dtypes import Ids
 from featstore.runtime.device import CPU
 from featstore.runtime.pages import BufferPool
@@ -59,7 +59,7 @@ class Gradient:
         is_due: whether the next step counts, as it does in torch even for a zeroed gradient.
     """
 
-    def __init__(self, width: int, channel: Channel, layout: Layout) -> None:
+    def __init__(self, width: int, channel: Communicator, layout: ReaderGroups) -> None:
         self._width, self._channel, self._layout = width, channel, layout
         self._buffers = BufferPool(_IDLE_BUFFERS)
         self.device = CPU

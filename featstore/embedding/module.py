@@ -17,8 +17,8 @@ from torch import Tensor
 
 from featstore.cache.budget import Amount, Budget
 from featstore.cache.table import ClosedError
-from featstore.distributed.channel import connecting
-from featstore.distributed.partition import Partition, agree_on_layout
+from featstore.distributed.communicator import connecting
+from featstore.distributed.partition import Partition, agree_on_partition
 from featstore.dtypes import Ids
 from featstore.embedding import checkpoint
 from featstore.embedding.anchor import Anchor, Lookup
@@ -115,11 +115,10 @@ class Embedding(torch.nn.Module):
             state_names = optimizer.state_names if optimizer else ()
             drawn = int(torch.randint(2**62, ())) if seed is None else operator.index(seed)
             first_seed = channel.gather("Embedding", drawn)[0]
-            self._layout = agree_on_layout(
+            self._layout = agree_on_partition(
                 channel, num_embeddings, partition, read_group_size, budget.most(HOST)
             )
             channel.together("Embedding", place)
-            channel.prepare_all_to_all()
             self.state_tensors = StateTensors(self._rows, channel, int(num_embeddings), state_names)
         self._channel = channel
         kind = Reader if self._layout.group_size == 1 else GroupReader

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from featstore.distributed.channel import Channel
+from featstore.distributed.communicator import Communicator
 from featstore.distributed.exchange import Exchange
-from featstore.distributed.partition import Layout
+from featstore.distributed.partition import ReaderGroups
 from featstore.distributed.shards import open_shards
 from featstore.distributed.share import Share, without_hits
 from featstore.dtypes import Ids
@@ -33,7 +33,7 @@ T = TypeVar("T")
 class Reader:
     """For a rank that owns every row."""
 
-    def __init__(self, rows: OwnRows, channel: Channel, layout: Layout) -> None:
+    def __init__(self, rows: OwnRows, channel: Communicator, layout: ReaderGroups) -> None:
         self._rows, self._channel = rows, channel
         self.feature: Feature = rows.store[WEIGHT]
 
@@ -50,14 +50,13 @@ class Reader:
 
     def close(self) -> None:
         self._channel.leave()
-        self._channel.release()
         self._rows.close()
 
 
 class GroupReader(Reader):
     """Nothing is cached in front of the owners, as every step would make it stale."""
 
-    def __init__(self, rows: OwnRows, channel: Channel, layout: Layout) -> None:
+    def __init__(self, rows: OwnRows, channel: Communicator, layout: ReaderGroups) -> None:
         super().__init__(rows, channel, layout)
         self._exchange = Exchange(channel, layout, _TrainedShare(rows), writable=False)
         self._shards, self._bounds = open_shards(self._exchange), layout.bounds

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from featstore.cache.table import ClosedError
-from featstore.distributed.channel import Channel
+from featstore.distributed.communicator import Communicator
 from featstore.dtypes import Ids
 from featstore.embedding.rows import OwnRows
 from featstore.embedding.stand_in import StandIn
@@ -33,7 +33,7 @@ class StateTensors:
     """
 
     def __init__(
-        self, rows: OwnRows, channel: Channel, num_rows: int, state_names: tuple[str, ...]
+        self, rows: OwnRows, channel: Communicator, num_rows: int, state_names: tuple[str, ...]
     ) -> None:
         self.mark_changed(steps=0)
         self._rows, self._channel, self._state_names = rows, channel, state_names

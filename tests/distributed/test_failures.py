@@ -4,8 +4,11 @@ import contextlib
 import datetime
 import gc
 import io
+import multiprocessing
 import os
+import resource
 import signal
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -16,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import featstore as fs
-from tests.support.groups import shared_memory_in_use
+from tests.support.groups import hosts_of, shared_memory_in_use
 from tests.support.processes import run_python
 from tests.support.ranks import start_ranks
 from tests.support.tables import random_table, stored
@@ -75,6 +78,90 @@ def test_a_stalled_rank_fails_the_others_at_the_timeout(tmp_path):
     assert "rank 2 did not answer within the group's timeout of 0:00:08" in texts
 
 
+def wait_under_signals(rank, folder, call):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=4))
+    with hosts_of(1):
+        feature = fs.Feature(torch.ones(9, 2), cpu_cache=0, group=group)
+    dist.barrier()
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    signals = []
+    signal.signal(signal.SIGALRM, lambda *_: signals.append(None))
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    time.sleep(0.5 + rank)  # Rank 0 gives up first, and rank 1 must not blame it.
+    calls = {
+        "request": lambda: feature.read([8]),
+        "collective": feature.sync,
+        "set-up": lambda: fs.Feature(torch.ones(9, 2), group=group),
+    }
+    with pytest.raises(fs.RankLostError) as raised:
+        calls[call]()
+    assert len(signals) > 20
+    feature.close()
+    (folder / f"report-{rank}").write_text(str(raised.value))
+    time.sleep(60)
+
+
+@pytest.mark.parametrize("call", ["request", "collective", "set-up"])
+def test_a_stopped_rank_times_out_under_periodic_signals(tmp_path, call):
+    with start_ranks(wait_under_signals, 3, tmp_path, call):
+        texts = reports(tmp_path, [0, 1])
+    assert texts == ["rank 2 did not answer within the group's timeout of 0:00:04"] * 2
+
+
+def interrupt_a_wait(rank):
+    feature = fs.Feature(torch.ones(10, 2), group=dist.group.WORLD)
+    if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            feature.sync()
+    dist.barrier()
+    if rank:
+        with pytest.raises(fs.RankLostError, match="lost contact with rank 0"):
+            feature.sync()
+    feature.close()
+
+
+def test_ctrl_c_ends_a_wait_for_other_ranks(four_ranks):
+    four_ranks.run(interrupt_a_wait)
+
+
+def leave_a_child_behind(rank):
+    feature = fs.Feature(torch.ones(10, 2), group=dist.group.WORLD)
+    if rank == 0:
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[30])
+        child.start()
+        with contextlib.suppress(KeyError), feature:
+            raise KeyError("a bug")
+        dist.barrier()
+        assert child.is_alive()
+        child.kill()
+        child.join()
+    else:
+        with pytest.raises(fs.RankLostError, match="lost contact with rank 0"), feature:
+            feature.sync()
+        dist.barrier()
+
+
+def test_a_forked_child_does_not_hide_that_its_parent_has_left(four_ranks):
+    four_ranks.run(leave_a_child_behind)
+
+
+def run_short_of_descriptors(rank):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if rank == 2:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 4, limits[1]))
+    with pytest.raises(OSError, match="Too many open files") as raised:
+        fs.DistributedItemSampler(fs.ItemSet(9), 4)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    return raised.type, len(fs.DistributedItemSampler(fs.ItemSet(16), 4))
+
+
+def test_running_out_of_descriptors_blames_no_live_rank(four_ranks):
+    assert four_ranks.run(run_short_of_descriptors) == [(OSError, 1)] * 4
+
+
 def raise_on(rank, failing):
     try:
         with fs.Feature(torch.ones(10, 2), group=dist.group.WORLD) as feature:
@@ -113,7 +200,7 @@ def test_closing_below_an_except_block_waits_for_the_other_ranks(four_ranks):
 
 def close_long_before_the_others(rank):
     feature = fs.Feature(torch.ones(10, 2), group=dist.group.WORLD)
-    impatient = mock.patch("featstore.distributed.channel._QUIET_SECONDS", 0.1)
+    impatient = mock.patch("featstore.distributed.communicator._QUIET_SECONDS", 0.1)
     with impatient, contextlib.redirect_stderr(io.StringIO()) as output:
         try:
             time.sleep(bool(rank))
@@ -157,13 +244,13 @@ def test_a_first_rank_that_cannot_listen_tells_the_others(four_ranks):
 
 def refuse_connections(rank):
     group = dist.new_group(timeout=datetime.timedelta(seconds=2))
-    refusal = mock.patch("socket.create_connection", side_effect=ConnectionRefusedError)
+    refusal = mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("refused"))
     with refusal, pytest.raises(fs.RankLostError) as raised:
         fs.DistributedItemSampler(fs.ItemSet(9), 4, group=group)
     return str(raised.value)
 
 
 def test_a_rank_out_of_reach_is_not_said_to_have_died(four_ranks):
-    for text in four_ranks.run(refuse_connections)[1:]:
-        assert "cannot reach rank 0 at 127.0.0.1" in text
+    for text in four_ranks.run(refuse_connections):
+        assert "cannot connect to the other ranks: refused" in text
         assert "GLOO_SOCKET_IFNAME" in text

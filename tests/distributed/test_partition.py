@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 import featstore as fs
-from featstore.distributed.partition import Layout
+from featstore.distributed.partition import ReaderGroups
 
 TABLE = torch.arange(400.0).view(100, 4)
 
@@ -29,7 +29,7 @@ def test_capacities_that_split_nothing_are_refused(capacities):
 
 
 def test_only_the_first_reader_group_has_followers():
-    layouts = [Layout((3, 7), rank, 6) for rank in range(6)]
+    layouts = [ReaderGroups((3, 7), rank, 6) for rank in range(6)]
     assert [list(own.followers) for own in layouts] == [[2, 4], [3, 5], [], [], [], []]
     assert (layouts[3].rows, layouts[3].readers) == (range(3, 10), range(2, 4))
 
