@@ -329,7 +329,8 @@ class Communicator:
             store.add(f"arrived/{self.rank}", 1)
             if not own_error:
                 self._await_arrivals(store)
-                self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+                with _starting_threads_that_never_preempt():
+                    self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
                 self._farewells = {p: IncomingMessage(self, p, Tag.FAREWELL) for p in self._peers}
         except RuntimeError as error:
             raise own_error or RankLostError(
@@ -465,6 +466,21 @@ def _obstacle_to_connecting(num_ranks: int) -> Exception | None:
     return None
 
 
+@contextlib.contextmanager
+def _starting_threads_that_never_preempt() -> Iterator[None]:
+    """Threads that start in this block inherit `SCHED_BATCH`, where Linux allows it.
+
+    Gloo's event loop spins while a sender holds a connection's lock. If it takes that sender's
+    core on waking, it spins for a whole time slice, and a request takes 4 ms instead of 0.2.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def _store_and_timeout(group: Any) -> tuple[Any, timedelta]:
     """Return an unused part of the group's key-value store, and the group's timeout.
 
@@ -479,4 +495,4 @@ def _store_and_timeout(group: Any) -> tuple[Any, timedelta]:
     timeout = group._get_backend(group._device_types[0]).options._timeout
     # Ranks create their communicators in the same order, so all arrive at the same number.
     number = store.add(f"featstore/communicators-of-{group.rank()}", 1)
-    return dist.PrefixStore(f"featstore/{number}", store), timeout
+    return dist.PrefixStore(f"featstore/{number}", store), timeout  # type: ignore[attr-defined]

@@ -97,7 +97,8 @@ def wait_under_signals(rank, folder, call):
     with pytest.raises(fs.RankLostError) as raised:
         calls[call]()
     assert len(signals) > 20
-    feature.close()
+    if call != "set-up":
+        feature.close()
     (folder / f"report-{rank}").write_text(str(raised.value))
     time.sleep(60)
 
@@ -214,6 +215,12 @@ def test_a_long_wait_in_close_shows_the_exception_that_is_being_handled(four_ran
     assert "KeyError: 'a bug'" in four_ranks.run(close_long_before_the_others)[0]
 
 
+def run_on_two_ranks(script):
+    code = "from torch.distributed.run import main; main()"
+    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    return run_python(code, *options, "--local-addr=127.0.0.1", script, GLOO_SOCKET_IFNAME="lo")
+
+
 def test_a_script_that_never_closes_exits_cleanly(tmp_path):
     (script := tmp_path / "train.py").write_text(
         "import torch, torch.distributed as dist, featstore as fs\n"
@@ -223,10 +230,37 @@ def test_a_script_that_never_closes_exits_cleanly(tmp_path):
         "dist.barrier()\n"
         "dist.destroy_process_group()\n"
     )
-    code = "from torch.distributed.run import main; main()"
-    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    output = run_python(code, *options, "--local-addr=127.0.0.1", script, GLOO_SOCKET_IFNAME="lo")
-    assert output.count("20") == 2
+    assert run_on_two_ranks(script).count("20") == 2
+
+
+EXIT_WHILE_READING = """
+import os, sys, time, torch, torch.distributed as dist, featstore as fs
+from featstore.runtime import shared_memory
+shared_memory.attach = lambda handle: None
+dist.init_process_group("gloo")
+feature = fs.Feature(torch.ones(20_000, 128), cpu_cache=0, group=dist.group.WORLD)
+feature.read()
+dist.barrier()
+rank = dist.get_rank()
+dist.destroy_process_group()
+if rank == 0:
+    if not (child := os.fork()):
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+    feature.read()
+    time.sleep(0.3)
+else:
+    try:
+        while True:
+            feature.read()
+    except fs.RankLostError as error:
+        print(error)
+"""
+
+
+def test_a_rank_and_its_forked_child_exit_cleanly_while_it_is_being_read(tmp_path):
+    (script := tmp_path / "train.py").write_text(EXIT_WHILE_READING)
+    assert "lost contact with rank 0" in run_on_two_ranks(script)
 
 
 def name_a_missing_interface(rank):

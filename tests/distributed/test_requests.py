@@ -64,6 +64,15 @@ def test_gathered_values_may_differ_in_size(four_ranks):
     four_ranks.run(gather_every_size)
 
 
+def scheduling_after_connecting(rank):
+    Communicator(dist.group.WORLD).leave()
+    return os.sched_getscheduler(0)
+
+
+def test_connecting_leaves_the_callers_scheduling_as_it_was(four_ranks):
+    assert four_ranks.run(scheduling_after_connecting) == [os.sched_getscheduler(0)] * 4
+
+
 def ask_owners_that_wait_for_each_other(rank):
     def answer(kind, rows, values):
         dist.barrier()
