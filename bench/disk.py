@@ -22,8 +22,8 @@ THROTTLE = {"bytes_per_second": 1.5e9, "requests_per_second": 158e3}
 
 def measure_limits(path: str, seconds: float = 0.5) -> dict[str, float]:
     """The best rates of direct reads with a full queue and no rows to copy."""
-    from featstore.storage.reader import Engine
     from featstore.storage.files import FileShard, open_file
+    from featstore.storage.reader import Engine
     from featstore_kernels.disk.requests import REQUEST
 
     shard, engine = open_file(path, writable=False), Engine(16 << 20, 1)

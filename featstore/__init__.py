@@ -5,10 +5,9 @@ from featstore.program import IS_COMMAND
 if not IS_COMMAND:
     from featstore.aggregation import Aggregated
     from featstore.datasets import open_dataset
-    from featstore.distributed.channel import RankLostError
+    from featstore.distributed.communicator import RankLostError
     from featstore.distributed.graph import share_graph
     from featstore.distributed.partition import split_by_capacity
-    from featstore.distributed.sampler import DistributedItemSampler
     from featstore.embedding.manifest import CheckpointError
     from featstore.embedding.module import Embedding
     from featstore.embedding.optimizers import SparseAdagrad, SparseAdam, SparseSGD
@@ -16,7 +15,7 @@ if not IS_COMMAND:
     from featstore.feature import Feature
     from featstore.monitor import MemoryMonitor
     from featstore.pipeline.loader import DataLoader
-    from featstore.pipeline.pipe import ItemSampler
+    from featstore.pipeline.pipe import DistributedItemSampler, ItemSampler
     from featstore.runtime.allocator import enable_expandable_segments
     from featstore.sampling.graph import Graph
     from featstore.sampling.items import HeteroItemSet, ItemSet

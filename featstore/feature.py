@@ -2,65 +2,66 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from featstore.aggregation import (
-    Aggregated,
-    Edges,
-    Reduction,
-    check_reduction,
-    check_widening,
-    checked_edges,
-)
-from featstore.cache.budget import Account, Amount, Budget, parse_amount
-from featstore.cache.table import Table
-from featstore.cache.tiers import Tiers
-from featstore.dtypes import Ids
-from featstore.ids import as_integers, checked_ids
-from featstore.pending import PendingRead
+from featstore.aggregation import Aggregated, Edges, Reduction, check_reduction
+from featstore.cache.budget import Amount, Budget
+from featstore.cache.row_cache import RowCache
+from featstore.distributed.communicator import connecting
+from featstore.distributed.group_cache import GroupCache
+from featstore.distributed.partition import Partition
+from featstore.ids import as_integers
 from featstore.runtime import registry
 from featstore.runtime.cuda import open_device
-from featstore.runtime.device import CPU, DeviceLike, ReadyGpuIds, checked_on_gpu
-from featstore.runtime.tracing import check_has_memory, untraced
+from featstore.runtime.device import CPU, Device, DeviceLike, ReadyGpuIds
+from featstore.runtime.tracing import untraced
 from featstore.stats import Stats
 from featstore.storage import npy
 from featstore.storage.source import RowSource, SourceLike
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
-    from featstore.distributed.partition import Partition
-
-Rows = TypeVar("Rows", Tensor, Aggregated)
-_WORTH_A_THREAD = 2 << 20
+_MOST_READ_THREADS = 8
 
 
 class Feature:
     """A table whose `read(ids)` equals `table[ids]`, bit for bit. Threads may share it.
 
     Args:
-        source: a `.npy` path, an `fs.RawFile`, a tensor, an array, or a list of these: consecutive
-            shards of any sizes. Tensors and arrays are used in place.
-        cpu_cache: bytes, text such as "8GiB", or "auto" for a safe share of what is free.
-        gpu_cache: likewise, for when rows go to a GPU.
-        device: where rows come back. By default the pipeline's `copy_to` device, and in a plain
-            `read` the device of `ids`.
-        writable: whether `update` may write to the source's files.
-        group: a process group. Building the feature, `sync` and `close` are then collective.
-        partition: the row count of each member of a reader group, or a function such as
-            `fs.split_by_capacity`. By default rows are split evenly.
-        read_group_size: so many consecutive ranks hold the table once. By default all of them.
-    """
+        source: A `.npy` path, an `fs.RawFile`, a tensor, an array, or a list of these as
+            consecutive shards of any sizes. Tensors and arrays are used in place.
+        cpu_cache: Bytes, text such as "8GiB", or "auto" for a safe part of the free memory.
+        gpu_cache: The same, for when rows go to a GPU.
+        device: Where rows come back. By default it is the pipeline's `copy_to` device, and in a
+            plain `read` the device of `ids`.
+        writable: Whether `update` may write to the source's files.
+        metadata: Anything to keep with the feature, for `metadata()` to return.
+        group: A process group to spread the table over. Every rank must then build the feature,
+            and call `sync` and `close`.
+        partition: The row count of each member of a reader group, or a function such as
+            `fs.split_by_capacity`. By default the rows are split evenly.
+        read_group_size: How many consecutive ranks hold the table once. By default, all of them.
 
-    def __new__(cls, *args: Any, group: ProcessGroup | None = None, **options: Any) -> Feature:
-        return super().__new__(_distributed() if cls is Feature and group is not None else cls)
+    Raises:
+        OSError: If a file cannot be opened.
+        TypeError: If the source is not one of those kinds, or does not hold numbers.
+        ValueError: If a file is damaged, the shards differ in dtype or row shape, a budget is not
+            a size, or the ranks disagree.
+
+    Example:
+        >>> np.save("feat.npy", np.arange(8, dtype=np.float32).reshape(4, 2))
+        >>> with fs.Feature("feat.npy", cpu_cache="1MiB") as feat:
+        ...     feat.read([3, 0])
+        tensor([[6., 7.],
+                [0., 1.]])
+    """
 
     def __init__(
         self,
@@ -71,58 +72,88 @@ class Feature:
         writable: bool = False,
         metadata: Mapping[str, Any] | None = None,
         *,
-        group: ProcessGroup | None = None,
+        group: dist.ProcessGroup | None = None,
         partition: Partition = None,
         read_group_size: int | None = None,
     ) -> None:
-        if not (group is None and partition is None and read_group_size is None):
+        def open_table() -> RowCache:
+            self.device = None if device is None else torch.device(device)
+            self._writable, self._metadata = writable, dict(metadata or {})
+            budget, rows = Budget(cpu_cache, gpu_cache), RowSource(source, writable)
+            files = (os.path.basename(shard.name) for shard in rows.shards if shard.on_disk)
+            return RowCache(rows, budget, next(files, "the feature"))
+
+        self._cache: RowCache
+        if group is not None:
+            self._cache = GroupCache(open_table, writable, group, partition, read_group_size)
+        elif partition is None and read_group_size is None:
+            self._cache = open_table()
+        else:
             raise ValueError(
                 "partition and read_group_size need fs.Feature(..., group=dist.group.WORLD), "
                 "after torch.distributed.init_process_group"
             )
-        limit = parse_amount(cpu_cache, "cpu_cache"), parse_amount(gpu_cache, "gpu_cache")
-        self.device = None if device is None else torch.device(device)
-        self._table = Table(RowSource(source, writable))
-        self._table.limit = limit
-        self._budget = self._own_budget = Budget(*limit)
-        self._writable = writable
-        self._metadata = dict(metadata or {})
-        on_disk = (shard.name for shard in self._table.source.shards if shard.on_disk)
-        self.name = os.path.basename(next(on_disk, "the feature"))
-        """For messages and monitors. A store sets it to the feature's key."""
         registry.features.add(self)
 
     @classmethod
     def create(
         cls, path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype, **options: Any
     ) -> Feature:
-        """A new, writable table of zeros in a `.npy` file. An existing file is never replaced."""
-        if options.get("group") is not None:
-            return _distributed().create(path, shape, dtype, **options)
-        npy.create(os.path.expanduser(path), shape, dtype)
+        """Make a writable table of zeros in a new `.npy` file, and reserve its disk space.
+
+        Args:
+            path: The file. With a `group`, the first rank creates it, and all must reach it.
+            shape: The number of rows, and then the shape of a row.
+            dtype: Any torch dtype.
+            **options: As for `Feature`.
+
+        Returns:
+            The feature on that file.
+
+        Raises:
+            FileExistsError: If the file exists. It is never replaced.
+            OSError: If the disk has no room for it.
+
+        Example:
+            >>> fs.Feature.create("out.npy", (100, 16), torch.float16)
+            Feature('out.npy', shape=(100, 16), dtype=torch.float16)
+        """
+        path = os.path.expanduser(path)
+        with connecting(options.get("group")) as ranks:
+            ranks.agree("create", lambda: {"the shape": tuple(shape), "the dtype": dtype})
+            ranks.together("create", lambda: ranks.rank or npy.create(path, shape, dtype))
+        ranks.leave()
         try:
             return cls(path, **{**options, "writable": True})
         except BaseException:
-            os.unlink(os.path.expanduser(path))
+            if ranks.rank == 0:
+                os.unlink(path)
             raise
 
     @untraced
     def read(
         self, ids: Any = None, *, device: DeviceLike | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
-        """The rows `ids`, or all of them, as a new tensor of shape `ids.shape + size()`.
+        """Return the rows `ids` as a new tensor.
 
         Args:
-            device: where they should go if the feature has no device of its own.
+            ids: Row numbers of any shape, as a tensor, an array or a list. By default, every row.
+            device: Where the rows go, if the feature has no device of its own.
             dtype: `torch.float32` widens float16 or bfloat16 rows as they are gathered.
+
+        Returns:
+            A tensor of shape `ids.shape + self.size()`.
+
+        Raises:
+            IndexError: If an id is negative, or not below `count()`.
+            TypeError: If the ids are not integers, or the rows cannot be widened to `dtype`.
+            OSError: If the disk fails, or the file no longer has its shape and dtype.
+
+        Example:
+            >>> fs.Feature(torch.tensor([[1, 2], [3, 4]])).read([1])
+            tensor([[3, 4]])
         """
-        self._table.follow_source(ids)
-        wanted = self.device or device
-        is_usual = type(ids) is Tensor and (wanted is None or wanted == CPU)
-        if is_usual and (rows := self._table.read_in_place(ids, dtype)) is not None:
-            return rows
-        read = self._table.read if dtype is None else partial(self._read_as, dtype)
-        return self._serve(read, ids, device)
+        return self._cache.read(ids, self._device_for(ids, device), dtype)
 
     @untraced
     def aggregate(
@@ -135,59 +166,87 @@ class Feature:
         device: DeviceLike | None = None,
         dtype: torch.dtype | None = None,
     ) -> Aggregated:
-        """A layer's destination rows and their neighbours' mean or sum, without `read(ids)`.
+        """Average or sum each destination's neighbours, without making `read(ids)` first.
 
-        Destination `v` is `ids[v]`, and its neighbours are `ids[indices[indptr[v]:indptr[v + 1]]]`.
-        Both results are float32, or float64 from such a table; `dtype` only checks that.
+        Args:
+            ids: A layer's source nodes. Its destinations are the first `len(indptr) - 1` of them.
+            indptr: Destination `v` has the edges from `indptr[v]` up to `indptr[v + 1]`.
+            indices: Each edge's source, as a position in `ids`.
+            reduce: "mean" or "sum".
+            device: Where the results go, if the feature has no device of its own.
+            dtype: If given, it is checked to be the results' dtype.
+
+        Returns:
+            The destinations' own rows and their neighbours' mean or sum. Both are float32, or
+            float64 from such a table.
+
+        Raises:
+            IndexError: If an id or an index is out of range.
+            TypeError: If the table does not hold floats.
+            ValueError: If `indptr` does not rise from 0 to `len(indices)`.
+
+        Example:
+            >>> feat = fs.Feature(torch.tensor([[1.0], [2.0], [4.0]]))
+            >>> feat.aggregate([0, 1, 2], indptr=[0, 2], indices=[1, 2])
+            Aggregated(own=tensor([[1.]]), neighbors=tensor([[3.]]))
         """
         check_reduction(reduce)
-
-        def aggregate(tiers: Tiers, flat: Ids | Tensor, shape: tuple[int, ...]) -> Aggregated:
-            check_widening(self.name, self.dtype, dtype)
-            if len(shape) != 1:
-                raise ValueError(f"a layer's ids have one dimension, but these have shape {shape}")
-            is_sound = isinstance(ids, ReadyGpuIds) and isinstance(flat, Tensor)
-            edges = (
-                Edges(indptr, indices) if is_sound else checked_edges(indptr, indices, len(flat))
-            )
-            return self._table.aggregate(tiers, flat, edges, mean=reduce == "mean")
-
-        self._table.follow_source(ids)
-        return self._serve(aggregate, ids, device)
+        edges, wanted = Edges(indptr, indices), self._device_for(ids, device)
+        return self._cache.aggregate(ids, edges, reduce == "mean", wanted, dtype)
 
     @untraced
     def read_async(self, ids: Any) -> Iterator[PendingRead]:
-        """GraphBolt's staged read: yields once, an object whose `wait()` gives the rows."""
-        device, own = open_device(self._device_for(ids)), as_integers(ids, "ids").copy()
-        read = partial(self.read, own, device=device.torch_device)
-        tiers = self._table.tiers
-        is_quick = tiers and tiers.in_place and own.size * tiers.source.row_bytes < _WORTH_A_THREAD
-        return _one_stage(PendingRead(read, lambda: self.version, device, not is_quick))
+        """Start a read in the background, as GraphBolt's fetcher asks for it.
+
+        Args:
+            ids: As for `read`. They are copied at once.
+
+        Returns:
+            An iterator with one item, whose `wait()` gives the rows.
+        """
+        device = open_device(self._device_for(ids))
+        read = PendingRead(self, as_integers(ids, "ids").copy(), device)
+        return (stage for stage in [read])
 
     def read_async_num_stages(self, ids_device: torch.device) -> int:
+        """Tell GraphBolt how often `read_async` yields.
+
+        Args:
+            ids_device: The device of the ids, which makes no difference.
+
+        Returns:
+            Always 1.
+        """
         return 1
 
     @untraced
     def update(self, value: Tensor, ids: Any = None) -> None:
-        """Writes rows to the source and to every cached copy. Of repeated ids the last wins.
+        """Write rows to the source and to every cached copy.
 
-        Without `ids`, the feature becomes `value`, of any shape and dtype, and no file is touched.
-        A feature that writes to a file refuses that with `ValueError`, as it would save no more.
+        With a group, the other ranks see them after `sync`.
+
+        Args:
+            value: Rows of the feature's dtype, of shape `ids.shape + self.size()`.
+            ids: Row numbers. Of repeated ones, the last wins. Without them the feature becomes
+                `value`, of any shape and dtype, and no file is touched.
+
+        Raises:
+            IndexError: If an id is out of range.
+            PermissionError: If the source is a file that was opened without `writable=True`.
+            TypeError: If `value` has another dtype.
+            ValueError: If `value` has the wrong shape, or if `ids` are left out for a feature that
+                has a group or writes to a file.
+
+        Example:
+            >>> feat = fs.Feature(torch.zeros(3))
+            >>> feat.update(torch.tensor([5.0]), [1])
+            >>> feat.read()
+            tensor([0., 5., 0.])
         """
-        table = self._table
-        if ids is not None:
-            table.lock.call_alone(self._write, value, ids)
-            return
-        with table.lock.alone():
-            table.check_open()
-            if self.writes_to_a_file:
-                raise ValueError(
-                    f"update(value) without ids would cut {self.name} from its file, and nothing "
-                    "more would be saved. To write every row, pass ids=torch.arange(len(feature)); "
-                    "to replace the table, make a new feature"
-                )
-            table.rebind(RowSource(value, writable=False))
-        self._budget.release(table)
+        if ids is None:
+            self._cache.replace(value)
+        else:
+            self._cache.write(ids, value)
 
     @untraced
     def __getitem__(self, index: Any) -> Tensor:
@@ -204,183 +263,171 @@ class Feature:
         return self.read(index)
 
     def size(self) -> torch.Size:
-        """The shape of one row."""
-        return self._table.source.row_shape
+        """Return the shape of one row."""
+        return self._cache.source.row_shape
 
     def count(self) -> int:
-        """The number of rows."""
-        return self._table.source.num_rows
+        """Return the number of rows."""
+        return self._cache.source.num_rows
 
     __len__ = count
 
     @property
     def shape(self) -> torch.Size:
+        """The number of rows, and then the shape of a row."""
         return torch.Size((len(self), *self.size()))
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._table.source.dtype
+        """The type of the values."""
+        return self._cache.source.dtype
+
+    @property
+    def name(self) -> str:
+        """What errors and monitors call the feature. A store sets it to the feature's key."""
+        return self._cache.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._cache.name = name
 
     @property
     def version(self) -> int:
-        """Goes up with every update, and every change of the source from outside."""
-        self._table.follow_source()
-        if self._table.source.is_trained:  # It may have changed, with no sign.
-            self._table.version += 1
-        return self._table.version
+        """A number that goes up with every update, and every change of the source from outside."""
+        self._cache.follow_source()
+        if self._cache.source.is_trained:  # An optimizer may have changed it, with no sign.
+            self._cache.version += 1
+        return self._cache.version
 
     @property
-    def writes_to_a_file(self) -> bool:
-        """For stores: whether updates are saved, so that replacing the feature would lose that."""
-        return any(shard.writes_to_a_file for shard in self._table.source.shards)
+    def partition(self) -> list[int]:
+        """The row count of each member of a reader group. Without a group there is one member."""
+        cache = self._cache
+        return list(cache.group.groups.counts) if isinstance(cache, GroupCache) else [len(self)]
 
     def metadata(self) -> dict[str, Any]:
+        """Return the `metadata` that the feature was given."""
         return self._metadata
 
     def stats(self) -> Stats:
-        return self._table.stats()
+        """Return the hits, disk traffic and memory so far. With a group, they are this rank's."""
+        return self._cache.stats()
+
+    def share_stats(self) -> Stats:
+        """Return what this rank's share has served when asked, for its whole reader group."""
+        cache = self._cache
+        return cache.share.stats() if isinstance(cache, GroupCache) else cache.stats()
 
     @property
     def miss_rate(self) -> float:
-        """The share of requested rows that had to wait for the disk."""
+        """The part of the requested rows that had to wait for the disk."""
         return self.stats().hit_rates["disk"]
 
     def to(self, device: DeviceLike, non_blocking: bool = False) -> Feature:
-        """Has rows come back on a GPU. "cpu" and "pinned" undo that. The table does not move."""
+        """Have rows come back on a GPU. The table itself does not move.
+
+        Args:
+            device: A CUDA device. "cpu" and "pinned" restore the default.
+            non_blocking: Ignored, as nothing is copied.
+
+        Returns:
+            This feature.
+        """
         on_host = device == "pinned" or torch.device(device).type == "cpu"
         self.device = None if on_host else torch.device(device)
         return self
 
     def pin_memory_(self) -> Feature:
-        """For GraphBolt's scripts. What a GPU reads is page-locked anyway."""
+        """Return this feature, for GraphBolt's scripts. What a GPU reads is page-locked anyway."""
         return self
 
     def resize(self, cpu_cache: Amount | None = None, gpu_cache: Amount | None = None) -> None:
-        """Changes the budgets that are given. The caches start afresh."""
-        self._table.limit = self._own_budget.resize(cpu_cache, gpu_cache)
-        self._budget.release(self._table)
+        """Change the budgets. The caches start afresh.
+
+        Args:
+            cpu_cache: As for `Feature`. By default it stays as it is.
+            gpu_cache: Likewise.
+
+        Raises:
+            ValueError: If a budget is not a size, or is less than this rank's share has taken.
+        """
+        self._cache.resize(cpu_cache, gpu_cache)
 
     def sync(self) -> None:
-        """With a group, shows every rank the others' updates. Without, there is nothing to do."""
+        """With a group, show every rank the others' updates. Every rank must call it.
+
+        Raises:
+            RankLostError: If another rank has died, or does not come within the group's timeout.
+        """
+        if isinstance(self._cache, GroupCache):
+            self._cache.sync()
 
     def flush(self) -> None:
-        """Returns once all updates are on the disk."""
-        with self._table.lock:
-            self._table.source.flush()
+        """Wait until all updates are on the disk.
+
+        Raises:
+            OSError: If the disk has failed to take any of them.
+        """
+        self._cache.flush()
 
     def close(self) -> None:
-        """Flushes, and frees the caches and files. Rows that were returned stay valid."""
-        with self._table.lock.alone():
-            self._table.close()
-        self._budget.release(self._table)
+        """Flush, and free the caches and files. Rows that were returned stay valid.
+
+        With a group, this rank goes on serving its share until all have called it.
+
+        Raises:
+            OSError: As for `flush`.
+        """
+        self._cache.close()
 
     def __enter__(self) -> Feature:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if exception[0] is not None and isinstance(self._cache, GroupCache):
+            self._cache.group.communicator.sever()  # The other ranks may never come to close it.
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._table.check_open()
-        budgets = ("auto" if limit is None else limit for limit in self._table.limit)
-        arguments = self._table.source.parts, *budgets, self.device, self._writable, self._metadata
-        return Feature, arguments, {"name": self.name}
+        cache = self._cache
+        if isinstance(cache, GroupCache):
+            raise TypeError(
+                f"{self.name} belongs to a process group; build it on each rank instead"
+            )
+        cache.check_open()
+        options = *cache.own_budget.amounts, self.device, self._writable, self._metadata
+        return Feature, (cache.source.parts, *options), (None, {"name": self.name})
 
     def __repr__(self) -> str:
         return f"Feature({self.name!r}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
-    def account(self, device: torch.device) -> Account:
-        """For stores and loaders: the cache behind this feature, when rows go to `device`."""
-        return Account(self._table, self._budget, open_device(self.device or device))
+    def _device_for(self, ids: Any, asked: DeviceLike | None = None) -> torch.device:
+        if self.device:
+            return self.device
+        if asked is not None:
+            return torch.device(asked)
+        ids = ids.ids if isinstance(ids, ReadyGpuIds) else ids
+        return ids.device if isinstance(ids, Tensor) and not ids.is_cpu else CPU
 
-    def leave(self, budget: Budget) -> None:
-        """For stores: goes back to the feature's own budget, unless it has joined another."""
-        if budget is self._budget:
-            self.join(self._own_budget)
 
-    def join(self, budget: Budget) -> None:
-        """For stores: draws on `budget` from now on."""
-        if budget is not self._budget:
-            previous, self._budget = self._budget, budget
-            previous.release(self._table)
+class PendingRead:
+    """A read that runs beside its caller."""
 
-    def reopened(self, cpu_cache: int, **options: Any) -> Feature:
-        """For stores: a new feature on the same source, within `cpu_cache` and its own budgets."""
-        self._table.check_open()
-        own_cpu, own_gpu = self._table.limit
-        cpu = cpu_cache if own_cpu is None else min(cpu_cache, own_cpu)
-        gpu = "auto" if own_gpu is None else own_gpu
-        parts = self._table.source.parts
-        return Feature(parts, cpu, gpu, self.device, self._writable, self._metadata, **options)
+    def __init__(self, feature: Feature, ids: Any, device: Device) -> None:
+        self._feature, self._device, self._version = feature, device, feature.version
+        self._read = functools.partial(feature.read, ids, device=device.torch_device)
+        self._rows = _read_threads(os.getpid(), device).submit(self._read)
 
-    def _serve(
-        self,
-        read: Callable[[Tiers, Ids | Tensor, tuple[int, ...]], Rows],
-        ids: Any,
-        device: DeviceLike | None,
-    ) -> Rows:
-        """Calls `read` under the table's lock, with its tiers, the checked ids and their shape."""
-        is_finished = isinstance(ids, ReadyGpuIds)
-        ids = ids.ids if is_finished else ids
-        wanted = self._device_for(ids) if device is None else self.device or torch.device(device)
-        table = self._table
-        while True:
-            with table.lock:
-                tiers = table.tiers
-                if tiers is not None and (tiers.device.is_gpu or wanted.type == "cpu"):
-                    flat = checked_on_gpu(ids, len(self), tiers.device, is_finished)
-                    checked = self._checked(ids) if flat is None else (flat, tuple(ids.shape))
-                    rows = read(tiers, *checked)
-                    break
-                if not is_finished:
-                    self._checked(ids)  # Bad ids should not cost the building of a cache.
-            self.account(wanted).open()
-        if tiers.device.is_gpu and (other := open_device(wanted)) is not tiers.device:
-            rows = rows.to(other.torch_device)
-            other.follow_caller()
-            other.wait()
+    def wait(self) -> Tensor:
+        """Return the rows as they are now, even if the feature has been updated meanwhile."""
+        rows = self._rows.result()
+        if self._feature.version != self._version:
+            return self._read()
+        self._device.hand_over(rows)
         return rows
 
-    def _write(self, value: Any, ids: Any) -> None:
-        table, source = self._table, self._table.source
-        table.check_open()
-        given = as_integers(ids, "ids")
-        flat = checked_ids(given, source.num_rows, self.name, "rows")
-        value = value if isinstance(value, Tensor) else torch.as_tensor(value)
-        check_has_memory(value, "the value")
-        if value.dtype is not source.dtype:
-            raise TypeError(f"{self.name} holds {source.dtype}, but the value is {value.dtype}")
-        if value.shape != (expected := (*given.shape, *source.row_shape)):
-            raise ValueError(
-                f"these ids of {self.name} need a value of shape {expected}, "
-                f"not {tuple(value.shape)}"
-            )
-        if not (value.is_cpu and value.is_contiguous()) or value.is_conj() or value.is_neg():
-            value = value.cpu().resolve_conj().resolve_neg().contiguous()
-        table.write(flat, value)
 
-    def _checked(self, ids: Any) -> tuple[Ids, tuple[int, ...]]:
-        asked = np.arange(len(self)) if ids is None else as_integers(ids, "ids")
-        return checked_ids(asked, len(self), self.name, "rows"), asked.shape
-
-    def _read_as(
-        self, dtype: torch.dtype, tiers: Tiers, ids: Ids | Tensor, shape: tuple[int, ...]
-    ) -> Tensor:
-        if dtype == self.dtype:
-            return self._table.read(tiers, ids, shape)
-        check_widening(self.name, self.dtype, dtype)
-        return self._table.read_widened(tiers, ids, shape)
-
-    def _device_for(self, ids: Any) -> torch.device:
-        return self.device or (ids.device if isinstance(ids, Tensor) else CPU)
-
-
-def _one_stage(read: PendingRead) -> Iterator[PendingRead]:
-    """A generator of its own, so that `read_async` takes its ids when it is called."""
-    yield read
-
-
-def _distributed() -> type[Feature]:
-    from featstore.distributed.feature import DistributedFeature  # It is built out of features.
-
-    return DistributedFeature
+@functools.cache
+def _read_threads(pid: int, device: Device) -> ThreadPoolExecutor:
+    """Keyed on the pid because a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(_MOST_READ_THREADS, "featstore-read", device.adopt_thread)

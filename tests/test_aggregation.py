@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.cache import row_memory
-from featstore.cache import table as table_module
+from featstore.cache import row_cache
 from tests.support.layers import assert_aggregated, random_layer, random_numbers
 from tests.support.tables import assert_same, break_rows_from, random_ids, stored
 
@@ -24,8 +23,8 @@ def shards(folder, kinds, table=TABLE):
 
 
 def assert_nothing_is_leased(feature):
-    slots = feature._table.tiers.slots
-    assert slots is None or not slots.ring.leased
+    slots = feature._cache.tiers.slots
+    assert slots is None or not slots.clock.leased
 
 
 @pytest.mark.parametrize(
@@ -83,8 +82,8 @@ def test_a_host_row_crosses_the_bus_once(tmp_path, strict):
     feature.read(ids[15:45])
     on_gpu = feature.stats().gpu.hits
     with (
-        mock.patch.object(row_memory, "gather", wraps=row_memory.gather) as gather,
-        mock.patch.object(table_module, "aggregate", wraps=table_module.aggregate) as aggregate,
+        mock.patch.object(row_cache, "gather", wraps=row_cache.gather) as gather,
+        mock.patch.object(row_cache, "aggregate", wraps=row_cache.aggregate) as aggregate,
     ):
         assert_aggregated(feature.aggregate(ids, *layer), TABLE[ids], *layer)
     on_gpu = feature.stats().gpu.hits - on_gpu
@@ -96,7 +95,7 @@ def test_a_host_row_crosses_the_bus_once(tmp_path, strict):
 
 
 def test_more_ids_than_one_plan_takes(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(table_module, "_ROWS_PER_PLAN", 32)
+    monkeypatch.setattr(row_cache, "_ROWS_PER_PLAN", 32)
     feature = fs.Feature(stored(TABLE, tmp_path), 10 * SLOT, 0, device)
     assert_aggregated(feature.aggregate(IDS, *LAYER), TABLE[IDS], *LAYER)
 

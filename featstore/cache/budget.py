@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
-from typing import Protocol
-from featstore.cache.placement import NOTHING, CacheBytes, Profile, capacity_of, place
-from featstore.storage.reader import DiskCost
-from featstore.storage.source import RowSource
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
 from featstore.cache.auto_pool import AutoPool
+from featstore.cache.placement import NOTHING, CacheBytes, Profile, capacity_of, place
 from featstore.runtime import limits
 from featstore.runtime.device import HOST, Device
-from featstore.runtime.registry import reset_in_children
-from featstore.runtime.registry import Registry
-from collections.abc import Callable, Sequence
-import numpy as np
+from featstore.runtime.registry import Registry, reset_in_children
+from featstore.storage.reader import DiskCost
+from featstore.storage.source import RowSource
 
 Amount = int | float | str
 _AUTO_CPU_SHARE = 0.5

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any, NamedTuple
-import numpy as np
-from featstore.cache.slots import bitmap_bytes, INDEX_BYTES_PER_SLOT
-from featstore.cache.sweep import group_rows, stripes_for
-from featstore.cache.slots import MOST_SLOTS
-from featstore.ids import index_dtype
-from featstore.storage.source import RowSource
 import bisect
+import dataclasses
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
 from numpy.typing import NDArray
+
+from featstore.cache.slots import INDEX_BYTES_PER_SLOT, MOST_SLOTS, bitmap_bytes
+from featstore.cache.sweep import group_rows, stripes_for
 from featstore.dtypes import Ids
+from featstore.ids import index_dtype
 from featstore.storage.reader import DiskCost
 from featstore.storage.shard import ShardMask
+from featstore.storage.source import RowSource
 from featstore_kernels.slots import count_batch
 
 MOST_PROFILED_BATCHES = 64
@@ -48,7 +49,7 @@ class Capacity:
     """What the budget pays towards staging. Less than `STAGING_FLOOR` is topped up."""
     used: CacheBytes = NOTHING
     slot_bytes: int = 1
-    """The cost of a slot: its row, its entry in the index, and its part of the ranking and the sweep."""
+    """A slot's row, its entry in the index, and its part of the ranking and the sweep's lists."""
     hot_slot_bytes: int = 1
     bitmap_bytes: int = 0
     """What the budget pays for the hot set's index, whose size follows the table's."""

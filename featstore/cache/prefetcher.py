@@ -84,6 +84,7 @@ class Prefetcher:
         self._finished: set[int] = set()
         self._errors: list[Exception] = []
         self._threads, self._device = threads, device
+        threads.after_stop.append(self._errors.clear)  # Their tracebacks refer back to this.
         threads.start("prefetcher", partial(self._run, upcoming))
 
     def wait_for(self, number: int) -> None:
@@ -143,7 +144,7 @@ class Prefetcher:
         return caches
 
     def _learn_hot_rows(self, caches: Caches, upcoming: UpcomingBatches) -> None:
-        """Counts the rows of some batches, for the caches that could have hot rows and lack them."""
+        """Counts the rows of some batches, for the caches that have yet to learn theirs."""
         counters = {}
         for key, (cache, _) in caches.items():
             is_known = cache.profile and (cache.profile.is_training or not self._is_training)

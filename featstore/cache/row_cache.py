@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -389,7 +389,9 @@ class RowCache:
         if slots is None or capacity.whole_on_cpu:
             return capacity.used
         empty = slots.clock.never_used + slots.num_hot * slots.awaits_hot_rows
-        return capacity.used._replace(cpu=max(capacity.cpu_slots - empty, 0) * self.source.row_bytes)
+        return capacity.used._replace(
+            cpu=max(capacity.cpu_slots - empty, 0) * self.source.row_bytes
+        )
 
     # Reading ahead.
 
@@ -421,7 +423,7 @@ class RowCache:
     def _reading(
         self, ids: Any, device: torch.device
     ) -> Iterator[tuple[Tiers, Ids | Tensor, tuple[int, ...]]]:
-        """Holds the lock on current tiers. Yields them, and the checked, flat ids and their shape."""
+        """Holds the lock. Yields up-to-date tiers, the ids checked and flat, and their shape."""
         if is_ready := isinstance(ids, ReadyGpuIds):
             ids = ids.ids
         self.follow_source(ids)
@@ -501,7 +503,9 @@ class RowCache:
 
     def _drop_tiers(self) -> None:
         access, self.tiers = self.access, None
-        self.capacity = capacity_of(self.source, self.granted, access.need) if access else Capacity()
+        self.capacity = (
+            capacity_of(self.source, self.granted, access.need) if access else Capacity()
+        )
 
     def _catch_up(self) -> None:
         source, tiers = self.source, self.tiers

@@ -35,7 +35,7 @@ class Found(NamedTuple):
 class SharedRows(NamedTuple):
     """Hot rows in memory that the ranks of a host share. They fill `segments` in their order."""
 
-    index: HotSet
+    hot_set: HotSet
     segments: Sequence[Tensor]
 
 
@@ -62,7 +62,7 @@ class SlotIndex:
         hot_rows = np.concatenate([np.sort(rows) for rows in np.split(hot_rows, [gpu_slots])])
         self._hot = HotSet(num_rows, hot_rows) if self.num_hot else None
         own = [(self._hot, 0)] if self._hot else []
-        self._hot_sets = own + ([(shared.index, self._size)] if shared else [])
+        self._hot_sets = own + ([(shared.hot_set, self._size)] if shared else [])
         """Each with the number of its first slot."""
 
     @property
@@ -224,7 +224,7 @@ class ClockCache:
         return slots[:found]
 
     def publish(self, rows: Ids, slots: Slots, used: bool) -> None:
-        """Makes filled slots findable. If another thread was first with a row, its slot is freed."""
+        """Makes filled slots findable. One whose row was cached meanwhile stays free."""
         score = clock.USED_ONCE if used else clock.UNUSED
         with self._lock:
             new = self._find(rows) < 0

@@ -19,11 +19,11 @@ from featstore.cache.placement import (
     Profile,
     place,
 )
-from featstore.cache.table import Table
+from featstore.cache.row_cache import RowCache
 from featstore.datasets.dataset import Dataset, open_dataset
 from featstore.datasets.tables import progress
 from featstore.pipeline.pipe import ItemSampler
-from featstore.runtime.device import CPU
+from featstore.runtime.device import HOST
 from featstore.runtime.limits import format_bytes, parse_bytes
 from featstore.sampling.types import by_type
 from featstore.storage.files import FileShard
@@ -113,12 +113,11 @@ def _forecast(
 ) -> Forecast:
     """Has the store divide the budget and place the rows, but stops before it fills any cache."""
     store.resize(cpu_cache=budget)
-    tables: dict[Table, Profile] = {}
+    tables: dict[RowCache, Profile] = {}
     for key, profile in profiles.items():
-        account = store[key].account(CPU)
-        account.admit()
-        tables[account.table] = profile
-    account.budget.learn(tables)
+        (cache := store[key]._cache).admit(HOST)
+        tables[cache] = profile
+    cache.budget.learn(dict(tables.items()))
     requested = missed = size = seconds = 0.0
     for table, profile in tables.items():
         requested += profile.misses(0)

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from featstore.distributed.channel import Channel
+from featstore.distributed.communicator import Communicator
 from featstore.dtypes import Ids
 from featstore.embedding.manifest import CheckpointError, Description, Manifest, Part
 from featstore.embedding.part_file import PartFile
@@ -31,7 +31,7 @@ from featstore.runtime.device import CPU
 from featstore.storage.atomic import Draft, drafting, sync_path
 from featstore.storage.files import open_file
 from featstore.storage.shard import Shard
-from featstore.storage.source import Source
+from featstore.storage.source import RowSource
 from featstore_kernels.threads import run_together
 
 PART_BYTES = 256 << 20
@@ -44,13 +44,13 @@ _LARGEST_LOADED_EXTRA = 256 << 20
 _MOST_THREADS = 8
 
 
-def new_id(channel: Channel) -> int:
+def new_id(channel: Communicator) -> int:
     """Collective. What a save's folder of rows is named for, and state dicts refer to it by."""
     return channel.gather("save", secrets.randbelow(_IDS))[0]
 
 
 def save(
-    channel: Channel,
+    channel: Communicator,
     checkpoint_id: int,
     path: str | os.PathLike[str],
     rows: OwnRows,
@@ -98,7 +98,7 @@ def save(
 
 
 def load(
-    channel: Channel, path: str | os.PathLike[str], rows: OwnRows, expected: Description
+    channel: Communicator, path: str | os.PathLike[str], rows: OwnRows, expected: Description
 ) -> tuple[Description, int, Any]:
     """Collective. Returns its description, id and `extra`.
 
@@ -106,7 +106,7 @@ def load(
     """
     folder = Path(path).expanduser()
     manifests: list[Manifest] = []
-    tables: dict[str, tuple[Source, int]] = {}
+    tables: dict[str, tuple[RowSource, int]] = {}
     extras: list[Any] = [None]
 
     def check() -> dict[str, Any]:
@@ -120,7 +120,7 @@ def load(
         for name, shape in rows.shapes.items() if own else ():
             parts = [part for part in own if part.table == name]
             # Open files outlast a save that replaces the checkpoint meanwhile.
-            files = Source([_open(folder, part, shape) for part in parts], writable=False)
+            files = RowSource([_open(folder, part, shape) for part in parts], writable=False)
             opened.callback(files.close)
             tables[name] = files, parts[0].first_row
         return {"the checkpoint": manifest.checksum}

@@ -16,17 +16,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from featstore.cache.budget import Amount, Budget
-from featstore.cache.table import ClosedError
-from featstore.distributed.channel import connecting
-from featstore.distributed.partition import Partition, agree_on_layout
+from featstore.cache.row_cache import ClosedError
+from featstore.distributed.communicator import connecting
+from featstore.distributed.partition import Partition, agree_on_partition
 from featstore.dtypes import Ids
 from featstore.embedding import checkpoint
 from featstore.embedding.anchor import Anchor, Lookup
 from featstore.embedding.gradients import Gradient
 from featstore.embedding.manifest import Description
 from featstore.embedding.optimizers import SparseOptimizer
-from featstore.embedding.readers import GroupReader, Reader
-from featstore.embedding.rows import OwnRows, Room
+from featstore.embedding.rows import OwnRows, Reader, RowBudgets
 from featstore.embedding.stand_in import StandIn
 from featstore.embedding.start import WEIGHT, Drawn, copy_from
 from featstore.embedding.state_dicts import StateTensors
@@ -90,7 +89,7 @@ class Embedding(torch.nn.Module):
         self._closed = False
         self._anchors: list[Anchor] = []
         """The parameter, if it trains. In a list, torch's wrappers cannot replace it."""
-        self._budget = budget = Budget(None, None)
+        self._budget = budget = Budget("auto", "auto")
 
         def describe() -> dict[str, Any]:
             _check_arguments(num_embeddings, embedding_dim, optimizer, std)
@@ -115,16 +114,14 @@ class Embedding(torch.nn.Module):
             state_names = optimizer.state_names if optimizer else ()
             drawn = int(torch.randint(2**62, ())) if seed is None else operator.index(seed)
             first_seed = channel.gather("Embedding", drawn)[0]
-            self._layout = agree_on_layout(
+            self._layout = agree_on_partition(
                 channel, num_embeddings, partition, read_group_size, budget.most(HOST)
             )
             channel.together("Embedding", place)
-            channel.prepare_all_to_all()
             self.state_tensors = StateTensors(self._rows, channel, int(num_embeddings), state_names)
         self._channel = channel
-        kind = Reader if self._layout.group_size == 1 else GroupReader
-        self._reader = kind(self._rows, channel, self._layout)
-        self._reader.feature.name = self.name
+        self._reader = Reader(self._rows, channel, self._layout)
+        self._reader.cache.name = self.name
         self._like = open_device(self.device or CPU).empty((0,), torch.float32)
         """Has the dtype and the device that `to` has asked for."""
         if optimizer:
@@ -148,10 +145,9 @@ class Embedding(torch.nn.Module):
     def forward(self, ids: Any) -> Tensor:
         """The rows `ids` as they are now, of shape `ids.shape + (embedding_dim,)`."""
         self._prepare()
-        feature, device = self._reader.feature, self.device
         if not isinstance(ids, Tensor):
             ids = as_integers(ids, "ids")
-        read = partial(feature.read, ids, device=device)
+        read = partial(self._reader.read, ids, self.device)
         rows: Tensor
         if self._anchors and (anchor := self._anchors[0]).requires_grad and torch.is_grad_enabled():
             if self._parameters["anchor"] is not anchor:
@@ -351,7 +347,7 @@ class Embedding(torch.nn.Module):
             if anchor is not None:
                 self._parameters["anchor"] = anchor
 
-    def _take_room(self, size: int, shared: bool, directory: PathLike | None) -> Room:
+    def _take_room(self, size: int, shared: bool, directory: PathLike | None) -> RowBudgets:
         """The budgets for `size` bytes of rows and state. Other "auto" budgets give way to them."""
         budget, card = self._budget, open_device(self.device or CPU)
         if budget.gpu and shared:
@@ -371,7 +367,7 @@ class Embedding(torch.nn.Module):
 
         gpu = take(card, budget.gpu) if card.is_gpu and not shared else 0
         cpu = 0 if 0 < size <= gpu else take(HOST, budget.cpu)
-        return Room(cpu, gpu, self.device or CPU, cache_folder(directory))
+        return RowBudgets(cpu, gpu, self.device or CPU, cache_folder(directory))
 
     def _join_ddp(self, ddp: Any, path: str) -> None:
         """Keeps DDP from averaging the anchor, and checks that the ranks have one table."""

@@ -3,36 +3,44 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.cache.budget import Budget
+from featstore.cache.prefetcher import Caches, prefetch
+from featstore.cache.row_cache import RowCache
+from featstore.distributed.communicator import Communicator
+from featstore.distributed.group_source import GroupSource
+from featstore.distributed.local_partition import LocalPartition
+from featstore.distributed.partition import ReaderGroups
 from featstore.dtypes import Ids
-from featstore.embedding.paging import PagedShard, Pager
 from featstore.embedding.start import STATE, WEIGHT, Filler, Tables
 from featstore.embedding.working_file import mapped_zeros
-from featstore.feature import Feature
-from featstore.runtime import pages, registry
+from featstore.embedding.write_back import WorkingShard, WriteBackCache
+from featstore.runtime import pages
 from featstore.runtime.cuda import open_device
-from featstore.runtime.device import HOST
+from featstore.runtime.device import CPU, HOST
 from featstore.runtime.shared_memory import SharedMemory
-from featstore.stats import Stats, TierStats
+from featstore.stats import Stats, TierStats, without_hits
 from featstore.storage.files import LARGEST_SECTOR
-from featstore.storage.source import Source, SourceLike
-from featstore.store import FeatureStore
+from featstore.storage.source import RowSource, SourceLike
 from featstore_kernels.optimize import Coefficients, optimize
 from featstore_kernels.optimize.grouping import group
 
+T = TypeVar("T")
 _BLOCK_BYTES = 8 << 20
 _IN_PLACE_BYTES = 128 << 20
 
 
-class Room(NamedTuple):
+class RowBudgets(NamedTuple):
+    """The bytes that the rows may take, and the folder for those that do not fit."""
+
     cpu: int
     gpu: int
     device: torch.device
@@ -43,17 +51,17 @@ class Room(NamedTuple):
 class OwnRows:
     """The tables `WEIGHT` and, if the optimizer has any, `STATE`, for the rows `span`.
 
-    Their home is the GPU, host memory or a pager. The kernel updates them there, unless a GPU
-    caches them. Then they are read through its cache, updated and written through.
+    Their home is the GPU, host memory or a working file. The kernel updates them there, unless
+    a GPU caches them. Then they are read through its cache, updated and written through.
     """
 
     def __init__(
-        self, span: range, width: int, moments: int, start: Filler, room: Room, shared: bool
+        self, span: range, width: int, moments: int, start: Filler, room: RowBudgets, shared: bool
     ) -> None:
         self.span, self.width, self._room = span, width, room
         self.shapes = {WEIGHT: (width,), **({STATE: (moments, width)} if moments else {})}
         self.memory: SharedMemory | None = None
-        self.pager: Pager | None = None
+        self.on_disk: WriteBackCache | None = None
         self.device = open_device(room.device) if room.gpu else HOST
         self._row_bytes = 4 * width * (1 + moments)
         size = len(span) * self._row_bytes
@@ -69,26 +77,28 @@ class OwnRows:
             }
             sources: dict[str, SourceLike] = {**self._homes}
         else:
-            self.pager = pager = Pager(
+            self.on_disk = on_disk = WriteBackCache(
                 room.directory,
                 len(span),
                 self.shapes,
                 room.cpu,
                 lambda name, rows, out: start(name, rows + span.start, out),
             )
-            self._homes = {name: torch.from_numpy(slots) for name, slots in pager.tables.items()}
-            sources = {name: PagedShard(pager, name) for name in self.shapes}
+            self._homes = {name: torch.from_numpy(slots) for name, slots in on_disk.tables.items()}
+            sources = {name: WorkingShard(on_disk, name) for name in self.shapes}
         if not self.is_cached_by_gpu:
             sources.pop(STATE, None)
-        self.store = FeatureStore(sources, cpu_cache=0, gpu_cache=0 if on_gpu else room.gpu)
-        self._weights: Source = self.store[WEIGHT]._table.source
+        budget = Budget(0, 0 if on_gpu else room.gpu)
+        self.caches = {
+            name: RowCache(RowSource(source, writable=True), budget, name)
+            for name, source in sources.items()
+        }
+        self._weights = self.caches[WEIGHT].source
         """It is told of the kernels' writes, as a state dict's weight shares its version."""
-        if self.pager is None:
+        if self.on_disk is None:
             self.fill(start)
-        for name in sources:
-            registry.features.discard(self.store[name])  # Monitors see the embedding instead.
-            if self.is_cached_by_gpu:  # Claimed now, so that later "auto" budgets allow for it.
-                self._read(name, np.empty(0, np.int64))
+        for cache in self.caches.values() if self.is_cached_by_gpu else ():
+            cache.open(self.device)  # Claims the bytes now, so later "auto" budgets allow for them.
 
     def apply(self, rows: Ids, gradients: Tensor, coefficients: Coefficients) -> None:
         """One optimizer step. `rows` count from the start of `span`, and may repeat."""
@@ -109,15 +119,17 @@ class OwnRows:
 
         everything = slice(0, len(distinct))
         if self.is_cached_by_gpu:
-            copies = {name: self._read(name, distinct) for name in self.shapes}
+            copies = {
+                n: cache.read(distinct, self._room.device) for n, cache in self.caches.items()
+            }
             update(copies, everything, np.arange(len(distinct)))
             for name, values in copies.items():
-                self.store[name].update(values, distinct)
-        elif self.pager is None:
+                self.caches[name].write(distinct, values)
+        elif self.on_disk is None:
             update(self._homes, everything, distinct)
             self._weights.announce_write()
         else:
-            self.pager.visit(distinct, partial(update, self._homes), writes=True)
+            self.on_disk.visit(distinct, partial(update, self._homes), writes=True)
 
     def blocks(self, among: range, size: int = _BLOCK_BYTES) -> Iterator[range]:
         """The rows `among`, in pieces that are small enough to hold."""
@@ -132,8 +144,8 @@ class OwnRows:
     def get(self, block: range) -> Tables:
         """Arrays that hold until the next step."""
         own = self._within(block)
-        if self.pager is not None:
-            return self.pager.get(np.arange(own.start, own.stop))
+        if self.on_disk is not None:
+            return self.on_disk.get(np.arange(own.start, own.stop))
         return {name: home[own].cpu().numpy() for name, home in self._homes.items()}
 
     def home(self, name: str) -> Tensor:
@@ -146,7 +158,7 @@ class OwnRows:
         `filler` is asked for runs of consecutive rows. With `only`, its tensor has their old
         values, so it may change just some columns.
         """
-        in_place = self.pager is None and (self.is_cached_by_gpu or not self.device.is_gpu)
+        in_place = self.on_disk is None and (self.is_cached_by_gpu or not self.device.is_gpu)
         names = [only] if only else list(self.shapes)
         try:
             for block in self.blocks(self.span, _IN_PLACE_BYTES if in_place else _BLOCK_BYTES):
@@ -160,15 +172,15 @@ class OwnRows:
                     values = {name: HOST.empty(shapes[name], torch.float32) for name in names}
                 for name in names:
                     filler(name, rows, values[name])
-                    if self.pager is None:
+                    if self.on_disk is None:
                         self._homes[name][own].copy_(values[name])
-                if self.pager is not None:
+                if self.on_disk is not None:
                     arrays = {name: tensor.numpy() for name, tensor in values.items()}
-                    self.pager.set(rows - self.span.start, arrays)
+                    self.on_disk.set(rows - self.span.start, arrays)
         finally:
             self._weights.announce_write()
             if self.is_cached_by_gpu:
-                self.store.resize()  # Empties the cache.
+                self.caches[WEIGHT].budget.resize(None, None)  # Empties the caches.
 
     def copy_out(self, name: str) -> Tensor:
         """One table's rows in a mapped file, which takes no memory and ends with the tensor."""
@@ -185,17 +197,15 @@ class OwnRows:
         self.fill(lambda _, rows, out: out.copy_(values[rows[0] - first :][: len(rows)]), name)
 
     def stats(self) -> Stats:
-        return self.store.stats() + (self.pager.stats() if self.pager else self._held)
+        held = self.on_disk.stats() if self.on_disk else self._held
+        return Stats.total(cache.stats() for cache in self.caches.values()) + held
 
     def close(self) -> None:
         self._homes, self.memory, self._held = {}, None, Stats()
-        self.store.close()
-        if self.pager is not None:
-            self.pager.close()
-
-    def _read(self, name: str, rows: Ids) -> Tensor:
-        feature: Feature = self.store[name]
-        return feature.read(rows, device=self._room.device)
+        for cache in self.caches.values():
+            cache.close()
+        if self.on_disk is not None:
+            self.on_disk.close()
 
     def _within(self, block: range) -> slice:
         return slice(block.start - self.span.start, block.stop - self.span.start)
@@ -208,3 +218,45 @@ class OwnRows:
             return torch.from_numpy(pages.zeros(shape, np.float32))
         self.memory = SharedMemory(4 * shape[0] * shape[1])
         return torch.from_numpy(self.memory.bytes.view(np.float32).reshape(shape))
+
+
+class Reader:
+    """How a rank reads an embedding: from its own rows alone, or from its reader group."""
+
+    def __init__(self, rows: OwnRows, communicator: Communicator, groups: ReaderGroups) -> None:
+        self._rows, self._communicator = rows, communicator
+        self.cache = rows.caches[WEIGHT]
+        self._group: GroupSource | None = None
+        if groups.group_size > 1:
+            own = LocalPartition(self.cache, range(len(rows.span)), rows.memory)
+            self._group = GroupSource(communicator, groups, own, writable=False, reads_ahead=True)
+            # Nothing is cached in front of the owners, as every step would make it stale.
+            self.cache = RowCache(self._group, Budget(0, 0))
+
+    def read(self, ids: Any, device: torch.device | None) -> Tensor:
+        return self.cache.read(ids, device or (ids.device if isinstance(ids, Tensor) else CPU))
+
+    def prefetch(self, batches: Iterable[T], ids: Callable[[T], Any], ahead: int) -> Iterator[T]:
+        def caches_on(device: torch.device) -> Caches:
+            # A working file reads a row's weights and state together.
+            wanted = {WEIGHT: self.cache} if self.cache.source.room_ahead else self._rows.caches
+            return {name: (cache, self._rows.device) for name, cache in wanted.items()}
+
+        if self.cache.source.room_ahead or self._rows.is_cached_by_gpu:
+            return prefetch(batches, ids, caches_on, ahead)
+        return (batch for batch in batches)
+
+    def stats(self) -> Stats:
+        if self._group is None:
+            return self._rows.stats()
+        return self.cache.stats() + self._group.stats() + without_hits(self._rows.stats())
+
+    def close(self) -> None:
+        try:
+            if self._group:
+                self.cache.close()
+                self._group.leave()
+            else:
+                self._communicator.leave()
+        finally:
+            self._rows.close()

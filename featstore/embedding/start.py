@@ -10,11 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from featstore.cache.counters import Counters
-from featstore.cache.fetcher import load_rows
 from featstore.dtypes import Ids
+from featstore.stats import Counters
 from featstore.storage.arrays import as_bytes
-from featstore.storage.source import RowSource
+from featstore.storage.source import RowSource, load_rows
 from featstore_kernels.normal import draw_normal
 
 WEIGHT, STATE = "weight", "state"

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from featstore.cache.table import ClosedError
-from featstore.distributed.channel import Channel
+from featstore.cache.row_cache import ClosedError
+from featstore.distributed.communicator import Communicator
 from featstore.dtypes import Ids
 from featstore.embedding.rows import OwnRows
 from featstore.embedding.stand_in import StandIn
@@ -33,7 +33,7 @@ class StateTensors:
     """
 
     def __init__(
-        self, rows: OwnRows, channel: Channel, num_rows: int, state_names: tuple[str, ...]
+        self, rows: OwnRows, channel: Communicator, num_rows: int, state_names: tuple[str, ...]
     ) -> None:
         self.mark_changed(steps=0)
         self._rows, self._channel, self._state_names = rows, channel, state_names
@@ -63,7 +63,7 @@ class StateTensors:
         self._checkpoints.add(checkpoint_id)
 
     def get(self, name: str) -> Tensor:
-        if self._rows.pager is None and not self._is_spread:
+        if self._rows.on_disk is None and not self._is_spread:
             return self._column(name, self._rows.home)
         stand_in: _TableStandIn = _TableStandIn.blank(self._shape, CPU)
         stand_in.owner, stand_in.column = self, name
@@ -174,7 +174,7 @@ class StateTensors:
     def _is_own(self, tensor: Tensor, name: str) -> bool:
         if isinstance(tensor, _TableStandIn):
             return tensor.owner is self and tensor.column == name
-        if self._rows.pager is not None or self._is_spread or tensor.layout != torch.strided:
+        if self._rows.on_disk is not None or self._is_spread or tensor.layout != torch.strided:
             return False
         own = self.get(name)
         return type(tensor) is Tensor and tensor.device == own.device and tensor.is_set_to(own)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from featstore.distributed import sampler
 from featstore.pipeline import loader, pipe
 from featstore.pipeline.pipe import Pipe
 from featstore.sampling.items import HeteroItemSet, ItemSet
@@ -39,7 +38,7 @@ class ItemSampler(pipe.ItemSampler):
         super().__init__(item_set, batch_size, shuffle=shuffle, drop_last=drop_last, seed=seed)
 
 
-class DistributedItemSampler(sampler.DistributedItemSampler):
+class DistributedItemSampler(pipe.DistributedItemSampler):
     """`fs.DistributedItemSampler`, with its arguments in GraphBolt's order."""
 
     def __init__(

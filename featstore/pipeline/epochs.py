@@ -22,7 +22,7 @@ from featstore.sampling.minibatch import MiniBatch
 from featstore_kernels.random import derive_key
 
 
-class Deal(NamedTuple):
+class RankSplit(NamedTuple):
     """The batches of an epoch go to the ranks in turn, or else its items do."""
 
     rank: int = 0
@@ -49,7 +49,7 @@ class Epochs:
         shuffle: bool,
         drop_last: bool,
         seed: int | None,
-        deal: Deal | None = None,
+        split: RankSplit | None = None,
     ) -> None:
         if not isinstance(items, ItemSet | HeteroItemSet):
             raise TypeError(f"expected an fs.ItemSet, not {type(items).__name__}")
@@ -59,9 +59,9 @@ class Epochs:
         self.items, self.batch_size = items, operator.index(batch_size)
         self.shuffle, self.drop_last = shuffle, drop_last
         self.seed = int(torch.randint(2**62, ())) if seed is None else operator.index(seed)
-        self.deal = deal or Deal()
-        self._batches = self._count_batches(self.deal)
-        self._rounds = self._count_batches(self.deal._replace(rank=0))
+        self.split = split or RankSplit()
+        self._batches = self._count_batches(self.split)
+        self._rounds = self._count_batches(self.split._replace(rank=0))
         """The most batches that any rank has in an epoch."""
         self.upcoming = 0
         """The epoch that the next `iter()` starts."""
@@ -108,14 +108,14 @@ class Epochs:
             self._checksum = checksum(self.items)
         items = {"checksum": self._checksum, "owner": self._owner()}
         place = {"seed": self.seed, "epoch": epoch, "batch": batch}
-        return {**place, **self._layout(), **items, "by_item": self.deal.by_item}
+        return {**place, **self._layout(), **items, "by_item": self.split.by_item}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         if missing := {"seed", "epoch", "batch", *self._layout()} - state.keys():
             raise ValueError(f"this is not a loader's state: it lacks {sorted(missing)}")
         if 0 < state["batch"] == self.ends_at and state["batch"] < len(self):
             state = {**state, "epoch": state["epoch"] + 1, "batch": 0}
-        if state["ranks"] != self.deal.ranks and (self.deal.by_item or state.get("by_item")):
+        if state["ranks"] != self.split.ranks and (self.split.by_item or state.get("by_item")):
             state = self._for_these_ranks(state)
         for name, own in self._layout().items():
             if state[name] != own:
@@ -138,14 +138,14 @@ class Epochs:
         order, ordered_epoch, count = None, None, len(self.items)
         for number in numbers:
             epoch, turn = divmod(number, self._batches)
-            index = turn * self.deal.ranks + self.deal.rank
+            index = turn * self.split.ranks + self.split.rank
             if self.shuffle and epoch != ordered_epoch:
                 generator = np.random.default_rng(derive_key(self.seed, epoch))
                 order, ordered_epoch = generator.permutation(count), epoch
-            if self.deal.by_item:
+            if self.split.by_item:
                 start = turn * self.batch_size
-                own = np.arange(start, min(start + self.batch_size, self.deal.count(count)))
-                places = (own * self.deal.ranks + self.deal.rank) % count
+                own = np.arange(start, min(start + self.batch_size, self.split.count(count)))
+                places = (own * self.split.ranks + self.split.rank) % count
                 positions: Positions = places if order is None else order[places]
             else:
                 start = index * self.batch_size
@@ -155,11 +155,11 @@ class Epochs:
             vars(batch).update(self.items.take(positions))
             yield Job(number, derive_key(self.seed, epoch, index), batch)
 
-    def _count_batches(self, deal: Deal) -> int:
-        items = deal.count(len(self.items)) if deal.by_item else len(self.items)
+    def _count_batches(self, split: RankSplit) -> int:
+        items = split.count(len(self.items)) if split.by_item else len(self.items)
         whole, rest = divmod(items, self.batch_size)
         batches = whole + (bool(rest) and not self.drop_last)
-        return batches if deal.by_item else deal.count(batches)
+        return batches if split.by_item else split.count(batches)
 
     def _for_these_ranks(self, state: Mapping[str, int]) -> dict[str, int]:
         """Lightning lets a run go on with another number of devices."""
@@ -167,17 +167,17 @@ class Epochs:
         if state["batch"] and "by_item" in state:
             raise ValueError(
                 f"the state is from within an epoch with ranks={state['ranks']}, but this loader "
-                f"has {self.deal.ranks}; resume on as many, or from the end of an epoch"
+                f"has {self.split.ranks}; resume on as many, or from the end of an epoch"
             )
-        batch = min(state["batch"] * state["ranks"] // self.deal.ranks, max(self._rounds - 1, 0))
-        return {**state, "ranks": self.deal.ranks, "batches": self._rounds, "batch": batch}
+        batch = min(state["batch"] * state["ranks"] // self.split.ranks, max(self._rounds - 1, 0))
+        return {**state, "ranks": self.split.ranks, "batches": self._rounds, "batch": batch}
 
     def _owner(self) -> int:
         """The rank whose items these are. A script may split the seeds, and save one state."""
-        is_alone = self.deal.ranks == 1 and dist.is_available() and dist.is_initialized()
+        is_alone = self.split.ranks == 1 and dist.is_available() and dist.is_initialized()
         return dist.get_rank() if is_alone else 0
 
     def _layout(self) -> dict[str, int]:
         """What must be equal for a place to mean the same items."""
-        sizes = {"items": len(self.items), "batch_size": self.batch_size, "ranks": self.deal.ranks}
+        sizes = {"items": len(self.items), "batch_size": self.batch_size, "ranks": self.split.ranks}
         return {**sizes, "batches": self._rounds, "shuffle": bool(self.shuffle)}

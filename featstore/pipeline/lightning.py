@@ -12,14 +12,14 @@ import sys
 from types import FrameType
 from typing import Any
 
-from featstore.pipeline.epochs import Deal, Epochs
+from featstore.pipeline.epochs import Epochs, RankSplit
 from featstore.sampling.items import unordered_checksum
 
 
 def answer_trial(loader: Any, epochs: Epochs) -> bool:
     """For a loader's `__iter__`: whether this is Lightning's trial, which must not use up an epoch.
 
-    If it is, and the trainer has several ranks, the trainer gets `loader.with_epochs(a share)`.
+    If it is, and the trainer has several ranks, the trainer gets `loader._with_epochs(a share)`.
     """
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name == "__iter__":  # A subclass may have one of its own.
@@ -30,7 +30,7 @@ def answer_trial(loader: Any, epochs: Epochs) -> bool:
         return False
     trainer = frame.f_back.f_locals["trainer"]
     if (share := _share(epochs, trainer)) is not None:
-        _hand_over(loader.with_epochs(share), trainer.strategy)
+        _hand_over(loader._with_epochs(share), trainer.strategy)
         epochs = share
     # The limit is a number of batches, or else a fraction of them.
     if trainer.training:
@@ -43,7 +43,7 @@ def _share(epochs: Epochs, trainer: Any) -> Epochs | None:
     """Collective. None where the items are not to be split, or have been split already."""
     place, strategy = trainer.distributed_sampler_kwargs, trainer.strategy
     is_wanted = place and trainer._accelerator_connector.use_distributed_sampler
-    if not is_wanted or place["num_replicas"] == 1 or epochs.deal.ranks > 1:
+    if not is_wanted or place["num_replicas"] == 1 or epochs.split.ranks > 1:
         return None
 
     def is_same_on_all_ranks(value: int) -> bool:
@@ -58,8 +58,10 @@ def _share(epochs: Epochs, trainer: Any) -> Epochs | None:
             )
         return None
     # Predictions must not repeat, and need no step in common.
-    deal = Deal(place["rank"], place["num_replicas"], by_item=True, padded=not trainer.predicting)
-    share = Epochs(epochs.items, epochs.batch_size, epochs.shuffle, epochs.drop_last, 0, deal)
+    split = RankSplit(
+        place["rank"], place["num_replicas"], by_item=True, padded=not trainer.predicting
+    )
+    share = Epochs(epochs.items, epochs.batch_size, epochs.shuffle, epochs.drop_last, 0, split)
     share.load_state_dict(strategy.broadcast(state))  # So that all ranks shuffle alike.
     # The trainer may ask for a loader again in a later epoch, which must not repeat the first.
     share.set_epoch(max(share.upcoming, trainer.current_epoch))

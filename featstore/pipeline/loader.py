@@ -5,40 +5,62 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import itertools
 import operator
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal, SupportsIndex, TypeVar
 
 import torch
 
-from featstore.cache.lookahead import Lookahead
-from featstore.pipeline import lightning, tuning
+from featstore.cache.placement import MOST_BATCHES_AHEAD
+from featstore.cache.prefetcher import BATCHES_HELD, IdsOf, Prefetcher
+from featstore.dtypes import Ids
+from featstore.pipeline import lightning
 from featstore.pipeline.epochs import Epochs
-from featstore.pipeline.fetch import FetchFeature
-from featstore.pipeline.pace import Pace
-from featstore.pipeline.pipe import Pipe
-from featstore.pipeline.planner import Planner
-from featstore.pipeline.route import Route, runs
-from featstore.pipeline.stages import Job, Sampling
+from featstore.pipeline.pipe import Pipe, accept_tuning
+from featstore.pipeline.schedule import Schedule, runs
+from featstore.pipeline.stages import FetchFeature, Job, Sampling, wanted_ids
 from featstore.runtime import registry
 from featstore.runtime.limits import format_bytes, within_cpu_quota
-from featstore.runtime.threads import OrderedMap
+from featstore.runtime.threads import Replay, ThreadGroup, Workers
+from featstore.sampling.minibatch import MiniBatch
 from featstore.stats import LoaderStats, Stats
+from featstore.store import FeatureKey
 from featstore_kernels.openmp import limit_threads
 
+T = TypeVar("T")
 _FEWEST_WORKERS, _MOST_WORKERS = 2, 4
+_SAMPLED_AHEAD = 8
+# A sweep does not repay an epoch that reads fewer rows than this, and less than this part of them.
+_FEWEST_ROWS, _SMALLEST_PART = 1 << 14, 1 / 8
+_BAD_INPUT = (AttributeError, IndexError, TypeError, ValueError)
 
 
 class DataLoader:
-    """Yields the same batches as iterating `datapipe`, prepared ahead of time where that gains.
+    """Yields the same batches as iterating `datapipe`, prepared on threads beside training.
+
+    The threads are idle between epochs, and end when the loader is dropped.
 
     Args:
-        num_workers: threads that each prepare a whole batch. 0 chooses for the machine.
-        lookahead: the most batches whose rows are read ahead from disk. "auto" is as many as the
-            budget allows, and 0 turns all planning off.
+        datapipe: An `ItemSampler` with its stages.
+        num_workers: How many threads prepare batches, one each. 0 chooses two to four.
+        lookahead: The most batches whose rows are read ahead from disk. "auto" is as many as the
+            budget allows, and 0 turns off reading ahead and the choice of hot rows.
+        **ignored: GraphBolt's tuning arguments, which change nothing here.
+
+    Raises:
+        TypeError: If `datapipe` is any other iterable. `FeatureStore.prefetch` serves those.
+        ValueError: If a count is negative.
+
+    Example:
+        >>> graph = fs.Graph.from_edges([0, 1, 2], [1, 2, 3])
+        >>> store = fs.FeatureStore({"feat": torch.arange(4.0)})
+        >>> pipe = fs.ItemSampler(fs.ItemSet(torch.tensor([1, 3])), batch_size=1)
+        >>> pipe = pipe.sample_neighbor(graph, [5]).fetch_feature(store, ["feat"])
+        >>> [batch.node_features["feat"] for batch in fs.DataLoader(pipe)]
+        [tensor([1., 0.]), tensor([3., 2.])]
     """
 
     def __init__(
@@ -48,7 +70,7 @@ class DataLoader:
         lookahead: int | Literal["auto"] = "auto",
         **ignored: Any,
     ) -> None:
-        tuning.accept("DataLoader", ignored)
+        accept_tuning("DataLoader", ignored)
         if not isinstance(datapipe, Pipe):
             raise TypeError(
                 f"expected a pipe that starts with fs.ItemSampler, not {type(datapipe).__name__}; "
@@ -56,15 +78,17 @@ class DataLoader:
             )
         if lookahead != "auto" and not isinstance(lookahead, SupportsIndex):
             raise TypeError(f'lookahead is "auto" or a count, and 0 is off; not {lookahead!r}')
-        ahead = None if lookahead == "auto" else operator.index(lookahead)
-        if min(operator.index(num_workers), ahead or 0) < 0:
+        if min(operator.index(num_workers), 0 if lookahead == "auto" else lookahead) < 0:
             raise ValueError("num_workers and lookahead must not be negative")
         self.datapipe, self._lookahead = datapipe, lookahead
-        automatic = min(max(_cores(), _FEWEST_WORKERS), _MOST_WORKERS)
-        self.num_workers = num_workers or automatic
-        self._planner = Planner(datapipe.epochs, ahead, self.num_workers)
-        self._pace = Pace()
-        self._batches = 0
+        self._most_cores = within_cpu_quota(sys.maxsize)
+        self.num_workers = num_workers or min(max(self._cores, _FEWEST_WORKERS), _MOST_WORKERS)
+        self._workers = Workers()
+        self._paused: Prefetcher | None = None
+        """The prefetcher of the last whole epoch, whose sweep can go on in the next."""
+        self._epochs_prefetched = self._batches = 0
+        self._most_rows: dict[FeatureKey, int] = {}
+        """The largest number of rows that one batch has read, by feature."""
         self._wait_seconds: dict[str, float] = {}
         registry.loaders.add(self)
 
@@ -83,106 +107,168 @@ class DataLoader:
         return len(self.datapipe)
 
     def __iter__(self) -> Iterator[Any]:
-        """The next epoch. Its threads end with it, or as soon as the iterator is dropped."""
+        """Start the next epoch. Its work stops as soon as the iterator is dropped."""
         if lightning.answer_trial(self, self.datapipe.epochs):
             return iter(())
-        return self._run(Route(self.datapipe.stages), self.datapipe.epochs.begin())
+        return self._run(Schedule(self.datapipe.stages), self.datapipe.epochs.begin())
 
-    def with_epochs(self, epochs: Epochs) -> DataLoader:
-        """For Lightning's ranks: a copy of this loader, over a share of the items."""
-        share, pipe = copy.copy(self), self.datapipe.with_epochs(epochs)
-        DataLoader.__init__(share, pipe, self.num_workers, self._lookahead)
-        return share
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_paused": None}
 
     def set_epoch(self, epoch: int) -> None:
+        """Pick the epoch that the next `iter()` runs. By default each runs the one after.
+
+        Args:
+            epoch: Its number, from 0. It fixes the order and the samples.
+
+        Raises:
+            ValueError: If it is negative.
+        """
         self.datapipe.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, int]:
-        """Where the loader is: a few integers, which count only the batches that it has yielded."""
+        """Return where the loader is: a few integers, which count only the batches yielded."""
         return self.datapipe.state_dict()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """The next `iter()` yields the rest of the saved epoch, and later ones go on from there."""
+        """Have the next `iter()` yield the rest of a saved epoch. Later ones go on from there.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ValueError: If it was saved with other items, or another batch size or world size.
+        """
         self.datapipe.load_state_dict(state)
 
     def stats(self) -> LoaderStats:
+        """Return the batches so far, how long training has waited, and the samplers' memory."""
         graphs = {s.graph for s in self.datapipe.stages if isinstance(s, Sampling)}
         scratch = sum(graph.scratch.memory_bytes for graph in graphs)
         return LoaderStats(self._batches, self._wait_seconds.copy(), scratch)
 
-    def _run(self, route: Route, numbers: range) -> Generator[Any, None, None]:
-        if numbers:
-            yield from self._batches_of(route, numbers)
-        self.datapipe.epochs.end()
+    def _with_epochs(self, epochs: Epochs) -> DataLoader:
+        """For Lightning's ranks: a copy of this loader, over a part of the items."""
+        loader, pipe = copy.copy(self), self.datapipe._with_epochs(epochs)
+        DataLoader.__init__(loader, pipe, self.num_workers, self._lookahead)
+        return loader
 
-    def _batches_of(self, route: Route, numbers: range) -> Generator[Any, None, None]:
+    @property
+    def _cores(self) -> int:
+        return min(torch.get_num_threads(), self._most_cores)
+
+    def _run(self, schedule: Schedule, numbers: range) -> Generator[Any, None, None]:
+        """Yields the batches with these numbers."""
         out_of_memory = torch.cuda.OutOfMemoryError  # At exit, globals may go before this does.
+        epochs = self.datapipe.epochs
         try:
-            # The lookahead stops first, which frees any worker that is waiting for it.
-            with contextlib.ExitStack() as workers, self._planner.plan(route, numbers) as planned:
-                jobs, lookahead = planned
-                if lookahead or route.needs_threads:
-                    prepared = self._start(route, jobs, lookahead, workers)
-                else:
-                    prepared = self._pace.timed(self._paced(route, jobs, workers))
+            prefetcher = self._prefetcher_for(schedule) if numbers else None
+            with ThreadGroup(self._workers) as threads:
+                jobs = schedule.in_order(schedule.head, epochs.jobs(numbers))
+                if prefetcher:
+                    jobs = self._start_prefetcher(prefetcher, schedule, jobs, numbers, threads)
+                prepared = self._prepare(schedule, jobs, prefetcher, threads)
                 for _ in numbers:
-                    yield self._next(route, prepared)
+                    yield self._next(schedule, prepared)
         except out_of_memory as error:
             raise type(error)(f"{error}\n{self._memory_advice()}") from error
+        self._paused = prefetcher
+        self._epochs_prefetched += prefetcher is not None
+        epochs.end()
 
-    def _paced(
-        self, route: Route, jobs: Iterator[Job], workers: contextlib.ExitStack
-    ) -> Iterator[Job]:
-        stages = route.middle + route.sampling + route.fetching
-        while True:
-            if self._pace.on_threads:
-                # Ctrl-C may have come between the end of a stretch and the choice of the next.
-                stretch = itertools.islice(jobs, max(self._pace.left, 1))
-                yield from self._start(route, stretch, None, workers)
-                workers.close()
-            elif torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-                yield next(jobs).run(stages)
-            else:
-                with torch.inference_mode(False):  # Which enables gradients too, as on a thread.
-                    job = next(jobs).run(stages)
-                yield job
-
-    def _start(
+    def _prepare(
         self,
-        route: Route,
+        schedule: Schedule,
         jobs: Iterator[Job],
-        lookahead: Lookahead | None,
-        workers: contextlib.ExitStack,
+        prefetcher: Prefetcher | None,
+        threads: ThreadGroup,
     ) -> Iterator[Job]:
-        kernel_threads = max(_cores() // self.num_workers, 1)
+        """Runs the stages between the head and the tail, on the workers."""
+        kernel_threads = max(self._cores // self.num_workers, 1)
 
         def in_parallel(work: Callable[[Job], Job], jobs: Iterator[Job]) -> Iterator[Job]:
             def as_worker(job: Job) -> Job:
                 limit_threads(kernel_threads)
-                route.device.adopt_thread()
+                schedule.device.adopt_thread()
                 return work(job)
 
-            results = OrderedMap(as_worker, jobs, self.num_workers, self.num_workers + 1)
-            return iter(workers.enter_context(contextlib.closing(results)))
+            return threads.map("worker", as_worker, jobs, self.num_workers, self.num_workers + 1)
 
-        def finish(job: Job) -> Job:
-            job.run(route.sampling)
-            if lookahead is None:
-                return job.run(route.fetching)
+        def sample_and_fetch(job: Job) -> Job:
+            job.run(schedule.sampling)
+            if prefetcher is None:
+                return job.run(schedule.fetching)
             start = time.perf_counter()
-            lookahead.wait_for(job.number)
+            prefetcher.wait_for(job.number)
             job.spend("disk", start)
-            lookahead.finish(job.run(route.fetching).number)
+            prefetcher.finish(job.run(schedule.fetching).number)
             return job
 
-        for is_users, stages in runs(route.middle):
+        for is_users, stages in runs(schedule.middle):
             if is_users:
-                jobs = route.in_order(stages, jobs)
+                jobs = schedule.in_order(stages, jobs)
             else:
                 jobs = in_parallel(partial(Job.run, stages=stages), jobs)
-        return in_parallel(finish, jobs)
+        return in_parallel(sample_and_fetch, jobs)
 
-    def _next(self, route: Route, prepared: Iterator[Job]) -> Any:
+    def _prefetcher_for(self, schedule: Schedule) -> Prefetcher | None:
+        """None if the epoch has nothing to read ahead."""
+        epochs = self.datapipe.epochs
+        if self._lookahead != "auto":
+            ahead = operator.index(self._lookahead)
+        elif self._epochs_prefetched and self._most_rows and self._reads_little(schedule):
+            ahead = 0
+        else:
+            ahead = min(BATCHES_HELD if schedule.head else MOST_BATCHES_AHEAD, len(epochs))
+        paused, self._paused = self._paused, None
+        prefetcher = (ahead and paused) or Prefetcher(schedule.caches, ahead, epochs.shuffle)
+        return prefetcher if prefetcher.is_needed() else None
+
+    def _reads_little(self, schedule: Schedule) -> bool:
+        return all(
+            self._most_rows.get(key, 0) * len(self.datapipe)
+            < min(_FEWEST_ROWS, _SMALLEST_PART * cache.source.num_rows)
+            for key, (cache, _) in schedule.caches().items()
+        )
+
+    def _start_prefetcher(
+        self,
+        prefetcher: Prefetcher,
+        schedule: Schedule,
+        jobs: Iterator[Job],
+        numbers: range,
+        threads: ThreadGroup,
+    ) -> Iterator[Job]:
+        """Shows it the coming batches, by sampling each an extra time. Returns the jobs to run."""
+        epochs, most_rows, count = self.datapipe.epochs, self._most_rows, self.num_workers
+        # A user's transform must run once, so the batches that one may have changed are kept.
+        replay = Replay(jobs, numbers.start) if schedule.head else None
+
+        def jobs_from(first: int) -> Iterator[Job]:
+            if replay:
+                return (Job(j.number, j.key, copy.copy(j.batch)) for j in replay.peek_from(first))
+            # Only a training loader is likely to be run again, and so looks past its epoch.
+            goes_on = epochs.shuffle and (self._epochs_prefetched or prefetcher.has_profiled)
+            return epochs.jobs(range(first, sys.maxsize if goes_on else numbers.stop))
+
+        def ids_of(batch: MiniBatch, key: FeatureKey) -> Ids:
+            ids = wanted_ids(batch, key)
+            most_rows[key] = max(most_rows.get(key, 0), len(ids))
+            return ids
+
+        def upcoming(first: int, digest: Callable[[IdsOf], T], threads: ThreadGroup) -> Iterator[T]:
+            def sample(job: Job) -> T:
+                schedule.device.adopt_thread()
+                return digest(partial(ids_of, job.run(schedule.samplers).batch))
+
+            # A bad batch ends them. Its error is raised when its turn comes to be prepared.
+            with contextlib.suppress(*_BAD_INPUT):
+                yield from threads.map("sampler", sample, jobs_from(first), count, _SAMPLED_AHEAD)
+
+        prefetcher.start(threads, numbers.start, upcoming, schedule.device)
+        return replay.take_from(numbers.start, prefetcher.wait_for) if replay else jobs
+
+    def _next(self, schedule: Schedule, prepared: Iterator[Job]) -> Any:
         start = time.perf_counter()
         job = next(prepared)
         # A wait is shared out among the stages by the time that each spent on this batch.
@@ -190,7 +276,7 @@ class DataLoader:
         for name, seconds in job.seconds.items():
             self._wait_seconds[name] = self._wait_seconds.get(name, 0.0) + seconds * share
         job.seconds = self._wait_seconds  # What is left to do is waited for in full.
-        batch = route.deliver(job)
+        batch = schedule.deliver(job)
         self._batches += 1
         self.datapipe.epochs.mark_delivered(job.number)
         return batch
@@ -204,7 +290,3 @@ class DataLoader:
             "on their way to the GPU. Lower gpu_cache (store.resize does it without a restart), "
             "then num_workers, the batch size or the fanouts."
         )
-
-
-def _cores() -> int:
-    return within_cpu_quota(torch.get_num_threads())

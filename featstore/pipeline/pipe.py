@@ -6,19 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from featstore.aggregation import Reduction
-from featstore.pipeline import lightning, tuning
-from featstore.pipeline.epochs import Epochs
-from featstore.pipeline.fetch import FeatureNames, FetchFeature, feature_keys
-from featstore.pipeline.route import Route
+from featstore.distributed.communicator import connecting
+from featstore.pipeline import lightning
+from featstore.pipeline.epochs import Epochs, RankSplit
+from featstore.pipeline.schedule import Schedule
 from featstore.pipeline.stages import (
     CopyTo,
     ExcludeSeedEdges,
+    FeatureNames,
+    FetchFeature,
     SampleNegative,
     SampleNeighbor,
     Stage,
     Transform,
+    feature_keys,
 )
 from featstore.runtime.device import DeviceLike
 from featstore.sampling.graph import Graph
@@ -89,7 +93,7 @@ class Pipe:
         **ignored: Any,
     ) -> Pipe:
         """Removes the seed pairs from the sampled layers, so that a model cannot see them."""
-        tuning.accept("exclude_seed_edges", ignored)
+        accept_tuning("exclude_seed_edges", ignored)
         if any(isinstance(stage, FetchFeature) and stage.aggregate for stage in self.stages):
             raise ValueError("exclude_seed_edges must come before a fetch_feature that aggregates")
         return self._then(ExcludeSeedEdges(include_reverse_edges, reverse_etypes_mapping))
@@ -111,13 +115,13 @@ class Pipe:
             aggregate: with "mean" or "sum", node features go to `batch.aggregated_features`, as
                 the first layer's destination rows and that of their neighbours' rows.
         """
-        tuning.accept("fetch_feature", ignored)
+        accept_tuning("fetch_feature", ignored)
         keys = feature_keys("node", node_feature_keys) + feature_keys("edge", edge_feature_keys)
         return self._then(FetchFeature(feature_store, keys, dtype=dtype, aggregate=aggregate))
 
     def copy_to(self, device: DeviceLike, **ignored: Any) -> Pipe:
         """Moves the batch. Features are gathered straight to this device."""
-        tuning.accept("copy_to", ignored)
+        accept_tuning("copy_to", ignored)
         return self._then(CopyTo(device))
 
     def transform(self, function: Callable[[Any], Any]) -> Pipe:
@@ -140,22 +144,22 @@ class Pipe:
     def __iter__(self) -> Iterator[Any]:
         if lightning.answer_trial(self, self.epochs):
             return iter(())
-        return self._run(Route(self.stages), self.epochs.begin())
+        return self._run(Schedule(self.stages), self.epochs.begin())
 
-    def with_epochs(self, epochs: Epochs) -> Pipe:
+    def _with_epochs(self, epochs: Epochs) -> Pipe:
         """For Lightning's ranks: the same stages, over a share of the items."""
         return Pipe(epochs, self.stages)
 
-    def _run(self, route: Route, numbers: range) -> Iterator[Any]:
-        early, late = route.head + route.middle, route.sampling + route.fetching
+    def _run(self, schedule: Schedule, numbers: range) -> Iterator[Any]:
+        early, late = schedule.head + schedule.middle, schedule.sampling + schedule.fetching
         for job in self.epochs.jobs(numbers):
-            batch = route.deliver(route.run_here(job, early).run(late))
+            batch = schedule.deliver(schedule.run_here(job, early).run(late))
             self.epochs.mark_delivered(job.number)
             yield batch
         self.epochs.end()
 
     def _sample(self, sampler: NeighborSampler, name: str, ignored: Mapping[str, Any]) -> Pipe:
-        tuning.accept(name, ignored)
+        accept_tuning(name, ignored)
         self._refuse_after(name, (FetchFeature, ExcludeSeedEdges))
         return self._then(SampleNeighbor(sampler, name))
 
@@ -185,3 +189,87 @@ class ItemSampler(Pipe):
         seed: int | None = None,
     ) -> None:
         super().__init__(Epochs(item_set, batch_size, shuffle, drop_last, seed))
+
+
+_GRAPH_CACHE = {"num_gpu_cached_edges", "gpu_cache_threshold"}
+_SAMPLER = {"overlap_fetch", "asynchronous", *_GRAPH_CACHE}
+_WITHOUT_EFFECT = {
+    "sample_neighbor": _SAMPLER,
+    "sample_layer_neighbor": _SAMPLER,
+    "exclude_seed_edges": {"asynchronous"},
+    "fetch_feature": {"overlap_fetch"},
+    "copy_to": {"non_blocking"},
+    "DataLoader": {
+        *("persistent_workers", "max_uva_threads", "overlap_feature_fetch", "overlap_graph_fetch"),
+        *_GRAPH_CACHE,
+    },
+}
+_ONLY_VALUE = {"cooperative": False, "batch_dependency": 1}  # Others would change the batches.
+
+
+def accept_tuning(function: str, tuning: Mapping[str, Any]) -> None:
+    """Lets through GraphBolt's arguments that only tune its own machinery, and refuses others."""
+    for name, value in tuning.items():
+        if name in _ONLY_VALUE:
+            if value != _ONLY_VALUE[name]:
+                raise NotImplementedError(f"{function} does not support {name}={value!r}")
+        elif name not in _WITHOUT_EFFECT[function]:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+
+
+class DistributedItemSampler(Pipe):
+    """Gives the batches of one `ItemSampler` to the ranks in turn.
+
+    Every rank of `group` must build it, with the same arguments. Iterating needs no other rank.
+
+    Args:
+        item_set: All the items, not only this rank's.
+        batch_size: The number of items in a batch of one rank.
+        shuffle: Whether each epoch is shuffled anew, across the whole set.
+        drop_last: Whether to drop a last batch that has fewer than `batch_size` items.
+        drop_uneven_inputs: Whether to drop the last batches, so that all ranks get equally many.
+        seed: Fixes the order and the samples. By default, the first rank draws it from torch.
+        group: The ranks that take part. By default, all ranks.
+
+    Raises:
+        RuntimeError: If `torch.distributed` is not initialised.
+        ValueError: If the ranks disagree about an argument or the number of items.
+        RankLostError: If another rank dies, or does not come within the group's timeout.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> [batch.seeds.tolist() for batch in fs.DistributedItemSampler(fs.ItemSet(5), 2)]
+        [[0, 1], [2, 3], [4]]
+        >>> dist.destroy_process_group()
+    """
+
+    def __init__(
+        self,
+        item_set: ItemSet | HeteroItemSet,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        drop_uneven_inputs: bool = False,
+        seed: int | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        def describe() -> dict[str, Any]:
+            split = RankSplit(communicator.rank, communicator.size, drop_uneven_inputs)
+            Pipe.__init__(self, Epochs(item_set, batch_size, shuffle, drop_last, seed, split))
+            return {
+                "the number of items": len(item_set),
+                "batch_size": batch_size,
+                "shuffle": shuffle,
+                "drop_last": drop_last,
+                "drop_uneven_inputs": drop_uneven_inputs,
+                "seed": seed,
+            }
+
+        if not dist.is_initialized():
+            raise RuntimeError("DistributedItemSampler needs torch.distributed.init_process_group")
+        with connecting(group or dist.group.WORLD) as communicator:
+            communicator.agree("DistributedItemSampler", describe)
+            self.epochs.seed = communicator.gather("DistributedItemSampler", self.epochs.seed)[0]
+        communicator.leave()

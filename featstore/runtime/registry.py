@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
-from typing import Generic, Protocol, TypeVar
-from featstore.stats import LoaderStats, Stats
 import functools
 import os
-from typing import Protocol
+import weakref
+from typing import Generic, Protocol, TypeVar
+
 from numba.core.compiler_lock import global_compiler_lock
+
+from featstore.stats import LoaderStats, Stats
 from featstore_kernels.openmp import spare_forked_children
 
 T = TypeVar("T")
@@ -44,7 +45,6 @@ class Registry(Generic[T]):
 
 features: Registry[ReportingFeature] = Registry()
 loaders: Registry[ReportingLoader] = Registry()
-
 
 
 class ForkAware(Protocol):

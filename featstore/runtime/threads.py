@@ -104,7 +104,8 @@ class ThreadGroup:
             self._parent._waiting if self._parent else {}
         )
         self.running: set[threading.Thread] = set()
-        self._results: list[dict[int, _Outcome]] = []
+        self.after_stop: list[Callable[[], object]] = []
+        """What to call once the tasks have ended."""
         self._is_stopped = self._is_inherited = False
         thread_groups().add(self)
         reset_in_children(self)
@@ -138,7 +139,11 @@ class ThreadGroup:
             while True:
                 work_on_next()  # In a call of its own, so that no result outlives its turn.
 
-        self._results.append(results)
+        def discard_results() -> None:
+            while results:
+                results.popitem()[1].discard()
+
+        self.after_stop.append(discard_results)
         for _ in range(threads):
             self.start(role, keep_working)
         while True:
@@ -182,9 +187,8 @@ class ThreadGroup:
             wakes.put(None)
         if self.running:  # Late in an exit none is, and this module's globals may be gone.
             self._await_tasks()
-        for results in self._results:
-            while results:
-                results.popitem()[1].discard()
+        while self.after_stop:
+            self.after_stop.pop()()
 
     def reset_after_fork(self) -> None:
         self._is_inherited = True

@@ -14,8 +14,8 @@ from featstore.dtypes import Ids, carrier_dtype, torch_dtype
 from featstore.runtime.pages import Borrowed, memmap_of
 from featstore.runtime.tracing import check_has_memory, refuse_tracers
 from featstore.storage.page_cache import claim_pages
-from featstore.storage.watches import ArrayWatch, MemmapWatch, TensorWatch
 from featstore.storage.shard import FetchingShard
+from featstore.storage.watches import ArrayWatch, MemmapWatch, TensorWatch
 from featstore_kernels.gather import SegmentTable, gather, scatter
 
 _COPY_BYTES = 1 << 20

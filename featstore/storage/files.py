@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
 import mmap
 import os
+import resource
 import stat
 import weakref
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
+
 from featstore.dtypes import Ids, stored_dtype, torch_dtype
 from featstore.storage import npy, page_cache
 from featstore.storage.arrays import StridedShard
-from featstore.storage.watches import FileWatch, OpenedFile
-from featstore.storage.page_cache import claim_pages
+from featstore.storage.page_cache import claim_pages, write_rows
 from featstore.storage.shard import Shard
-from featstore.storage.page_cache import write_rows
-import errno
-import resource
-from collections.abc import Iterator
+from featstore.storage.watches import FileWatch, OpenedFile
 
 _READ_ONLY = "it was opened without writable=True"
 LARGEST_SECTOR = 4096
@@ -66,7 +66,10 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
     path = os.fspath(source.path) if isinstance(source, RawFile) else source
     if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for its writer.
         raise ValueError(f"{path} is not a regular file")
-    with _explaining_descriptor_limit(path), open(path, "r+b" if writable else "rb", buffering=0) as file:
+    with (
+        _explaining_descriptor_limit(path),
+        open(path, "r+b" if writable else "rb", buffering=0) as file,
+    ):
         _keep_spare_descriptors(file.fileno())
         status = os.fstat(file.fileno())
         size = status.st_size
@@ -234,7 +237,6 @@ def _open_direct(path: str) -> tuple[int, int] | None:
                 return fd, sector if any(buffer) else LARGEST_SECTOR
     os.close(fd)
     return None
-
 
 
 def _keep_spare_descriptors(any_open: int) -> None:

@@ -8,25 +8,25 @@ the process.
 from __future__ import annotations
 
 import contextlib
-import os
-import numpy as np
-from featstore.dtypes import Bytes, Ids
-from featstore_kernels.openmp import team_size
-from featstore_kernels.threads import run_together
 import ctypes
 import errno
 import functools
 import mmap
+import os
+import time
 import weakref
 from ctypes import c_int, c_long, c_size_t, c_void_p
 from typing import Any
+
+import numpy as np
 from numpy.typing import NDArray
-from featstore.dtypes import Ids
-from featstore.ids import first_of_each
+
+from featstore.dtypes import Bytes, Ids
+from featstore.ids import first_of_each, sorted_distinct
 from featstore.runtime.pages import HUGE_PAGE
-import time
-from featstore.ids import sorted_distinct
 from featstore_kernels.disk import blocking
+from featstore_kernels.openmp import team_size
+from featstore_kernels.threads import run_together
 
 _PIECE_BYTES = 4 << 20
 _PAGES_PER_HINT = 32  # Linux ignores what goes past its read-ahead limit.

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-import numpy as np
 import contextlib
 import os
 import queue
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-from numpy.typing import NDArray
-from featstore.dtypes import Bytes, Ids
-from featstore.runtime import limits, pages
-from featstore.storage.files import LARGEST_SECTOR
-from featstore_kernels.disk import blocking
-from featstore_kernels.disk.uring import Ring
-from featstore_kernels.threads import run_together
 import time
 from collections.abc import Callable, Sequence
-from featstore.dtypes import Ids
-from featstore.storage.watches import cut_short
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featstore.dtypes import Bytes, Ids
+from featstore.runtime import limits, pages
 from featstore.storage.files import LARGEST_SECTOR, FileShard
+from featstore.storage.watches import cut_short
+from featstore_kernels.disk import blocking
 from featstore_kernels.disk.blocking import END_OF_FILE, NO_FAILURE
 from featstore_kernels.disk.requests import FILE, REQUEST, merge_rows
+from featstore_kernels.disk.uring import Ring
+from featstore_kernels.threads import run_together
 
 
 class DiskCost(NamedTuple):

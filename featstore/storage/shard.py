@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numpy as np
-from numpy.typing import NDArray
-from featstore_kernels.bounds import first_outside
-from collections.abc import Sized
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from featstore.dtypes import Ids
 from featstore.ids import MOST_ROWS
 from featstore.storage.watches import Watch
+from featstore_kernels.bounds import first_outside
 
 MOST_ROW_BYTES = 1 << 30  # A row is one request, and Linux reads less than 2 GiB at a time.
 
@@ -33,7 +32,7 @@ def check_shape(name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         )
 
 
-class Shard(ABC):
+class Shard:
     """Consecutive rows of a table. Rows travel as uint8 tensors of shape `[n, row_bytes]`."""
 
     on_disk = False
@@ -81,21 +80,21 @@ class Shard(ABC):
         """Reads sorted, distinct rows into its own cache, and keeps them for the `with` block."""
         return contextlib.nullcontext()
 
-    def check_layout(self) -> None:  # noqa: B027
+    def check_layout(self) -> None:
         """Raises OSError if the rows fetched so far may have come from the wrong places."""
 
-    @abstractmethod
     def write(self, rows: Ids, values: Tensor) -> None:
         """Stores host `values` at the sorted, distinct `rows`."""
+        raise NotImplementedError
 
-    def flush(self) -> None:  # noqa: B027 (most shards have nothing to do)
+    def flush(self) -> None:
         """Makes earlier writes durable."""
 
     def close(self) -> None:
         self.flush()
 
 
-class FetchingShard(Shard):
+class FetchingShard(Shard, ABC):
     """A shard that fetches its rows itself. Only plain files are left to the disk reader."""
 
     @abstractmethod

@@ -5,17 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
-import itertools
 import functools
+import itertools
 import os
 import threading
-from collections.abc import Mapping
-from featstore.runtime.device import HOST, Device, PinnedRows
-from featstore.stats import Counters
-from featstore_kernels.gather import scatter
-from featstore.storage.arrays import as_bytes
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,14 +18,14 @@ from torch import Tensor
 
 from featstore.dtypes import Ids
 from featstore.ids import as_integers
-from featstore.storage.arrays import FlatShard, shard_of_array, shard_of_tensor
-from featstore.storage.watches import changed_under_ranks
+from featstore.runtime.device import HOST, Device, PinnedRows
+from featstore.stats import Counters
+from featstore.storage.arrays import FlatShard, as_bytes, shard_of_array, shard_of_tensor
 from featstore.storage.files import FileShard, RawFile, open_file
-from featstore.storage.watches import CountingWatch, TensorWatch
 from featstore.storage.reader import DiskReader
 from featstore.storage.shard import FetchingShard, Shard, check_shape
-from featstore.storage.watches import Watch
-from featstore_kernels.gather import SegmentTable
+from featstore.storage.watches import CountingWatch, TensorWatch, Watch, changed_under_ranks
+from featstore_kernels.gather import SegmentTable, scatter
 
 ShardLike = str | os.PathLike[str] | RawFile | Tensor | NDArray[Any] | Shard
 SourceLike = ShardLike | Sequence[ShardLike]
@@ -47,7 +42,7 @@ class RowSource:
         given = list(source) if isinstance(source, list | tuple) else [source]
         if not given:
             raise ValueError("a feature needs at least one shard")
-        self.parts = [_with_absolute_path(part) for part in given]
+        self.parts: list[Any] = [_with_absolute_path(part) for part in given]
         """What was given, in a form that another process can open."""
         shards = [_open(part, f"shard {i}", writable) for i, part in enumerate(self.parts)]
         first = shards[0]

@@ -9,17 +9,16 @@ import io
 import os
 import struct
 import time
-from collections.abc import Container, Iterator
-from typing import NamedTuple
-from abc import ABC
 import weakref
-from abc import abstractmethod
-from collections.abc import Container, MutableMapping
-from typing import Any, ClassVar
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterator, MutableMapping
+from typing import Any, ClassVar, NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
 from featstore.runtime.pages import is_cut_short
 
 SIGNATURES = range(1_000_000)
@@ -237,7 +236,6 @@ def _lock(fd: int, command: int, kind: int) -> tuple[int, int]:
     reply = fcntl.fcntl(fd, command, _LOCK.pack(kind, os.SEEK_SET, _LOCKED_BYTE, 1, 0))
     found, _, start, *_ = _LOCK.unpack(reply)
     return found, start
-
 
 
 class CountingWatch(Watch):

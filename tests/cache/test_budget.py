@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.cache.division import Claim, divide
+from featstore.cache.budget import Claim, divide
 from featstore.runtime import limits
 from tests.support.tables import hits_of, random_ids, random_table, stored
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.cache.gpu_index import GpuIndex
+from featstore.cache.tiers import GpuIndex
 from featstore.runtime.cuda import open_device
 from featstore.storage.shard import ShardMask
 from tests.pipeline import world
@@ -88,7 +88,7 @@ def test_hot_rows_are_not_read_before_they_arrive_nor_stale_after_an_update(gpu)
     feature = warmed(table, gpu)
     feature.update(-table[HOT], HOT)
     assert torch.equal(feature.read(on(gpu, HOT)).cpu(), -world.rows(HOT))
-    feature._table.tiers = None  # The next tiers know the hot rows, and have none of them.
+    feature._cache.tiers = None  # The next tiers know the hot rows, and have none of them.
     for _ in range(2):
         with counting(feature) as spent:
             assert torch.equal(feature.read(on(gpu, HOT)).cpu(), -world.rows(HOT))

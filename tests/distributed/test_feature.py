@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import featstore as fs
-from featstore.distributed import exchange
+from featstore.distributed import group_source
 from tests.support.groups import hosts_of, last_ranks, random_partition, shared_memory_in_use
 from tests.support.strict_device import strict_gpu
 from tests.support.tables import assert_same, break_rows_from, random_ids, random_table, stored
@@ -161,7 +161,7 @@ def test_remote_rows_are_sent_once_and_then_cached(four_ranks, tmp_path):
 def read_from_threads(rank, table, path):
     """Rebuilding caches takes locks alone, while other ranks' requests keep coming."""
     with hosts_of(1), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exchange, "_REQUEST_BYTES", 10_000)
+        patch.setattr(group_source, "_REQUEST_BYTES", 10_000)
         feature = fs.Feature(path, 60_000, group=dist.group.WORLD)
     right = []
 

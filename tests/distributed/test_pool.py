@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import featstore as fs
-from featstore.distributed.inbox import Inbox
+from featstore.distributed.local_partition import AnnouncedRows
 from tests.support.groups import hosts_of, shared_memory_in_use
 from tests.support.layers import assert_aggregated, random_layer, random_numbers
 from tests.support.strict_device import strict_gpu
@@ -230,7 +230,7 @@ def test_a_pool_works_with_the_gpu_tier(four_ranks, strict, tmp_path, gpu_cache)
 
 
 def test_an_inbox_that_nobody_empties_keeps_only_the_newest_rows():
-    inbox = Inbox(most_rows=5)
+    inbox = AnnouncedRows(most_rows=5)
     for start in range(0, 8, 2):
         inbox.put(np.arange(start, start + 2))
     assert [rows.tolist() for rows in inbox.take(1)] == [[4, 5]]

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.cache.ring import Ring
 from featstore.embedding import working_file
 from featstore.storage import files
 from tests.support.tables import random_ids
@@ -105,13 +104,16 @@ def test_interrupts_as_slots_are_taken_lose_no_update_and_no_slot():
         reserve(*args, **options)
         raise KeyboardInterrupt
 
-    reserve = Ring.reserve
+    reserve = ClockCache.reserve
     with counting() as embedding:
         step(embedding, ids := torch.arange(3000))
         pager = embedding._rows.pager
         held = pager.hold(np.arange(2900, 3000))
         for _ in range(3):
-            with mock.patch.object(Ring, "reserve", interrupted), pytest.raises(KeyboardInterrupt):
+            with (
+                mock.patch.object(ClockCache, "reserve", interrupted),
+                pytest.raises(KeyboardInterrupt),
+            ):
                 embedding(ids[:150])
             assert_counts(embedding, [ids])
             assert pager._ring.leased == len(held)

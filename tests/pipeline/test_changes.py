@@ -34,7 +34,7 @@ def test_resize(store, loader, rest, budget):
     with counting(store) as spent:
         assert check(loader) == 100
     assert store.stats().cpu.memory_bytes <= budget
-    assert (spent.waited < 0.05 * spent.cpu) == (budget > 0)
+    assert (spent.waited == 0) == (budget > 0)
 
 
 @pytest.mark.parametrize("writable", [False])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.pipeline.epochs import Deal, Epochs
+from featstore.pipeline.epochs import Epochs, RankSplit
 from featstore.pipeline.pipe import Pipe
 from tests.pipeline import world
 from tests.support.ranks import run_ranks
@@ -57,7 +57,7 @@ def test_another_loaders_state_is_refused_and_changes_nothing(state, message):
 
 
 def dealt(items, rank, ranks=4, seed=0):
-    return Pipe(Epochs(fs.ItemSet(items), 2, True, False, seed, Deal(rank, ranks)))
+    return Pipe(Epochs(fs.ItemSet(items), 2, True, False, seed, RankSplit(rank, ranks)))
 
 
 def seeds_of(batches):

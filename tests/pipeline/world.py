@@ -1,13 +1,13 @@
 """A small graph with features on disk, and checks that the pipeline's tests share."""
 
 import functools
-import threading
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 import featstore as fs
+from featstore.runtime.threads import thread_groups
 
 NODES, WIDTH, FANOUTS = 20_000, 64, [3, 3]
 ROW_BYTES = 4 * WIDTH
@@ -99,15 +99,15 @@ def share_cached(feature, ids):
 
 
 def background_threads():
-    names = ("featstore-worker", "featstore-lookahead")
-    return [thread for thread in threading.enumerate() if thread.name in names]
+    """The threads that are at work for a loader or a prefetcher."""
+    return [thread for group in thread_groups().alive() for thread in group.running.copy()]
 
 
 def assert_at_rest(store):
     assert not background_threads()
     for key in store:
-        tiers = store[key]._table.tiers
+        tiers = store[key]._cache.tiers
         if tiers and tiers.slots:
-            assert not tiers.slots.ring._entries["leases"].any()
-            assert not tiers.slots.ring.leased
-            assert not tiers.slots.sweeps
+            assert not tiers.slots.clock._entries["leases"].any()
+            assert not tiers.slots.clock.leased
+            assert not tiers.slots.prefetchers

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.storage import engines
+from featstore.storage import reader
 from tests.support.tables import assert_same, random_ids, random_table, stored
 
 TABLE = random_table((3000, 33))
@@ -24,8 +24,8 @@ def refuse(*args):
 def engine(request, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 16)  # So that there are several rings.
     if "threads" in request.param:
-        monkeypatch.setattr(engines, "Ring", refuse)
-    elif engines.Engine(0, 1).name != "io_uring":
+        monkeypatch.setattr(reader, "Ring", refuse)
+    elif reader.Engine(0, 1).name != "io_uring":
         pytest.skip("this system refuses io_uring")
     if "buffered" in request.param:
         real_open = os.open
@@ -43,7 +43,7 @@ def descriptors_of(path):
 
 
 def test_the_engine_is_the_one_that_the_system_allows(engine):
-    assert engines.Engine(1 << 20, 512).name == engine
+    assert reader.Engine(1 << 20, 512).name == engine
 
 
 @pytest.mark.parametrize("kind", ["npy", "raw"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.storage import mapping, page_cache, writer
+from featstore.storage import page_cache
 from tests.support.tables import assert_same, random_ids, random_table, stored
 
 ROWS = 12_000
@@ -45,10 +45,12 @@ def test_an_update_changes_its_rows_and_no_others(tmp_path, ids, is_cold):
 
 @pytest.mark.parametrize("allowed", [0, 1000])
 def test_rows_that_the_mapping_did_not_take_are_written(tmp_path, monkeypatch, allowed):
-    def store_some(fd, offsets, *rest):
-        return allowed and mapping.store_rows(fd, offsets[:allowed], *rest)
+    store = page_cache._store_rows
 
-    monkeypatch.setattr(writer, "store_rows", store_some)
+    def store_some(fd, offsets, *rest):
+        return allowed and store(fd, offsets[:allowed], *rest)
+
+    monkeypatch.setattr(page_cache, "_store_rows", store_some)
     assert_updates(stored(TABLE, tmp_path), IDS["dense"])
 
 
@@ -56,7 +58,7 @@ def test_storing_past_the_end_of_a_file_stops_short_and_does_not_crash(tmp_path)
     (path := tmp_path / "x").write_bytes(bytes(8192))
     values, offsets = np.ones((3000, 8), np.uint8), np.arange(3000) * 16
     with open(path, "r+b") as file:
-        done = mapping.store_rows(file.fileno(), offsets, values.ctypes.data, 8)
+        done = page_cache._store_rows(file.fileno(), offsets, values.ctypes.data, 8)
     assert done in (0, 512)  # None, where the system refuses the call.
     assert sum(path.read_bytes()) == 8 * done
 

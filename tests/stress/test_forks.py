@@ -76,7 +76,7 @@ def test_a_child_compiles_though_a_thread_was_compiling_at_the_fork(store):
 
 def test_a_child_shares_no_page_that_the_disk_writes_to(store):
     store["feat"].read([1])
-    staging = store["feat"]._table.tiers.fetcher._reader.engine.staging
+    staging = store["feat"]._cache.tiers.fetcher._reader.engine.staging
 
     def is_blank():
         assert not staging.any()

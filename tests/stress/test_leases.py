@@ -23,7 +23,7 @@ def evict(tiers, first):
 
 @pytest.mark.parametrize("aggregated", [False, True])
 def test_slots_are_not_recycled_under_a_kernel(feature, monkeypatch, aggregated):
-    tiers, evictions = feature._table.tiers, []
+    tiers, evictions = feature._cache.tiers, []
     launch = tiers.device.launch
 
     def evict_first(*args):
@@ -38,10 +38,10 @@ def test_slots_are_not_recycled_under_a_kernel(feature, monkeypatch, aggregated)
 
 
 def test_rows_that_were_read_ahead_and_never_used_are_evicted_whole(feature):
-    tiers = feature._table.tiers
+    tiers = feature._cache.tiers
     for first in (1, 2):
         evict(tiers, first)
-    buckets, entries, _ = tiers.slots.ring._index
+    buckets, entries, _ = tiers.slots.clock._index
     links = np.concatenate([buckets, entries["next"]])
     assert sorted(links[links > 0]) == [*range(1, len(entries) + 1)]
     ids = np.arange(NODES)[np.arange(NODES) % 50 < 3]

@@ -8,7 +8,7 @@ import functools
 import numpy as np
 import torch
 
-from featstore.cache import table as table_module
+from featstore.cache import row_cache
 from featstore.storage.files import FileShard
 from featstore.storage.source import RowSource
 from featstore_kernels import gather
@@ -19,7 +19,7 @@ from featstore_kernels.optimize import numba_kernel as optimize
 def enforce(patch):
     for owner, name, check in [
         (gather, "_move", _check_move),
-        (table_module, "assign", _check_assign),
+        (row_cache, "assign", _check_assign),
         (aggregate, "launch", _check_aggregate),
         (optimize, "launch", _check_optimize),
         (RowSource, "fetch", _check_fetch),

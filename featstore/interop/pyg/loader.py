@@ -21,9 +21,9 @@ from featstore.interop.pyg.data import (
 from featstore.interop.pyg.sampler import NeighborSampler, graph_of
 from featstore.interop.pyg.stages import Assemble, SampleHops
 from featstore.pipeline.epochs import Epochs
-from featstore.pipeline.fetch import FetchFeature
 from featstore.pipeline.loader import DataLoader
 from featstore.pipeline.pipe import Pipe
+from featstore.pipeline.stages import FetchFeature
 from featstore.runtime.device import CPU, DeviceLike
 from featstore.sampling.items import ItemSet
 from featstore.store import FeatureStore

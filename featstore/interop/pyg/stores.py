@@ -60,7 +60,7 @@ class FeatureStore(pyg.FeatureStore):
         attr = self._tensor_attr_cls.cast(*args, **kwargs)
         is_whole = attr.is_fully_specified() and attr.index is None and _key(attr) in self.store
         feature = self.store[_key(attr)] if is_whole else None
-        if isinstance(feature, Feature) and feature.writes_to_a_file:
+        if isinstance(feature, Feature) and feature._cache.writes_to_a_file:
             if not isinstance(tensor, Tensor | np.ndarray) or tensor.shape != feature.shape:
                 raise ValueError(
                     f"{feature.name} writes to a file, so its update needs a tensor of shape "

@@ -7,16 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from featstore.runtime.threads import OrderedMap, Replay
-
-
-def workers():
-    return [thread for thread in threading.enumerate() if thread.name == "featstore-worker"]
+from featstore.runtime.threads import Replay, ThreadGroup, Workers
+from tests.pipeline.world import background_threads as workers
 
 
 def ordered_map(*args, **options):
-    with contextlib.closing(OrderedMap(*args, **options)) as results:
-        yield from results
+    with ThreadGroup(Workers()) as threads:
+        yield from threads.map("worker", *args, **options)
 
 
 def fail_at(bad, error):
@@ -78,9 +75,9 @@ def test_an_error_does_not_wait_for_the_work_behind_it():
         started.set()
         release.wait(10)
 
-    with contextlib.closing(OrderedMap(work, iter(range(2)), 2, 2)) as results:
+    with ThreadGroup(Workers()) as threads:
         with pytest.raises(ZeroDivisionError):
-            list(results)
+            list(threads.map("worker", work, iter(range(2)), 2, 2))
         assert workers()
         release.set()
 

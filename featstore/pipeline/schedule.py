@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from featstore.cache.budget import Account
-from featstore.pipeline.fetch import FetchFeature
+from featstore.cache.prefetcher import Caches
 from featstore.pipeline.stages import (
     CopyTo,
     ExcludeSeedEdges,
+    FetchFeature,
     IdsToHost,
     Job,
     SampleNegative,
@@ -25,18 +25,18 @@ from featstore.pipeline.stages import (
 from featstore.runtime.cuda import open_device
 from featstore.runtime.device import HOST
 from featstore.sampling.minibatch import map_tensors
-from featstore.store import FeatureKey
 
 
-class Route:
-    """`head + middle + sampling + fetching + tail` are all the stages.
+class Schedule:
+    """A pipe's stages in five consecutive parts, cut where a user's transform sets a limit.
 
     Attributes:
-        head: up to the last transform that may decide the seeds, so it can run only once.
-        middle: up to the last transform before the first fetch.
-        sampling: up to that fetch.
-        fetching: up to the next transform. It runs again if the features change.
-        tail: the rest, which sees only batches that are known to be fresh.
+        head: Up to the last transform before sampling. It may choose the seeds, so it runs once.
+        middle: Up to the last transform before the first fetch.
+        sampling: Up to that fetch.
+        fetching: Up to the next transform. It runs again if the features change.
+        tail: The rest. It runs on the thread that trains, on batches that are known to be fresh.
+        samplers: The stages that the prefetcher runs early, to learn which rows a batch will read.
     """
 
     def __init__(self, stages: Sequence[Stage]) -> None:
@@ -57,23 +57,14 @@ class Route:
             self.samplers.append(IdsToHost(last.gpu, edges))
 
         devices = [open_device(stage.device) for stage in ordered if isinstance(stage, CopyTo)]
-        devices += [account.device for account in self.accounts().values()]
+        devices += [device for _, device in self.caches().values()]
         self.gpus = [device for device in dict.fromkeys(devices) if device.is_gpu]
         self.device = self.gpus[0] if self.gpus else HOST
 
-    @property
-    def needs_threads(self) -> bool:
-        """Training must not wait for a stream. A user's code would see its thread's autocast."""
-        early = self.head + self.middle + self.fetching
-        return bool(self.gpus) or any(stage.runs_users_code for stage in early)
-
-    def accounts(self) -> dict[FeatureKey, Account]:
+    def caches(self) -> Caches:
         """The caches that `fetching` reads."""
-        return {
-            key: account
-            for fetch in self.fetches
-            for key, account in fetch.store.accounts(fetch.keys, fetch.device).items()
-        }
+        parts = (fetch.store._caches(fetch.keys, fetch.device) for fetch in self.fetches)
+        return {key: cache for part in parts for key, cache in part.items()}
 
     def in_order(self, stages: list[Stage], jobs: Iterator[Job]) -> Iterator[Job]:
         """Runs `stages` on whichever background thread asks for the next job."""

@@ -1,13 +1,13 @@
-"""The short ways that reads and updates take when every row is in host memory."""
+"""Reads and updates of a table whose rows are all in host memory."""
 
 import numpy as np
 import pytest
 import torch
 
 import featstore as fs
-from featstore.cache.in_place import InPlace
 from featstore_kernels.gather import SegmentTable, can_assign
 from tests.support.tables import assert_same, random_ids, random_table
+from tests.support.threads import together
 
 ROWS = 5000
 FEW_AND_MANY = pytest.mark.parametrize("count", [0, 1, 70, 1500, 20_000])
@@ -49,28 +49,20 @@ def test_widening_keeps_the_shape_of_the_ids_and_refuses_other_types():
         feature.read(ids, dtype=torch.float64)
 
 
-def test_a_read_that_an_update_overtakes_is_made_again(monkeypatch):
-    feature, ids, read = opened(torch.zeros(ROWS, 4)), torch.arange(2), InPlace.read
+def test_a_read_sees_all_of_an_update_or_none_of_it():
+    feature, ids = opened(torch.zeros(ROWS, 64)), torch.arange(ROWS)
 
-    def half_before_an_update(self, ids, dtype):
-        first = read(self, ids[:1], dtype)
-        feature.update(torch.ones(2, 4), ids)
-        return torch.cat([first, read(self, ids[1:], dtype)])
+    def read():
+        for _ in range(200):
+            rows = feature.read(ids)
+            assert rows.min() == rows.max()
 
-    monkeypatch.setattr(InPlace, "read", half_before_an_update)
-    assert_same(feature.read(ids), torch.ones(2, 4))
-
-
-def test_ids_without_memory_reach_no_kernel():
-    ids = torch._efficientzerotensor(3, dtype=torch.int64)
-    assert opened(torch.zeros(ROWS, 4))._table.read_in_place(ids, None) is None
+    together(read, lambda step: feature.update(torch.full((ROWS, 64), float(step)), ids))
 
 
-def test_no_read_starts_unlocked_during_an_update():
-    feature = opened(torch.zeros(ROWS, 4))
-    with feature._table.lock.alone():
-        assert feature._table.read_in_place(torch.arange(2), None) is None
-    assert feature._table.read_in_place(torch.arange(2), None) is not None
+def test_ids_may_be_zeros_that_autograd_never_allocated():
+    table, ids = torch.randn(ROWS, 4), torch._efficientzerotensor(3, dtype=torch.int64)
+    assert_same(opened(table).read(ids), table[[0, 0, 0]])
 
 
 @FEW_AND_MANY
