@@ -24,7 +24,7 @@ def measure_limits(path: str, seconds: float = 0.5) -> dict[str, float]:
     """The best rates of direct reads with a full queue and no rows to copy."""
     from featstore.storage.engines import Engine
     from featstore.storage.files import FileShard, open_file
-    from featstore_kernels.disk.requests import REQUEST
+    from featstore_kernels.disk import REQUEST
 
     shard, engine = open_file(path, writable=False), Engine(16 << 20, 1)
     assert isinstance(shard, FileShard)

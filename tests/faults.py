@@ -162,19 +162,19 @@ FAULTS = {
         "tests/test_feature.py -k out_of_range",
     ),
     "leased-slot-recycled": Fault(
-        f"{KERNELS}/slots/ring.py",
+        f"{KERNELS}/slots/clock.py",
         "if entries[slot].leases:",
         "if entries[slot].leases > 1:",
         "tests/cache/test_tiers.py",
     ),
     "evicted-row-stays-indexed": Fault(
-        f"{KERNELS}/slots/ring.py",
+        f"{KERNELS}/slots/clock.py",
         "if scores[slots[i]] != FREE:",
         "if scores[slots[i]] > UNUSED:",
         "tests/stress/test_leases.py",
     ),
     "segment-starts-a-row-late": Fault(
-        f"{KERNELS}/gather/locating.py",
+        f"{KERNELS}/gather/numba_kernel.py",
         "entries[segment + half] - 1 - row",
         "entries[segment + half] - row",
         "tests/kernels/test_gather.py",

@@ -92,7 +92,7 @@ def _contenders(device: Device, table: Tensor, out: Tensor, pinned: bool) -> dic
     import featstore as fs
     from featstore.runtime.cuda import PROGRAMS_BESIDE_TRAINING
     from featstore_kernels.gather import SegmentTable, gather
-    from featstore_kernels.programs import limit_programs
+    from featstore_kernels.threads import limit_programs
 
     def kernel(shards: list[Tensor], most_programs: int | None = None) -> Read:
         row_bytes = table[0].nbytes

@@ -38,7 +38,7 @@ def time_reads(path: str, engine: str, scale: float) -> list[dict[str, Any]]:
     rng, results = np.random.default_rng(0), []
     for size in (1_000, 10_000, 100_000, 1_000_000, SEQUENTIAL):
         limits = disk.measure_limits(path, seconds=0.3 * min(scale * 10, 1))
-        refused = mock.patch("featstore.storage.engines.Ring", side_effect=OSError)
+        refused = mock.patch("featstore.storage.engines.IoUring", side_effect=OSError)
         with refused if engine == "threads" else contextlib.nullcontext():
             feature = fs.Feature(path, cpu_cache=int(SHARE * Path(path).stat().st_size))
             count, row_bytes = len(feature), feature.read([0]).nbytes

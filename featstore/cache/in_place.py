@@ -9,10 +9,8 @@ from featstore.cache.outputs import Outputs
 from featstore.runtime.device import HOST
 from featstore.storage.source import Source
 from featstore_kernels.aggregate import WIDENED, aggregate
-from featstore_kernels.bounds import all_inside
+from featstore_kernels.bounds import first_outside
 from featstore_kernels.gather import SegmentTable, gather
-from featstore_kernels.gather.in_order import move_alone
-from featstore_kernels.gather.locating import fewest_for_a_team
 
 
 class InPlace:
@@ -21,20 +19,14 @@ class InPlace:
     def __init__(self, source: Source, table: SegmentTable, outputs: Outputs) -> None:
         self._table, self._outputs = table, outputs
         self._dtype, self._row_shape = source.dtype, tuple(source.row_shape)
-        self._like = HOST.empty((0,), source.dtype)
-        self._many = fewest_for_a_team(source.row_bytes)
 
     def read(self, ids: Tensor, dtype: torch.dtype | None) -> Tensor | None:
         if not (ids.dtype is torch.int64 and ids.is_cpu and ids.is_contiguous()):
             return None
-        if not (ids_at := ids.data_ptr()):  # Some tensors have no memory, as under torch.func.
+        if not ids.data_ptr():  # Some tensors have no memory, as under torch.func.
             return None
-        count, shape = ids.numel(), (*ids.shape, *self._row_shape)
-        if dtype is None and count < self._many:
-            out = self._like.new_empty(size=shape)
-            is_done = move_alone(*self._table.layout, ids_at, count, out.data_ptr(), False)
-            return out if is_done else None
-        if not all_inside(ids_at, count, self._table.num_rows):
+        shape = (*ids.shape, *self._row_shape)
+        if first_outside(ids.numpy().reshape(-1), self._table.num_rows) >= 0:
             return None
         if dtype is None or dtype is self._dtype:
             gather(self._table, ids, out := self._outputs.tensor(HOST, shape, self._dtype))

@@ -9,7 +9,7 @@ import numpy as np
 from featstore.dtypes import Ids
 from featstore.runtime import pages
 from featstore_kernels.slots import Slots
-from featstore_kernels.slots import ring as kernels
+from featstore_kernels.slots import clock as kernels
 
 _BUCKETS_PER_SLOT = 2
 INDEX_BYTES_PER_SLOT = kernels.ENTRY.itemsize + 1 + 4 * _BUCKETS_PER_SLOT

@@ -74,10 +74,10 @@ def _triton() -> Finding:
 
 
 def _io_uring() -> Finding:
-    from featstore_kernels.disk.uring import Ring
+    from featstore_kernels.disk.uring import IoUring
 
     try:
-        Ring()
+        IoUring()
     except OSError as error:
         remedy = (
             "It needs Linux 5.6, the sysctl kernel.io_uring_disabled=0 and, in a container, a "

@@ -15,8 +15,8 @@ from featstore.distributed.partition import Layout
 from featstore.dtypes import Ids
 from featstore.runtime.device import CPU
 from featstore.runtime.pages import BufferPool
+from featstore_kernels.copying import stream_copy
 from featstore_kernels.optimize.grouping import group
-from featstore_kernels.streaming import stream_copy
 
 _UNSUMMED_BYTES = 64 << 20
 _POOLED_BYTES = 1 << 20

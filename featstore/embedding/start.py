@@ -15,7 +15,7 @@ from featstore.cache.fetcher import load_rows
 from featstore.dtypes import Ids
 from featstore.storage.arrays import as_bytes
 from featstore.storage.source import Source
-from featstore_kernels.normal import draw_normal
+from featstore_kernels.random import draw_normal
 
 WEIGHT, STATE = "weight", "state"
 Shapes = dict[str, tuple[int, ...]]

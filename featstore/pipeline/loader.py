@@ -27,7 +27,7 @@ from featstore.runtime import registry
 from featstore.runtime.limits import format_bytes, within_cpu_quota
 from featstore.runtime.threads import OrderedMap
 from featstore.stats import LoaderStats, Stats
-from featstore_kernels.openmp import limit_threads
+from featstore_kernels.threads import limit_threads
 
 _FEWEST_WORKERS, _MOST_WORKERS = 2, 4
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from featstore.runtime.allocator import enable_expandable_segments
 from featstore.runtime.device import HOST, Device
 from featstore_kernels.gather import SegmentTable
-from featstore_kernels.programs import limit_programs
+from featstore_kernels.threads import limit_programs
 
 PROGRAMS_BESIDE_TRAINING = 80  # Of 128 threads each: GraphBolt's cap on reads over the bus.
 _PORTABLE_AND_MAPPED = 1 | 2

@@ -9,7 +9,7 @@ from typing import Protocol
 from numba.core.compiler_lock import global_compiler_lock
 
 from featstore.runtime.registry import Registry
-from featstore_kernels.openmp import spare_forked_children
+from featstore_kernels.threads import spare_forked_children
 
 
 class ForkAware(Protocol):

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from featstore.dtypes import Bytes, Ids
 from featstore.runtime import limits, pages
 from featstore.storage.files import LARGEST_SECTOR
-from featstore_kernels.disk import blocking
-from featstore_kernels.disk.uring import Ring
+from featstore_kernels import disk
+from featstore_kernels.disk.uring import IoUring
 from featstore_kernels.threads import run_together
 
 Lane = Callable[..., tuple[int, int]]
@@ -43,11 +43,11 @@ class Engine:
             cores = limits.within_cpu_quota(os.cpu_count() or 1)
             count = min(max(cores // _CORES_PER_RING, 2), _MOST_RINGS, most_lanes)
             parts = self._divide_staging(count)
-            lanes: list[Lane] = [partial(Ring().read_requests, part) for part in parts]
+            lanes: list[Lane] = [partial(IoUring().read_requests, part) for part in parts]
             self.name, in_flight, self._requests_per_lane = "io_uring", 4, 128
         except OSError:
             parts = self._divide_staging(min(_READ_THREADS, most_lanes))
-            lanes = [partial(blocking.read_requests, part) for part in parts]
+            lanes = [partial(disk.read_requests, part) for part in parts]
             self.name, in_flight, self._requests_per_lane = "threads", 1, 4
         for lane in lanes:
             self._idle.put(lane)

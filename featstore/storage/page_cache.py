@@ -9,8 +9,7 @@ from mmap import PAGESIZE
 import numpy as np
 
 from featstore.dtypes import Bytes, Ids
-from featstore_kernels.openmp import team_size
-from featstore_kernels.threads import run_together
+from featstore_kernels.threads import run_together, team_size
 
 _PIECE_BYTES = 4 << 20
 _PAGES_PER_HINT = 32  # Linux ignores what goes past its read-ahead limit.

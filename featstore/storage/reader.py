@@ -13,8 +13,7 @@ from featstore.storage.cost import DiskCost
 from featstore.storage.engines import Engine
 from featstore.storage.file_watch import cut_short
 from featstore.storage.files import LARGEST_SECTOR, FileShard
-from featstore_kernels.disk.blocking import END_OF_FILE, NO_FAILURE
-from featstore_kernels.disk.requests import FILE, REQUEST, merge_rows
+from featstore_kernels.disk import END_OF_FILE, FILE, NO_FAILURE, REQUEST, merge_rows
 
 _ROWS_PER_ROUND = 1 << 18  # Bounds the request list.
 SMALLEST_MEASURED = 64 << 20

@@ -11,7 +11,7 @@ from featstore.dtypes import Ids
 from featstore.ids import sorted_distinct
 from featstore.storage import page_cache
 from featstore.storage.mapping import store_rows
-from featstore_kernels.disk import blocking
+from featstore_kernels import disk
 
 _ROWS_PER_ROUND = 4096
 _FEW_RUNS = 16
@@ -36,9 +36,7 @@ def write_rows(fd: int, data_offset: int, rows: Ids, values_at: int, row_bytes: 
             maps = bool(is_dense) and seconds_by_mapping[True] < seconds_by_mapping[False]
         start = time.perf_counter()
         done = store_rows(fd, offsets, part_at, row_bytes) if maps else 0
-        if failure := blocking.write_rows(
-            fd, offsets[done:], part_at + done * row_bytes, row_bytes
-        ):
+        if failure := disk.write_rows(fd, offsets[done:], part_at + done * row_bytes, row_bytes):
             return failure
         seconds_by_mapping[maps] = time.perf_counter() - start
         if runs == 1 and (size := len(part) * row_bytes) >= _LONG_RUN:

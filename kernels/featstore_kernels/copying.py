@@ -1,16 +1,23 @@
-"""Copies one row on the CPU, while prefetching one that comes later."""
+"""Copies memory on the CPU: a row while prefetching a later one, or a whole large buffer."""
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from featstore_kernels.intrinsics import (
     copy_bytes,
+    fence,
     inlined,
     prefetch,
     stream_16_bytes,
     stream_64_bytes,
 )
+from featstore_kernels.threads import Team, TeamKernel, claim_next
 
 LINE = 64
+"""The bytes in a line of the CPU's cache."""
+_BLOCK_BYTES = 128 << 10
+_BYTES_AHEAD = 2048
 
 
 @inlined
@@ -64,3 +71,26 @@ def stream_row(target: int, source: int, size: int, upcoming: int) -> None:
     while offset < size:
         stream_16_bytes(target + offset, source + offset)
         offset += 16
+
+
+def stream_copy(target: Tensor, source: Tensor) -> None:
+    """Copies past the CPU's caches, which saves reading the target first.
+
+    Both are contiguous host tensors of one size, and `target` starts on a cache line.
+    """
+    size = source.nbytes
+    _copy_blocks(size // _BLOCK_BYTES, target.data_ptr(), source.data_ptr(), size)
+
+
+@TeamKernel
+def _copy_blocks(team: Team, target: int, source: int, size: int) -> None:
+    while True:
+        start = claim_next(team, _BLOCK_BYTES)
+        if start >= size:
+            break
+        length, upcoming = min(size - start, _BLOCK_BYTES), source + start + _BYTES_AHEAD
+        if length % LINE:
+            copy_row(target + start, source + start, length, upcoming)
+        else:
+            stream_row(target + start, source + start, length, upcoming)
+    fence()

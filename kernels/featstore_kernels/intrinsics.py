@@ -6,13 +6,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
+from numpy.typing import NDArray
 
+Integers = NDArray[np.integer[Any]]
 F = TypeVar("F", bound=Callable[..., Any])
 _BYTE, _INT, _LONG, _WIDE = (ir.IntType(bits) for bits in (8, 32, 64, 128))
+MOST_ARGUMENTS = 16
 
 
 def kernel(function: F) -> F:
@@ -24,7 +28,7 @@ def kernel(function: F) -> F:
     return cast(F, compiled(numba.njit, function, nogil=True))
 
 
-def compiled(decorator: Any, function: Any, *signature: str, **options: Any) -> Any:
+def compiled(decorator: Any, function: Any, *signature: Any, **options: Any) -> Any:
     """`function` under one of Numba's decorators, with the options that all kernels share."""
     options |= {"error_model": "numpy", "_nrt": False}
     try:
@@ -85,17 +89,12 @@ def address(array: Any) -> Any:
     return address_of(array, 0)
 
 
-def _pointer(element: Any) -> Callable[..., Any]:
-    def pointer(typing: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return pointer_to(builder, args[0], context.get_value_type(element))
+@intrinsic
+def int64_pointer(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return pointer_to(builder, args[0], _LONG)
 
-        return types.CPointer(element)(types.int64), generate
-
-    return intrinsic(pointer)
-
-
-int64_pointer, float32_pointer = _pointer(types.int64), _pointer(types.float32)
+    return types.CPointer(types.int64)(types.int64), generate
 
 
 @intrinsic
@@ -163,6 +162,22 @@ def call_function(typing: Any, address: Any) -> Any:
         return builder.call(pointer_to(builder, args[0], ir.FunctionType(_INT, [])), [])
 
     return types.int32(types.int64), generate
+
+
+@intrinsic
+def call_with_arguments(typing: Any, address: Any, first: Any, others_at: Any, count: Any) -> Any:
+    """Calls a C function with `first`, and then the `count` int64 values at `others_at`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, first, others_at, count = args
+        others = pointer_to(builder, others_at, _LONG)
+        for number in range(MOST_ARGUMENTS + 1):
+            with builder.if_then(builder.icmp_signed("==", count, _LONG(number))):
+                values = [builder.load(builder.gep(others, [_LONG(i)])) for i in range(number)]
+                kind = ir.FunctionType(ir.VoidType(), [_LONG] * (1 + number))
+                builder.call(pointer_to(builder, address, kind), [first, *values])
+
+    return types.void(*[types.int64] * 4), generate
 
 
 @intrinsic

@@ -131,7 +131,7 @@ def test_doctor_says_how_to_get_what_is_missing(tmp_path, monkeypatch, featstore
     def refuse():
         raise OSError(errno.EPERM, "Operation not permitted")
 
-    monkeypatch.setattr(uring, "Ring", refuse)
+    monkeypatch.setattr(uring, "IoUring", refuse)
     monkeypatch.setattr(doctor, "HUGE_PAGE_SETTING", write(tmp_path / "thp", "always [never]"))
     printed = featstore("doctor")
     assert re.search(r"io_uring no Operation not permitted.*\n .*seccomp", printed)

@@ -1,7 +1,6 @@
 import numpy as np
 
-from featstore_kernels.normal import draw_normal
-from featstore_kernels.random import random_bits
+from featstore_kernels.random import draw_normal, random_bits
 
 
 def drawn(key, rows, width, std=1.0):

@@ -24,7 +24,7 @@ def refuse(*args):
 def engine(request, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 16)  # So that there are several rings.
     if "threads" in request.param:
-        monkeypatch.setattr(engines, "Ring", refuse)
+        monkeypatch.setattr(engines, "IoUring", refuse)
     elif engines.Engine(0, 1).name != "io_uring":
         pytest.skip("this system refuses io_uring")
     if "buffered" in request.param:

@@ -11,17 +11,15 @@ import torch
 from featstore.cache import table as table_module
 from featstore.storage.files import FileShard
 from featstore.storage.source import Source
-from featstore_kernels import gather
-from featstore_kernels.aggregate import numba_kernel as aggregate
-from featstore_kernels.optimize import numba_kernel as optimize
+from featstore_kernels import aggregate, gather, optimize
 
 
 def enforce(patch):
     for owner, name, check in [
         (gather, "_move", _check_move),
         (table_module, "assign", _check_assign),
-        (aggregate, "launch", _check_aggregate),
-        (optimize, "launch", _check_optimize),
+        (aggregate, "_launch_on_cpu", _check_aggregate),
+        (optimize, "_launch_on_cpu", _check_optimize),
         (Source, "fetch", _check_fetch),
         (FileShard, "write", _check_write),
     ]:

@@ -21,8 +21,9 @@ import torch
 import featstore.runtime.cuda
 from featstore.runtime.device import Device
 from featstore.runtime.pages import Borrowed
-from featstore_kernels.gather import SegmentTable, numba_kernel
-from featstore_kernels.programs import limit_programs, program_limit
+from featstore_kernels import gather
+from featstore_kernels.gather import SegmentTable
+from featstore_kernels.threads import limit_programs, program_limit
 
 POISON = 0xA5
 PROGRAMS_BESIDE_TRAINING = 2
@@ -200,16 +201,17 @@ def _covered(regions, start, size):
 @contextlib.contextmanager
 def strict_gpu(**options):
     """Within this, "cuda" means a `StrictDevice`, whose tensors are on the CPU."""
-    device, launch_on_cpu = StrictDevice(**options), numba_kernel.launch
+    device, move = StrictDevice(**options), gather._move
 
-    def checked_launch(*args):
-        on_gpu = [tensor for tensor in _tensors_in(args) if tensor.nbytes and device.holds(tensor)]
-        assert not on_gpu, "the CPU's kernel was given the GPU's memory"
-        launch_on_cpu(*args)
+    def checked_move(table, *args):
+        if table.backend == "numba":
+            on_gpu = [t for t in _tensors_in((table, *args)) if t.nbytes and device.holds(t)]
+            assert not on_gpu, "the CPU's kernel was given the GPU's memory"
+        move(table, *args)
 
     with (
         mock.patch.object(featstore.runtime.cuda, "open_gpu", return_value=device),
-        mock.patch.object(numba_kernel, "launch", checked_launch),
+        mock.patch.object(gather, "_move", checked_move),
     ):
         yield device
     assert device.is_idle, "work was queued that nobody waited for"

@@ -41,8 +41,34 @@ def aggregate(
     if not out.numel():
         return
     if table.backend == "numba":
-        numba_kernel.launch(table, dtype, rows, out, indptr, indices, mean)
+        _launch_on_cpu(table, dtype, rows, out, indptr, indices, mean)
     else:
         from featstore_kernels.aggregate import triton_kernel  # Triton is optional.
 
         triton_kernel.launch(table, dtype, rows, out, indptr, indices, mean)
+
+
+def _launch_on_cpu(
+    table: SegmentTable,
+    dtype: torch.dtype,
+    rows: Tensor,
+    out: Tensor,
+    indptr: Tensor | None,
+    indices: Tensor | None,
+    mean: bool,
+) -> None:
+    width = table.row_bytes // dtype.itemsize
+    count = out.numel() // width
+    numba_kernel.add_rows(
+        int((count if indices is None else indices.numel()) / table.rows_per_thread),
+        *table.layout,
+        rows.data_ptr(),
+        0 if indptr is None else indptr.data_ptr(),
+        0 if indices is None else indices.data_ptr(),
+        count,
+        out.data_ptr(),
+        out.nbytes // count,
+        width,
+        numba_kernel.FORMAT_CODES[dtype],
+        mean,
+    )

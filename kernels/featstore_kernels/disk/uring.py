@@ -17,8 +17,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from featstore_kernels.disk.blocking import NO_FAILURE, last_errno, read_fully
-from featstore_kernels.disk.requests import deliver
+from featstore_kernels.disk import NO_FAILURE, deliver, last_errno, read_fully
 from featstore_kernels.intrinsics import (
     address_of,
     claim,
@@ -53,7 +52,7 @@ _COMPLETION = np.dtype([("tag", "i8"), ("result", "i4"), ("flags", "u4")])
 _syscall = types.ExternalFunction("syscall", types.int64(*[types.int64] * 7))
 
 
-class Ring:
+class IoUring:
     """One io_uring instance, for one thread at a time. Raises OSError where there is none."""
 
     def __init__(self) -> None:
@@ -79,7 +78,7 @@ class Ring:
         self._cursors = tuple(base + params[i] for i in (_SQ_HEAD, _SQ_TAIL, _CQ_HEAD, _CQ_TAIL))
 
     def read_requests(self, staging: NDArray[np.uint8], *job: Any) -> tuple[int, int]:
-        """As `blocking.read_requests`, with as many in flight as `staging` holds."""
+        """As `disk.read_requests`, but with as many requests in flight as `staging` holds."""
         queues = (self._fd, self._cursors, self._submissions, self._completions)
         return _read_requests(*queues, staging, *job)
 

@@ -2,13 +2,72 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from featstore_kernels.copying import LINE
 from featstore_kernels.gather import numba_kernel
-from featstore_kernels.gather.numba_kernel import assign, can_assign
-from featstore_kernels.gather.segments import Backend, SegmentTable
+from featstore_kernels.intrinsics import address
+from featstore_kernels.threads import programs_for
 
-__all__ = ["Backend", "SegmentTable", "assign", "can_assign", "gather", "scatter"]
+Backend = Literal["numba", "triton"]
+
+# This is torch's grain size. A team waits for its last thread, which may not be running on a busy
+# machine, so small batches are quicker on one thread.
+_BYTES_PER_THREAD = 64 << 10
+
+_WIDEST_ACCESS = 16
+_WARPS = 4
+_TILE_WORDS = 16 * 32 * _WARPS
+_WIDEST_TILE = 512
+_WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+class SegmentTable:
+    """Buffers of rows, numbered consecutively as if they were one table.
+
+    Args:
+        segments: each a contiguous `[rows, ...]` tensor that `device` can address, or a number of
+            absent rows, which kernels skip. Empty segments are allowed.
+        device: where the kernels run.
+        backend: Triton on a GPU and Numba on the CPU, unless Triton's interpreter is wanted.
+    """
+
+    def __init__(
+        self,
+        segments: Sequence[Tensor | int],
+        row_bytes: int,
+        device: torch.device | str = "cpu",
+        backend: Backend | None = None,
+    ) -> None:
+        counts = [len(part) if isinstance(part, Tensor) else part for part in segments]
+        *starts, self.num_rows = itertools.accumulate(counts, initial=0)
+        filled = [i for i, count in enumerate(counts) if count]
+        addresses = [part.data_ptr() if isinstance(part, Tensor) else 0 for part in segments]
+
+        self.segments = tuple(segments)  # An address alone keeps no buffer alive.
+        self.row_bytes = row_bytes
+        self.num_segments = len(filled)
+        self.search_steps = (self.num_segments - 1).bit_length()
+        self.alignment = math.gcd(_WIDEST_ACCESS, row_bytes, *(addresses[i] for i in filled))
+        self.reaches_host = any(isinstance(p, Tensor) and p.is_cpu and len(p) for p in segments)
+        # Row 0 has each segment's first row, and row 1 its address, or 0 if it is absent.
+        self.entries = torch.tensor(
+            [[starts[i] for i in filled], [addresses[i] for i in filled]],
+            dtype=torch.int64,
+            device=device,
+        )
+        self.layout = self.entries.data_ptr(), self.num_segments, row_bytes
+        """The first three arguments of every CPU kernel that reads the table."""
+        self.rows_per_thread = _BYTES_PER_THREAD / max(row_bytes, LINE)
+        self.backend: Backend = backend or ("triton" if self.entries.is_cuda else "numba")
 
 
 def gather(table: SegmentTable, rows: Tensor, out: Tensor, positions: Tensor | None = None) -> None:
@@ -19,24 +78,96 @@ def gather(table: SegmentTable, rows: Tensor, out: Tensor, positions: Tensor | N
         out: contiguous `[m, ...]` with `table.row_bytes` bytes a row, of any dtype.
         positions: int64 `[n]`, contiguous and distinct, each in `range(m)`. By default `range(n)`.
     """
-    _move(table, rows, out, positions, into_table=False)
+    _move(table, rows, out, positions, False)
 
 
 def scatter(
     table: SegmentTable, rows: Tensor, values: Tensor, positions: Tensor | None = None
 ) -> None:
-    """`table[rows[i]] = values[positions[i]]`. As `gather`, but it is `rows` that are distinct."""
-    _move(table, rows, values, positions, into_table=True)
+    """`table[rows[i]] = values[positions[i]]`, skipping rows of absent segments.
+
+    Args:
+        rows: int64 `[n]`, contiguous and distinct, each in `range(table.num_rows)`.
+        values: contiguous `[m, ...]` with `table.row_bytes` bytes a row, of any dtype.
+        positions: int64 `[n]`, contiguous, each in `range(m)`. By default `range(n)`.
+    """
+    _move(table, rows, values, positions, True)
+
+
+def assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> None:
+    """`table[rows[i]] = values[i]` on the CPU. If a row repeats, its last value wins.
+
+    Args:
+        rows: int64 `[n]`, contiguous, each in `range(table.num_rows)`.
+        values: contiguous `[n, ...]` with `table.row_bytes` bytes a row. `can_assign` must hold.
+    """
+    if table.row_bytes:
+        threads = int(len(rows) / table.rows_per_thread)
+        numba_kernel.assign_rows(
+            threads, *table.layout, address(rows), len(rows), values.data_ptr()
+        )
+
+
+def can_assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> bool:
+    """Whether `rows` and `values` have memory of their own, outside the table."""
+    values_at = values.data_ptr()
+    # Wrapper subclasses and autograd's lazy zeros have no memory, so they count from address 0.
+    has_memory = values_at != values.storage_offset() * values.itemsize
+    return has_memory and not numba_kernel.overlaps(*table.layout, table.num_rows, rows, values_at)
 
 
 def _move(
     table: SegmentTable, rows: Tensor, batch: Tensor, positions: Tensor | None, into_table: bool
 ) -> None:
-    if not (rows.numel() and table.row_bytes):
+    count, (entries, num_segments, row_bytes) = rows.numel(), table.layout
+    if not (count and row_bytes):
         return
-    if table.backend == "numba":
-        numba_kernel.launch(table, rows, batch, positions, into_table)
-    else:
-        from featstore_kernels.gather import triton_kernel  # Triton is optional, and slow to load.
+    if table.backend == "triton":
+        _move_on_gpu(table, rows, batch, positions, into_table)
+        return
+    numba_kernel.move_rows(
+        int(count / table.rows_per_thread),
+        entries,
+        num_segments,
+        row_bytes,
+        rows.data_ptr(),
+        count,
+        batch.data_ptr(),
+        0 if positions is None else positions.data_ptr(),
+        into_table,
+    )
 
-        triton_kernel.launch(table, rows, batch, positions, into_table)
+
+def _move_on_gpu(
+    table: SegmentTable, rows: Tensor, batch: Tensor, positions: Tensor | None, into_table: bool
+) -> None:
+    from triton import cdiv, next_power_of_2  # Triton is optional, and slow to load.
+
+    from featstore_kernels.gather.triton_kernel import move_rows
+
+    # A false alignment hint makes the GPU fault, so the hint comes from the real addresses.
+    alignment = math.gcd(table.alignment, batch.data_ptr())
+    word_bytes = min(alignment, 4)
+    row_words = table.row_bytes // word_bytes
+    tile_words = min(next_power_of_2(row_words), _WIDEST_TILE)
+    # Narrow accesses each need registers for an address, and a full tile of them spills.
+    most_words = _TILE_WORDS if alignment == _WIDEST_ACCESS else _TILE_WORDS // 2
+    tile_rows = min(most_words // tile_words, 32 * _WARPS * 2)
+    tiles = cdiv(rows.numel(), tile_rows) * cdiv(row_words, tile_words)
+    move_rows[(programs_for(tiles, table.reaches_host or batch.is_cpu),)](
+        table.entries,
+        table.num_segments,
+        rows,
+        rows if positions is None else positions,
+        rows.numel(),
+        batch.view(-1).view(torch.uint8).view(_WORD_TYPES[word_bytes]),
+        WORD_BYTES=word_bytes,
+        ALIGNMENT=alignment,
+        ROW_WORDS=row_words,
+        SEARCH_STEPS=table.search_steps,
+        HAS_POSITIONS=positions is not None,
+        INTO_TABLE=into_table,
+        TILE_ROWS=tile_rows,
+        TILE_WORDS=tile_words,
+        num_warps=_WARPS,
+    )

@@ -1,51 +1,7 @@
 """Gather and scatter on a GPU."""
 
-import math
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from featstore_kernels.gather.segments import WIDEST_ACCESS, SegmentTable
-from featstore_kernels.programs import programs_for
-
-_WORDS_PER_THREAD = 16
-_WARPS = 4
-_TILE_WORDS = _WORDS_PER_THREAD * 32 * _WARPS
-_WIDEST_TILE = 512
-_WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-
-
-def launch(
-    table: SegmentTable, rows: Tensor, batch: Tensor, positions: Tensor | None, into_table: bool
-) -> None:
-    # A false alignment hint faults, so it comes from the real addresses.
-    alignment = math.gcd(table.alignment, batch.data_ptr())
-    word_bytes = min(alignment, 4)
-    row_words = table.row_bytes // word_bytes
-    tile_words = min(triton.next_power_of_2(row_words), _WIDEST_TILE)
-    # Narrow accesses each need registers for an address, and a full tile of them spills.
-    most_words = _TILE_WORDS if alignment == WIDEST_ACCESS else _TILE_WORDS // 2
-    tile_rows = min(most_words // tile_words, 32 * _WARPS * 2)
-    tiles = triton.cdiv(rows.numel(), tile_rows) * triton.cdiv(row_words, tile_words)
-    move_rows[(programs_for(tiles, table.reaches_host or batch.is_cpu),)](
-        table.entries,
-        table.num_segments,
-        rows,
-        rows if positions is None else positions,
-        rows.numel(),
-        batch.view(-1).view(torch.uint8).view(_WORD_TYPES[word_bytes]),
-        WORD_BYTES=word_bytes,
-        ALIGNMENT=alignment,
-        ROW_WORDS=row_words,
-        SEARCH_STEPS=table.search_steps,
-        HAS_POSITIONS=positions is not None,
-        INTO_TABLE=into_table,
-        TILE_ROWS=tile_rows,
-        TILE_WORDS=tile_words,
-        num_warps=_WARPS,
-    )
 
 
 @triton.jit(do_not_specialize=["num_segments", "rows", "positions", "count"])  # type: ignore[untyped-decorator]
@@ -65,7 +21,7 @@ def move_rows(  # type: ignore[no-untyped-def]
     TILE_ROWS: tl.constexpr,
     TILE_WORDS: tl.constexpr,
 ):
-    """Programs take turns at tiles of rows by words, so they write disjoint addresses."""
+    """Each tile of rows by words belongs to one program, so no two write the same address."""
     tiles_across: tl.constexpr = (ROW_WORDS + TILE_WORDS - 1) // TILE_WORDS
     tile = tl.program_id(0).to(tl.int64)
     while tile // tiles_across * TILE_ROWS < count:

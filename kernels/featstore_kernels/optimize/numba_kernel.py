@@ -2,61 +2,45 @@
 
 from __future__ import annotations
 
-from array import array
-
-from torch import Tensor
-
 from featstore_kernels.copying import LINE
 from featstore_kernels.intrinsics import (
-    fetch_add,
-    float32_pointer,
     inlined,
-    int64_pointer,
     pointer_address,
     prefetch,
     stack_int64,
 )
-from featstore_kernels.openmp import TeamKernel
+from featstore_kernels.threads import Float32Pointer, Int64Pointer, Team, TeamKernel, claim_next
 from featstore_kernels.vectors import LANES, load, repeated, sqrt, store
 
 Addresses = tuple[int, int, int]
-"""Of a row's weights, state and gradient."""
+"""The addresses of a row's weights, state and gradient."""
 _ROWS_AHEAD = 4
 _PIECE_WORDS = 512
 _PIECE_BYTES = 8 * _PIECE_WORDS
 _BLOCK_ROWS = 128
-_BYTES_PER_THREAD = 16 << 10
-
-
-def launch(
-    weights: Tensor,
-    state: Tensor,
-    moments: int,
-    rows: Tensor,
-    starts: Tensor,
-    order: Tensor,
-    gradients: Tensor,
-    scalars: tuple[float, ...],
-) -> None:
-    count, width, coefficients = rows.numel(), weights.shape[1], array("f", scalars)
-    threads = count * max(4 * width, LINE) * (1 + moments) // _BYTES_PER_THREAD
-    addresses = [tensor.data_ptr() for tensor in (weights, state, gradients, rows, starts, order)]
-    _update_rows(threads, 0, *addresses, coefficients.buffer_info()[0], count, width, moments)
 
 
 @TeamKernel
-def _update_rows(arguments_at: int) -> None:
-    arguments = int64_pointer(arguments_at)  # The first counts the rows that have been claimed.
-    weights, state, gradients = arguments[1], arguments[2], arguments[3]
-    rows, starts = int64_pointer(arguments[4]), int64_pointer(arguments[5])
-    order, coefficients = int64_pointer(arguments[6]), float32_pointer(arguments[7])
-    count, width, moments = arguments[8], arguments[9], arguments[10]
+def update_rows(
+    team: Team,
+    weights: int,
+    state: int,
+    gradients: int,
+    rows: Int64Pointer,
+    starts: Int64Pointer,
+    order: Int64Pointer,
+    coefficients: Float32Pointer,
+    count: int,
+    width: int,
+    moments: int,
+) -> None:
+    """`optimize` for `count` rows. `weights`, `state` and `gradients` are addresses."""
     rule = coefficients[0], coefficients[1], coefficients[2], coefficients[3]
     row_bytes, last = 4 * width, starts[count] - 1
     total = pointer_address(stack_int64(_PIECE_WORDS))
 
     while True:
-        first = fetch_add(arguments_at, _BLOCK_ROWS)
+        first = claim_next(team, _BLOCK_ROWS)
         if first >= count:
             break
         for i in range(first, min(first + _BLOCK_ROWS, count)):

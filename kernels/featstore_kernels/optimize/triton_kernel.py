@@ -2,43 +2,6 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
-_WARPS = 4
-_TILE_VALUES = 8 * 32 * _WARPS
-_WIDEST_TILE = 256
-_TALLEST_TILE = 32 * _WARPS
-
-
-def launch(
-    weights: Tensor,
-    state: Tensor,
-    moments: int,
-    rows: Tensor,
-    starts: Tensor,
-    order: Tensor,
-    gradients: Tensor,
-    scalars: tuple[float, ...],
-) -> None:
-    width = weights.shape[1]
-    tile_columns = min(triton.next_power_of_2(width), _WIDEST_TILE)
-    tile_rows = min(_TILE_VALUES // tile_columns, _TALLEST_TILE)
-    programs = triton.cdiv(len(rows), tile_rows) * triton.cdiv(width, tile_columns)
-    update_rows[(programs,)](
-        weights,
-        state,
-        rows,
-        starts,
-        order,
-        gradients,
-        len(rows),
-        *scalars,
-        MOMENTS=moments,
-        WIDTH=width,
-        TILE_ROWS=tile_rows,
-        TILE_COLUMNS=tile_columns,
-        num_warps=_WARPS,
-    )
 
 
 @triton.jit(do_not_specialize=["rows", "starts", "order", "count"])  # type: ignore[untyped-decorator]

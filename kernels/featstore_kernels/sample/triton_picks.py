@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from featstore_kernels.programs import programs_for
+from featstore_kernels.threads import programs_for
 from featstore_kernels.triton_search import last_at_most
 
 _TILE = 512
