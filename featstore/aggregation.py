@@ -11,6 +11,7 @@ from featstore.ids import as_integers, flat_ids
 from featstore_kernels.aggregate import WIDENED
 from featstore_kernels.bounds import first_outside
 from featstore_kernels.csc import first_fall
+from featstore_kernels.intrinsics import Integers
 
 Reduction = Literal["mean", "sum"]
 _REDUCTIONS = get_args(Reduction)
@@ -34,22 +35,44 @@ class Edges(NamedTuple):
     indices: Tensor
 
 
-def checked_edges(indptr: Any, indices: Any, sources: int) -> Edges:
+def checked_edges(indptr: Any, indices: Any, sources: int, targets: int | None = None) -> Edges:
+    """Checks a layer's edges against its numbers of nodes, and returns them as kernels take them.
+
+    If the number of `targets` is not given, they are the first of the sources.
+    """
     given = as_integers(indptr, "indptr"), as_integers(indices, "indices")
     if any(part.ndim != 1 for part in given):
         shapes = " and ".join(str(part.shape) for part in given)
         raise ValueError(f"indptr and indices have one dimension, but these have shapes {shapes}")
     starts, ends = map(flat_ids, given)
-    if not 1 <= len(starts) <= sources + 1:
+    if targets is None and not 1 <= len(starts) <= sources + 1:
         raise ValueError(
             f"the destinations are the first of the {sources} ids, so indptr needs from 1 to "
             f"{sources + 1} entries, not {len(starts)}"
         )
-    if starts[0] != 0 or starts[-1] != len(ends) or first_fall(starts) >= 0:
-        raise ValueError(f"indptr must rise from 0 to {len(ends)}, the length of indices")
+    check_indptr(starts, len(ends), targets)
     if (edge := first_outside(ends, sources)) >= 0:
         raise IndexError(f"edge {edge} comes from source {ends[edge]}, but there are {sources} ids")
     return Edges(torch.from_numpy(starts), torch.from_numpy(ends))
+
+
+def check_indptr(indptr: Integers, edges: int | None, targets: int | None = None) -> None:
+    """Raises `ValueError` unless `indptr` rises from 0 to `edges`, in a step for each target.
+
+    None stands for any number.
+    """
+    if targets is not None and indptr.size != targets + 1:
+        raise ValueError(f"indptr needs {targets} + 1 entries, but has {indptr.size}")
+    if indptr.ndim != 1 or not len(indptr):
+        raise ValueError(f"indptr needs one dimension and an entry, but has shape {indptr.shape}")
+    edges = int(indptr[-1]) if edges is None else edges
+    if indptr[0] != 0 or indptr[-1] != edges:
+        fault = f"runs from {indptr[0]} to {indptr[-1]}"
+    elif (node := first_fall(indptr)) >= 0:
+        fault = f"falls after node {node}"
+    else:
+        return
+    raise ValueError(f"indptr must rise from 0 to {edges}, the number of edges, but {fault}")
 
 
 def check_reduction(reduce: object) -> None:

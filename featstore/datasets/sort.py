@@ -16,7 +16,7 @@ import numpy as np
 
 from featstore.datasets.limit import MemoryLimit
 from featstore.datasets.tables import Array, ahead
-from featstore_kernels.intrinsics import kernel
+from featstore_kernels.csc import count_keys, fill_buckets, start_buckets
 
 _BIN_BITS = 9
 
@@ -90,23 +90,13 @@ def _cuts(sizes: Array, target: int) -> list[int]:
 
 
 def _group(records: Array, first_key: int, shift: int, groups: int) -> tuple[Array, Array]:
-    offsets, grouped = np.zeros(groups + 2, np.int64), np.empty_like(records)
-    _counting_sort(records, first_key, shift, offsets, grouped)
-    return offsets[:-1], grouped
-
-
-@kernel
-def _counting_sort(records: Array, first_key: int, shift: int, offsets: Array, out: Array) -> None:
-    for i in range(len(records)):
-        offsets[((records[i, 0] - first_key) >> shift) + 2] += 1
-    for group in range(2, len(offsets)):
-        offsets[group] += offsets[group - 1]
-    # Each cursor ends at the start of the next group, which is its own index's offset.
-    for i in range(len(records)):
-        cursor = ((records[i, 0] - first_key) >> shift) + 1
-        place = offsets[cursor]
-        offsets[cursor] = place + 1
-        out[place, 0] = records[i, 0]
-        out[place, 1] = records[i, 1]
-        for column in range(2, records.shape[1]):
-            out[place, column] = records[i, column]
+    """Sorts the records into `groups` bins. Returns the bins' offsets, and the sorted records."""
+    records = np.ascontiguousarray(records)
+    offsets, grouped, keys = np.zeros(groups + 1, np.int64), np.empty_like(records), records[:, 0]
+    cursors = offsets[1:]  # Each cursor ends where the next bin starts.
+    count_keys(keys, first_key, shift, cursors)
+    start_buckets(cursors[None], 0)
+    whole = np.dtype([("", records.dtype)] * records.shape[1])  # A record moves as one item.
+    field = records.view(whole).reshape(-1), grouped.view(whole).reshape(-1)
+    fill_buckets(keys, first_key, shift, cursors, (field,))
+    return offsets, grouped

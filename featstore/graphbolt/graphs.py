@@ -11,7 +11,7 @@ from torch import Tensor
 
 from featstore.sampling.foreign import read_dgl, read_fused
 from featstore.sampling.graph import Graph
-from featstore.sampling.subgraph import plain_indptr
+from featstore.sampling.subgraph import indptr_for_kernel
 from featstore_kernels.csc import expand_columns
 
 
@@ -44,7 +44,7 @@ def expand_indptr(
     output_size: int | None = None,
 ) -> Tensor:
     """Each edge's column, or that column's entry in `node_ids`."""
-    if (plain := plain_indptr(indptr, output_size)) is None:
+    if (plain := indptr_for_kernel(indptr, output_size)) is None:
         columns = torch.repeat_interleave(indptr.diff(), output_size=output_size)
     else:
         expanded = np.empty(plain[-1], np.int32 if plain.dtype == np.int32 else np.int64)

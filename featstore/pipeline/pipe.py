@@ -23,8 +23,7 @@ from featstore.pipeline.stages import (
 from featstore.runtime.device import DeviceLike
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
-from featstore.sampling.neighbor import NeighborSampler
-from featstore.sampling.picks import Picker
+from featstore.sampling.neighbor import NeighborSampler, Picker
 from featstore.store import FeatureStore
 
 

@@ -18,8 +18,7 @@ from featstore.runtime.device import Device, DeviceLike
 from featstore.sampling.graph import Graph
 from featstore.sampling.links import add_negatives, exclude_seed_edges
 from featstore.sampling.minibatch import MiniBatch, map_tensors
-from featstore.sampling.neighbor import NeighborSampler
-from featstore.sampling.seeds import compact
+from featstore.sampling.neighbor import NeighborSampler, compact
 from featstore_kernels.random import derive_key
 
 if TYPE_CHECKING:

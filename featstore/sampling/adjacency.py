@@ -1,22 +1,28 @@
-"""The edges of one relation, as compressed columns that have been checked once for all."""
+"""The edges of one relation as compressed columns, in memory or in mapped files.
+
+They are checked once, and kernels trust them from then on. So they are copied, or else their file
+is watched: one that was edited or cut short could crash the process.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import mmap
+import os
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from featstore.aggregation import check_indptr
 from featstore.ids import MOST_ROWS, as_integers, index_dtype
-from featstore.runtime import pages
-from featstore.sampling import mapped
+from featstore.runtime.pages import is_cut_short, memmap_of
 from featstore.sampling.sorting import copied, sort_by_column
 from featstore_kernels.bounds import first_outside
-from featstore_kernels.csc import Integers, first_fall
+from featstore_kernels.intrinsics import Integers
 
 _ARRAYS = "indptr", "indices", "edge_ids"
-_map_again = mapped.map_again  # Graphs that were pickled by 0.2.0 ask for it under this name.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,14 +32,14 @@ class Adjacency:
     indptr: Integers
     indices: Integers
     edge_ids: Integers | None
-    """Each edge's id, where that is not its position."""
-    files: dict[str, mapped.MappedFile] = field(init=False, default_factory=dict)
-    """By the name of the array, for those that stay on disk."""
+    """Each edge's id, or None if the ids are the positions in `indices`."""
+    files: dict[str, MappedFile] = field(init=False, default_factory=dict)
+    """The files of the arrays that stay on disk, by the array's name."""
 
     def __post_init__(self) -> None:
         for name in _ARRAYS:
-            if pages.memmap_of(array := getattr(self, name)) is not None:
-                self.files[name] = mapped.MappedFile(array)
+            if memmap_of(array := getattr(self, name)) is not None:
+                self.files[name] = MappedFile(array)
 
     @classmethod
     def from_csc(
@@ -41,15 +47,7 @@ class Adjacency:
     ) -> Adjacency:
         _check_counts(num_sources, num_targets)
         indptr, indices = vector(indptr, "indptr"), vector(indices, "indices")
-        if len(indptr) != num_targets + 1:
-            raise ValueError(f"indptr needs {num_targets} + 1 entries, but has {len(indptr)}")
-        if indptr[0] != 0 or indptr[-1] != len(indices):
-            raise ValueError(
-                f"indptr must run from 0 to the number of edges, {len(indices)}, "
-                f"but runs from {indptr[0]} to {indptr[-1]}"
-            )
-        if (node := first_fall(np.asarray(indptr))) >= 0:
-            raise ValueError(f"indptr must not decrease, but does after node {node}")
+        check_indptr(np.asarray(indptr), len(indices), num_targets)
         if (edge := first_outside(np.asarray(indices), num_sources)) >= 0:
             target = np.searchsorted(indptr, edge, side="right") - 1
             raise _bad_edge(edge, indices[edge], target, indices[edge], num_sources)
@@ -85,34 +83,44 @@ class Adjacency:
     def arrays(self) -> list[Integers]:
         return [self.indptr, self.indices, *([] if self.edge_ids is None else [self.edge_ids])]
 
-    @property
-    def is_mapped(self) -> bool:
-        return bool(self.files)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Adjacency, tuple(self.files.get(name, getattr(self, name)) for name in _ARRAYS)
+
+
+class MappedFile:
+    """Watches the file behind an array. Unlinking it, or renaming another over it, is no change."""
+
+    def __init__(self, array: Integers) -> None:
+        self._array, self._path = array, os.fspath(memmap_of(array).filename)
+        self._fd = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        # A write through a mapping moves the file's time only if the page was already saved.
+        with contextlib.suppress(OSError):
+            os.fdatasync(self._fd)
+        self._stamp = _stamp(self._fd)
+
+    def check(self) -> None:
+        if _stamp(self._fd) != self._stamp:
+            raise _changed(self._path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        in_files = {name: file.portable() for name, file in self.files.items()}
-        return Adjacency, tuple(in_files.get(name, getattr(self, name)) for name in _ARRAYS)
-
-
-def lockable(array: Integers) -> Integers:
-    """One of an `Adjacency`'s arrays, or a copy of it if it is a file's or may share its pages."""
-    whole = pages.memmap_of(array)
-    if whole is None and array.nbytes >= pages.HUGE_PAGE:
-        return array
-    copy = pages.zeros(len(array), np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
-    if whole is not None:
-        whole.base.madvise(mmap.MADV_SEQUENTIAL)
-    copy[:] = array
-    if whole is not None:
-        mapped.for_random_reads(array)
-    return copy
+        """Unpickles as the array: mapped again, or with its values if the file has moved."""
+        self.check()
+        array, whole = self._array, memmap_of(self._array)
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.stat(self._path), os.fstat(self._fd)):
+                offset = whole.offset + array.ctypes.data - whole.ctypes.data
+                return _map_again, (self._stamp, self._path, array.dtype, "r", offset, array.shape)
+        return np.asarray, (array,)
 
 
 def vector(values: Any, name: str) -> Integers:
+    """`values` as integers of one dimension. A mapped array stays mapped."""
     array = as_integers(values, name)
     if isinstance(values, np.memmap) and array.size:
         array = values
-    mapped.refuse_cut_short(array)
+    if (whole := memmap_of(array)) is not None and is_cut_short(whole):
+        raise _changed(whole.filename or "a file")
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, but has shape {array.shape}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -131,18 +139,44 @@ def two_rows(edges: Any, name: str) -> tuple[Any, Any]:
 
 
 def _check_counts(*counts: int) -> None:
-    """The range check is unsigned, so every id would pass for a negative count."""
-    if min(counts) < 0:
+    if min(counts) < 0:  # The range check is unsigned, so it would then accept every id.
         raise ValueError(f"the number of nodes must not be negative, but is {min(counts)}")
     if max(counts) > MOST_ROWS:
         raise ValueError(f"a graph has at most {MOST_ROWS:,} nodes of a type, not {max(counts):,}")
 
 
 def _keep(array: Integers, largest: int) -> Integers:
-    """A mapped file as it is. Otherwise a narrow copy, safe from later edits."""
-    if mapped.can_stay_mapped(array):
-        return mapped.for_random_reads(array)
+    """The array itself if its file can be watched, and otherwise a copy in the narrowest dtype."""
+    whole = memmap_of(array) if isinstance(array, np.memmap) and array.flags.c_contiguous else None
+    # A copy-on-write mapping can change without its file.
+    path = whole is not None and whole.mode != "c" and whole.filename
+    if path and os.path.isfile(path) and os.path.getsize(path) == memmap_of(array).base.size():
+        return for_random_reads(array)
     return copied(array, index_dtype(largest))
+
+
+def for_random_reads(array: Integers) -> Integers:
+    memmap_of(array).base.madvise(mmap.MADV_RANDOM)  # Readahead would evict more than it saves.
+    return np.asarray(array)
+
+
+def _map_again(stamp: tuple[int, int], path: str, *place: Any) -> Integers:
+    """Pickled graphs call this by name, so it must keep its name and its module."""
+    if _stamp(path) != stamp:  # Its edges are not checked again.
+        raise _changed(path)
+    return for_random_reads(np.memmap(path, *place))
+
+
+def _stamp(file: int | str) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
+
+
+def _changed(path: str) -> ValueError:
+    return ValueError(
+        f"{path} has changed since it was mapped; load it again and build a new graph, or open "
+        "the dataset again"
+    )
 
 
 def _bad_edge(edge: int, source: Any, target: Any, node: Any, count: int) -> ValueError:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from featstore.sampling.adjacency import Adjacency, two_rows, vector
 from featstore.sampling.foreign import Attribute, read_dgl, read_fused, read_pyg
-from featstore.sampling.gpu_graph import GpuGraph
 from featstore.sampling.scratch import Scratch
 from featstore.sampling.types import Kind, as_given, by_type, endpoints
 from featstore.sampling.weights import Weighted, version_of, weigh
@@ -33,8 +33,10 @@ class Graph:
         self.relations = dict(relations)
         self.node_counts = dict(node_counts)
         self.scratch = Scratch(self.node_counts)
-        self.gpu = GpuGraph(memory)
-        self._files = [file for edges in relations.values() for file in edges.files.values()]
+        self.gpu_memory = memory
+        # The relations that a GPU has sampled from, in the form that its sampler gave them.
+        self.gpu_edges: WeakKeyDictionary[Adjacency, Any] = WeakKeyDictionary()
+        self.files = [file for edges in relations.values() for file in edges.files.values()]
         self._attributes = dict(attributes or {})
         self._weighted: dict[str, dict[Kind, Weighted]] = {}
         self._weight_versions: dict[str, list[object]] = {}
@@ -140,7 +142,7 @@ class Graph:
 
     def check_files(self) -> None:
         """For samplers: raises `ValueError` if a file that the graph maps has changed."""
-        for file in self._files:
+        for file in self.files:
             file.check()
 
     def weighted(self, name: str | None) -> dict[Kind, Weighted]:
@@ -169,8 +171,8 @@ class Graph:
         kind = "pinned" if device == "pinned" else torch.device(device).type
         if kind not in ("cpu", "pinned", "cuda"):
             raise ValueError(f'a graph goes to "cpu", "pinned" or "cuda", not to {device}')
-        if (memory := None if kind == "cpu" else kind) != self.gpu.memory:
-            self.gpu = GpuGraph(memory)
+        if (memory := None if kind == "cpu" else kind) != self.gpu_memory:
+            self.gpu_memory, self.gpu_edges = memory, WeakKeyDictionary()
         return self
 
     def pin_memory_(self) -> Graph:
@@ -201,7 +203,7 @@ class Graph:
         return _numbered(self.relations)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, (self.relations, self.node_counts, self._attributes, self.gpu.memory)
+        return Graph, (self.relations, self.node_counts, self._attributes, self.gpu_memory)
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"

@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from featstore.dtypes import Ids
-from featstore.sampling.neighbor import number_sources
-from featstore.sampling.picks import Picker, Picks
-from featstore.sampling.scratch import Numbering, Scratch
-from featstore.sampling.seeds import checked_nodes
+from featstore.sampling.neighbor import Picker, Picks, checked_seeds, number_sources
+from featstore.sampling.scratch import Scratch
 from featstore.sampling.types import Kind
+from featstore_kernels.csc import expand_columns
 from featstore_kernels.random import derive_key
-from featstore_kernels.sample.hops import WORK_ROWS, sample_hops
-from featstore_kernels.sample.numba_kernel import LONGEST_SCAN
-from featstore_kernels.sample.pairs import append_hop, number_in_trees, repeat_columns
-
-_MOST_AT_ONCE = 4096
-"""Nodes that a sample could have. For more, a call for each pass costs little."""
+from featstore_kernels.sample.numba_kernel import append_hop, load_neighbors, number_in_trees
 
 
 class Edges(NamedTuple):
-    """One relation's, through all hops."""
+    """One relation's sampled edges, from all hops."""
 
     ends: Ids
-    """`[2, n]`: positions among the nodes."""
+    """`[2, n]`: the sources and the destinations, as positions among the sampled nodes."""
     ids: Ids
     counts: list[int]
-    """For each hop."""
+    """The number of edges in each hop."""
 
 
 class Hops(NamedTuple):
@@ -40,13 +33,13 @@ class Hops(NamedTuple):
     counts: dict[Kind, list[int]]
     """The number of seeds, and of the nodes that each hop found."""
     edges: Callable[[], dict[Kind, Edges]]
-    """It joins the hops, which the lookahead seldom needs."""
+    """Joins the hops' edges when called, as reading ahead seldom needs them."""
     trees: dict[Kind, Ids] | None = None
     """In a disjoint sample, the seed that each node belongs to."""
 
 
-class Forest:
-    """In place of a `Numbering`: a node is numbered once for each seed that reaches it."""
+class NumberingBySeed:
+    """Numbers a node once for each seed that reaches it. A seed and its nodes form a *tree*."""
 
     def __init__(self, seeds: Ids, first_tree: int, scratch: Scratch) -> None:
         self.nodes, self.trees = seeds, np.arange(first_tree, first_tree + len(seeds))
@@ -57,7 +50,8 @@ class Forest:
         most = known + len(ids)
         nodes, trees, owners = empty(most), empty(most), empty(len(ids))
         nodes[:known], trees[:known] = self.nodes, self.trees
-        repeat_columns(offsets, column_trees, owners)
+        expand_columns(offsets, 0, owners)
+        load_neighbors(column_trees, owners, owners)
         cells = empty(2 * most + 1)
         count = number_in_trees(
             ids, owners, cells.view(np.int32) if most < 2**31 else cells, nodes, trees, known
@@ -66,49 +60,25 @@ class Forest:
 
 
 class HopSampler:
-    """`fanouts[0]` is the hop next to the seeds."""
+    """Samples a hop for each fanout. `fanouts[0]` is the hop next to the seeds."""
 
     def __init__(self, picker: Picker, fanouts: Sequence[Any], disjoint: bool = False) -> None:
         self.graph, self._picker, self._disjoint = picker.graph, picker, disjoint
         self._hops = [picker.draws(fanout) for fanout in fanouts]
-        self._fanouts = [draws[0].fanout for draws in self._hops if draws]
-        is_plain = None in picker.relations and picker.is_uniform and not disjoint
-        self._nodes_per_seed = _MOST_AT_ONCE + 1
-        if is_plain and all(0 <= fanout <= LONGEST_SCAN for fanout in self._fanouts):
-            self._nodes_per_seed = 1 + sum(accumulate(self._fanouts, operator.mul))
 
     def sample(self, seeds: Any, key: int) -> Hops:
-        self.graph.check_files()
-        checked = checked_nodes(self.graph, seeds)
+        checked = checked_seeds(self.graph, seeds)
         if self._disjoint:
-            # Trees are numbered through the seeds in the order given.
-            forests: dict[Kind, Forest] = {}
+            # Trees are numbered in the order of the seeds, across their types.
+            by_seed: dict[Kind, NumberingBySeed] = {}
             for kind in (*(seeds if isinstance(seeds, Mapping) else ()), *checked):
-                first = sum(len(forest.nodes) for forest in forests.values())
-                forests.setdefault(kind, Forest(checked[kind], first, self.graph.scratch))
-            return self._sample(forests, checked, key)
+                first = sum(len(own.nodes) for own in by_seed.values())
+                by_seed.setdefault(kind, NumberingBySeed(checked[kind], first, self.graph.scratch))
+            return self._sample(by_seed, checked, key)
         with self.graph.scratch.numberings() as numberings:
             for kind, ids in checked.items():
                 numberings[kind].start(ids)
-            if 0 < len(checked.get(None, ())) * self._nodes_per_seed <= _MOST_AT_ONCE:
-                return self._sample_at_once(numberings[None], key)
             return self._sample(numberings, checked, key)
-
-    def _sample_at_once(self, found: Numbering, key: int) -> Hops:
-        """The same sample as `_sample` gives."""
-        picker, seeds = self._picker, found.nodes
-        keys = [picker.key_of(0, derive_key(key, hop)) for hop in range(len(self._hops))]
-        plan = np.array([self._fanouts, keys], np.int64)
-        work = np.empty((WORK_ROWS, len(seeds) * self._nodes_per_seed + 1), np.int64)
-        own = picker.relations[None]
-        arrays = own.indptr, own.indices, own.edge_ids
-        sample_hops(*arrays, seeds, plan, picker.replaces(0), found.numbers, found.base, work)
-        new_nodes, counts = plan.tolist()
-        found.nodes, picked = work[3, : len(seeds) + sum(new_nodes)].copy(), sum(counts)
-        edges: dict[Kind, Edges] = {
-            None: Edges(work[:2, :picked].copy(), work[2, :picked].copy(), counts)
-        }
-        return Hops({None: found.nodes}, {None: [len(seeds), *new_nodes]}, edges.copy)
 
     def _sample(self, found: Mapping[Kind, Any], seeds: dict[Kind, Ids], key: int) -> Hops:
         picker, hops = self._picker, []

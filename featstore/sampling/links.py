@@ -10,7 +10,7 @@ from torch import Tensor
 
 from featstore.sampling.graph import Graph
 from featstore.sampling.minibatch import MiniBatch
-from featstore.sampling.seeds import count_of, seeds_by_type
+from featstore.sampling.neighbor import count_of, seeds_by_type
 from featstore.sampling.subgraph import TypedIds, as_pairs, as_tensors
 from featstore.sampling.types import Kind, by_type, endpoints
 from featstore_kernels.sample.pairs import draw_negatives

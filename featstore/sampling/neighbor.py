@@ -1,39 +1,32 @@
-"""Neighbour sampling, layer by layer from the seeds outwards."""
+"""Neighbour sampling on the CPU, layer by layer from the seeds outwards."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from featstore.dtypes import Ids
-from featstore.sampling.picks import Draw, Picker, Picks
-from featstore.sampling.scratch import Numbering
-from featstore.sampling.seeds import checked_nodes
+from featstore.ids import as_integers, checked_ids
+from featstore.sampling.graph import Graph
+from featstore.sampling.scratch import AnyNumbering, NumberingWithRepeats
 from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph, TypedIds, as_tensors
-from featstore.sampling.types import Kind, as_given
+from featstore.sampling.types import Kind, as_given, by_type, endpoints
 from featstore_kernels.random import derive_key
+from featstore_kernels.sample import numba_kernel as kernels
+from featstore_kernels.sample import race
 
-
-class Appending:
-    """In place of a `Numbering`: every source is a new node, even one that was seen before."""
-
-    def __init__(self, seeds: Ids) -> None:
-        self.nodes = seeds
-
-    def extend(self, *parts: Ids) -> None:
-        known, self.nodes = len(self.nodes), np.concatenate([self.nodes, *parts])
-        for ids in parts:
-            ids[:] = np.arange(known, known + len(ids))
-            known += len(ids)
+_LARGEST_FANOUT = 2**31 - 1
+_NO_IDS = np.empty(0, np.int64)
 
 
 class NeighborSampler:
-    """`fanouts[i]` belongs to layer `i`, so the last is the hop next to the seeds.
+    """Samples a layer for each fanout. Each layer's sources are the destinations of the one before.
 
+    `fanouts[i]` belongs to layer `i`, so the last is the hop next to the seeds.
     A fanout of -1 takes every neighbour. On a typed graph a number is the total over a node's
     relations, and a sequence has one entry per relation, in `edge_type_to_id` order.
     """
@@ -60,18 +53,17 @@ class NeighborSampler:
 
     def sample(self, seeds: Any, key: int) -> list[SampledSubgraph]:
         """The layers, outermost first. They are a function of the seeds and `key` alone."""
-        self.graph.check_files()
-        checked = checked_nodes(self.graph, seeds)
+        checked = checked_seeds(self.graph, seeds)
         if not self.deduplicate:
-            return self._sample({kind: Appending(ids) for kind, ids in checked.items()}, key)
+            return self._sample(
+                {kind: NumberingWithRepeats(ids) for kind, ids in checked.items()}, key
+            )
         with self.graph.scratch.numberings() as numberings:
             for kind, ids in checked.items():
                 numberings[kind].start(ids)
             return self._sample(numberings, key)
 
-    def _sample(
-        self, numberings: Mapping[Kind, Numbering | Appending], key: int
-    ) -> list[SampledSubgraph]:
+    def _sample(self, numberings: Mapping[Kind, AnyNumbering], key: int) -> list[SampledSubgraph]:
         picker, layers = self.picker, []
         nodes = {kind: numbering.nodes for kind, numbering in numberings.items()}
         for draws, own_key in self.outwards(key):
@@ -86,10 +78,119 @@ class NeighborSampler:
         return layers[::-1]
 
 
+class Picks(NamedTuple):
+    """Node `i` picked the edges at the positions `edges[offsets[i] : offsets[i + 1]]`."""
+
+    offsets: Ids
+    edges: Ids
+    sources: Ids
+    """The sources of those edges. A sampler replaces them by their positions in its nodes."""
+
+
+class Draw(NamedTuple):
+    """Relations into one node type, among whose edges each node picks `fanout` in all."""
+
+    relations: list[Kind]
+    fanout: int
+    target: Kind
+
+
+class Picker:
+    """Picks edges for nodes: uniformly, by weight, or by LABOR.
+
+    Picks are positions in `relations`, which are the graph's without its edges of weight zero.
+    With `by_source` (LABOR), all edges from one node share their random number, so that
+    destinations tend to pick the same sources.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        replace: bool = False,
+        prob_name: str | None = None,
+        by_source: bool = False,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"expected an fs.Graph, not {type(graph).__name__}")
+        self.graph, self._replace, self._by_source = graph, replace, by_source
+        weighted = graph.weighted(prob_name)
+        self.relations = {kind: own.edges for kind, own in weighted.items()}
+        self.ends = {kind: endpoints(kind) for kind in weighted}
+        self._weights = {k: own.weights for k, own in weighted.items() if own.weights is not None}
+        self.is_uniform = not (by_source or self._weights)
+
+    def draws(self, fanout: Any) -> list[Draw]:
+        """A layer's draws. `fanout` is a total over a node's relations, or a number for each."""
+        numbers = as_integers(fanout, "fanouts").reshape(-1).tolist()
+        if not all(-1 <= number <= _LARGEST_FANOUT for number in numbers):
+            raise ValueError(
+                f"a fanout must be -1 or in range({_LARGEST_FANOUT + 1}), not {fanout}"
+            )
+        relations = list(self.relations)
+        if len(numbers) == 1:
+            by_target: dict[Kind, list[Kind]] = {}
+            for kind in relations:
+                by_target.setdefault(self.ends[kind][1], []).append(kind)
+            return [Draw(kinds, numbers[0], target) for target, kinds in by_target.items()]
+        if len(numbers) != len(relations):
+            raise ValueError(f"the graph has {len(relations)} relations, but a fanout is {fanout}")
+        return [Draw([k], n, self.ends[k][1]) for k, n in zip(relations, numbers, strict=True)]
+
+    def replaces(self, fanout: int) -> bool:
+        return self._replace and fanout >= 0
+
+    def key_of(self, number: int, key: int) -> int:
+        """The key of draw `number` in the layer whose key is `key`."""
+        return key if self._by_source else derive_key(key, number)
+
+    def pick(self, draws: list[Draw], targets: dict[Kind, Ids], key: int) -> dict[Kind, Picks]:
+        """The picks, in the order of `relations`. Those with no target or no fanout are absent."""
+        picks: dict[Kind, Picks] = {}
+        for number, draw in enumerate(draws):
+            if draw.fanout and len(nodes := targets[draw.target]):
+                self._pick(draw, nodes, self.key_of(number, key), picks)
+        return {k: picks[k] for k in self.relations if k in picks} if len(picks) > 1 else picks
+
+    def edge_ids(self, kind: Kind, edges: Ids) -> Ids:
+        ids = self.relations[kind].edge_ids
+        return edges if ids is None else self._load(ids, edges)
+
+    def _load(self, values: Any, edges: Ids) -> Ids:
+        loaded = self.graph.scratch.empty(len(edges))
+        kernels.load_neighbors(values, edges, loaded)
+        return loaded
+
+    def _pick(self, draw: Draw, nodes: Ids, key: int, picks: dict[Kind, Picks]) -> None:
+        empty, (kinds, fanout, _) = self.graph.scratch.empty, draw
+        spans = empty(len(kinds), len(nodes), 2)
+        for number, kind in enumerate(kinds):
+            kernels.find_spans(self.relations[kind].indptr, nodes, spans[number])
+        # Several relations are drawn from as if their edges were laid end to end.
+        joined = spans[0] if len(kinds) == 1 else spans.sum(axis=0) * np.array([0, 1])
+        replace, offsets = self.replaces(fanout), empty(len(nodes) + 1)
+        edges = empty(kernels.count_picks(joined, fanout, replace, offsets))
+        if fanout > 0 and not self.is_uniform and (self._by_source or self._weights.keys() & kinds):
+            racing = [self._for_race(kind, key) for kind in kinds]
+            race.pick_edges(racing, spans, joined, offsets, fanout, replace, key, empty, edges)
+        else:
+            taken = empty(4 * min(fanout, len(edges))) if fanout > kernels.LONGEST_SCAN else _NO_IDS
+            kernels.pick_edges(joined, offsets, replace, key, taken, edges)
+        for number, kind in enumerate(kinds):
+            own_offsets, own = offsets, edges
+            if len(kinds) > 1:
+                own_offsets, own = empty(len(offsets)), empty(len(edges))
+                own = own[: kernels.take_picks(spans[number], offsets, edges, own_offsets, own)]
+            picks[kind] = Picks(own_offsets, own, self._load(self.relations[kind].indices, own))
+
+    def _for_race(self, kind: Kind, key: int) -> race.Relation:
+        source_key = derive_key(key, self.ends[kind][0] or "") if self._by_source else None
+        return race.Relation(self.relations[kind].indices, self._weights.get(kind), source_key)
+
+
 def number_sources(
-    picker: Picker, picks: Mapping[Kind, Picks], numberings: Mapping[Kind, Numbering | Appending]
+    picker: Picker, picks: Mapping[Kind, Picks], numberings: Mapping[Kind, AnyNumbering]
 ) -> dict[Kind, Ids]:
-    """Replaces the picks' sources by their positions in the nodes that it returns."""
+    """Returns the nodes found so far, and replaces the picks' sources by positions in them."""
     parts: dict[Kind, list[Ids]] = {}
     for kind, own in picks.items():
         parts.setdefault(picker.ends[kind][0], []).append(own.sources)
@@ -106,3 +207,71 @@ def _edge_ids(picker: Picker, picks: Mapping[Kind, Picks]) -> TypedIds:
     picker.graph.check_files()  # The ids may be asked for long after the sampling.
     edges = {kind: (picks.get(kind) or _no_picks(0)).edges for kind in picker.relations}
     return as_tensors({kind: picker.edge_ids(kind, own) for kind, own in edges.items()})
+
+
+def checked_seeds(graph: Graph, seeds: Any) -> dict[Kind, Ids]:
+    """Checks the seeds and the graph's files. Returns a copy of the seeds for every node type."""
+    for file in graph.files:
+        file.check()
+    checked: dict[Kind, Ids] = {kind: np.empty(0, np.int64) for kind in graph.node_counts}
+    for kind, given in seeds_by_type(seeds).items():
+        if given.ndim != 1:
+            raise ValueError(
+                f"seeds must be a list of nodes or of pairs, but have shape {given.shape}"
+            )
+        checked[kind] = _checked(graph, kind, given)
+    return checked
+
+
+def compact(graph: Graph, seeds: Any) -> tuple[Any, TypedIds | None]:
+    """For seeds that are rows, such as pairs: their distinct nodes, and the rows as positions.
+
+    A plain list of nodes is returned as it is, with None.
+    """
+    if getattr(seeds, "ndim", None) == 1:
+        return seeds, None
+    typed = seeds_by_type(seeds)
+    if any(rows.ndim != 2 for rows in typed.values()):
+        return seeds, None
+    compacted = {}
+    with graph.scratch.numberings() as numberings:
+        for kind, rows in typed.items():
+            compacted[kind] = positions = np.empty(rows.shape, np.int64)
+            for node_type, part in _parts(graph, kind, rows.shape[1]):
+                ids = _checked(graph, node_type, rows[:, part])
+                numberings[node_type].extend(ids)
+                positions[:, part] = ids.reshape(positions[:, part].shape)
+        nodes = {kind: numbering.nodes for kind, numbering in numberings.items()}
+    return as_tensors(nodes), as_tensors(compacted)
+
+
+def seeds_by_type(seeds: Any) -> dict[Kind, Any]:
+    if seeds is None:
+        raise ValueError('sampling needs items named "seeds"')
+    return {kind: as_integers(ids, "seeds") for kind, ids in by_type(seeds).items()}
+
+
+def count_of(graph: Graph, kind: Kind) -> int:
+    if kind not in graph.node_counts:
+        known = list(graph.node_counts)
+        raise ValueError(f"the seeds' node type is {kind!r}; the graph has {known}")
+    return graph.node_counts[kind]
+
+
+def _checked(graph: Graph, kind: Kind, ids: Any) -> Ids:
+    return checked_ids(ids, count_of(graph, kind), kind or "the graph", "nodes").copy()
+
+
+def _parts(graph: Graph, kind: Kind, width: int) -> list[tuple[Kind, slice]]:
+    """Each column's node type. "a:b:c" names the types of three columns, or a pair's relation."""
+    if kind is None:
+        return [(None, slice(None))]
+    names = kind.split(":")
+    if len(names) != width or (width == 3 and names[1] not in graph.node_counts):
+        names = names[::2]
+    if len(names) != width:
+        raise ValueError(
+            f"the seeds of {kind!r} have {width} columns, which that does not name among the node "
+            f"types {list(graph.node_counts)}; pairs need the shape (n, 2), so transpose (2, n)"
+        )
+    return [(name, slice(i, i + 1)) for i, name in enumerate(names)]

@@ -1,4 +1,4 @@
-"""Memory that samplers reuse from batch to batch. It belongs to the graph, so loaders share it."""
+"""Numbers a batch's nodes, in memory that all samplers of a graph reuse from batch to batch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from featstore.dtypes import Ids
 from featstore.runtime import pages
 from featstore.runtime.pages import BufferPool
 from featstore.sampling.types import Kind
-from featstore_kernels.sample import number_nodes, number_seeds
+from featstore_kernels.sample.numba_kernel import number_nodes, number_seeds
 
 _IDLE_BUFFERS = 48
 _INT64 = np.dtype(np.int64)
@@ -19,38 +19,60 @@ MOST_NODES_PER_BATCH = 2**31 - 1
 
 
 class Numbering:
-    """Numbers one type's nodes within a batch, by first occurrence, through a direct table."""
+    """Numbers one type's nodes within a batch, in the order in which they first occur.
+
+    A table has an entry for each node of the graph. Each batch's numbers start above the last
+    batch's, so that the table seldom needs clearing.
+    """
 
     def __init__(self, num_nodes: int, pool: BufferPool) -> None:
-        self.numbers = pages.zeros(num_nodes, np.uint32)
+        self._numbers = pages.zeros(num_nodes, np.uint32)
         self.nodes: Ids = np.empty(0, np.int64)
         """The nodes so far, in order. Each `extend` makes a new array."""
-        self._pool, self.base = pool, 1
+        self._pool, self._base = pool, 1
 
     def start(self, seeds: Ids) -> None:
         self.nodes = seeds
-        number_seeds(seeds, self.numbers, self.base)
+        number_seeds(seeds, self._numbers, self._base)
 
     def extend(self, *parts: Ids) -> None:
         """Replaces the ids in `parts` by their numbers."""
         known = len(self.nodes)
-        most = known + min(sum(map(len, parts)), len(self.numbers))
+        most = known + min(sum(map(len, parts)), len(self._numbers))
         if most > MOST_NODES_PER_BATCH:
             raise ValueError(f"a batch can have at most {MOST_NODES_PER_BATCH:,} nodes of a type")
         nodes = self._pool.empty((most + 1,), _INT64)
         nodes[:known] = self.nodes
         for ids in parts:
-            known = number_nodes(ids, self.numbers, self.base, nodes, known)
+            known = number_nodes(ids, self._numbers, self._base, nodes, known)
         self.nodes = nodes[:known]
 
     def finish(self) -> None:
-        self.base += len(self.nodes)
+        self._base += len(self.nodes)
         self.nodes = np.empty(0, np.int64)
-        if self.base > MOST_NODES_PER_BATCH:
-            self.numbers[:], self.base = 0, 1
+        if self._base > MOST_NODES_PER_BATCH:
+            self._numbers[:], self._base = 0, 1
+
+
+class NumberingWithRepeats:
+    """Gives every source a new number, even one that has occurred before."""
+
+    def __init__(self, seeds: Ids) -> None:
+        self.nodes = seeds
+
+    def extend(self, *parts: Ids) -> None:
+        known, self.nodes = len(self.nodes), np.concatenate([self.nodes, *parts])
+        for ids in parts:
+            ids[:] = np.arange(known, known + len(ids))
+            known += len(ids)
+
+
+AnyNumbering = Numbering | NumberingWithRepeats
 
 
 class Scratch:
+    """A graph's pool of buffers, and its numberings that no batch is using."""
+
     def __init__(self, node_counts: Mapping[Kind, int]) -> None:
         self._node_counts = node_counts
         self._pool = BufferPool(_IDLE_BUFFERS)
@@ -66,7 +88,7 @@ class Scratch:
 
     @contextlib.contextmanager
     def numberings(self) -> Iterator[dict[Kind, Numbering]]:
-        """One per node type, for one batch. After an error their state is unknown, so they go."""
+        """Lends a numbering for each node type to one batch. After an error they are dropped."""
         try:
             typed = self._idle.pop()
         except IndexError:

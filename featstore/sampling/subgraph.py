@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.aggregation import check_indptr, checked_edges
 from featstore.dtypes import Ids
 from featstore.ids import as_integers, flat_ids
-from featstore.sampling.dgl_block import create_block
 from featstore.sampling.types import Kind, as_given, by_type, endpoints, etype_str_to_tuple
-from featstore_kernels.bounds import first_outside
-from featstore_kernels.csc import Integers, expand_columns, first_fall
+from featstore_kernels.csc import expand_columns
+from featstore_kernels.intrinsics import Integers
 from featstore_kernels.sample.pairs import drop_pairs
 
 TypedIds = Tensor | dict[str, Tensor]
-_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # 2.2
+_FORMATS = ["coo", "csr", "csc"]
+# torch 2.2 has only the private name.
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
 def as_tensors(typed: Mapping[Kind, Any]) -> TypedIds:
@@ -37,21 +39,19 @@ def as_pairs(values: Any, name: str) -> Ids:
     return flat_ids(pairs).reshape(-1, 2)
 
 
-def plain_indptr(indptr: Tensor, edges: int | None) -> Integers | None:
-    """Checked, for a kernel on the CPU. None if it is elsewhere, or being traced."""
+def indptr_for_kernel(indptr: Tensor, edges: int | None) -> Integers | None:
+    """`indptr` as a checked array that starts at 0, or None if a CPU kernel cannot read it."""
     if _is_traced() or type(indptr) is not Tensor or not indptr.is_cpu:
         return None
     array = as_integers(indptr, "indptr")
-    if array.ndim != 1 or not len(array) or array[0] < 0 or first_fall(array) >= 0:
-        raise ValueError("indptr must be a list of places that never decrease")
-    array = array - array[0] if array[0] else array
-    if edges is not None and array[-1] != edges:
-        raise ValueError(f"indptr spans {array[-1]} edges, but there are {edges}")
+    if array.ndim == 1 and len(array) and 0 < array[0] <= array.min():
+        array = array - array[0]
+    check_indptr(array, edges)
     return array
 
 
 def _is_traced() -> bool:
-    """By `compile`, `jit`, `func` or `make_fx`, none of which can follow NumPy or a kernel."""
+    """Whether `compile`, `jit`, `func` or `make_fx` is tracing. None can follow our kernels."""
     return bool(
         _is_compiling()
         or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
@@ -68,7 +68,7 @@ class CSCFormatBase:
     indices: Tensor
 
     def edge_index(self) -> Tensor:
-        if (indptr := plain_indptr(self.indptr, self.indices.size(0))) is None:
+        if (indptr := indptr_for_kernel(self.indptr, self.indices.size(0))) is None:
             targets = torch.repeat_interleave(self.indptr.diff(), output_size=self.indices.size(0))
             return torch.stack([self.indices.long(), targets.long()])
         edges = np.empty((2, indptr[-1]), np.int64)
@@ -166,7 +166,7 @@ class SampledSubgraph:
             return {kind or untyped: value for kind, value in by_type(typed).items()}
 
         edge_ids = self.original_edge_ids
-        return create_block(
+        return _create_block(
             named(self.sampled_csc, "_N:_E:_N"),
             named(self.original_row_node_ids, "_N"),
             named(self.original_column_node_ids, "_N"),
@@ -174,7 +174,8 @@ class SampledSubgraph:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_edge_ids": self.original_edge_ids}  # Or the graph would go along.
+        # The function that looks up the edge ids would bring the whole graph into the pickle.
+        return {**vars(self), "_edge_ids": self.original_edge_ids}
 
     def __repr__(self) -> str:
         edges = as_given(
@@ -184,17 +185,13 @@ class SampledSubgraph:
 
 
 def _drop(csc: CSCFormatBase, sources: Any, targets: Any, pairs: Ids) -> tuple[Ids, Any]:
-    """The new indptr, and which edges stay. Without original ids, positions are the ids."""
-    indptr, indices = (flat_ids(as_integers(part, "a layer")) for part in (csc.indptr, csc.indices))
-    sources = np.arange(indices.max(initial=-1) + 1) if sources is None else sources
-    targets = np.arange(len(indptr) - 1) if targets is None else targets
+    """The new indptr, and a mask of the edges that stay. Absent node ids stand for positions."""
+    if sources is None:
+        sources = np.arange(as_integers(csc.indices, "indices").max(initial=-1) + 1)
+    targets = np.arange(len(csc.indptr) - 1) if targets is None else targets
     sources, targets = (flat_ids(as_integers(ids, "node ids")) for ids in (sources, targets))
-    if (
-        len(targets) != len(indptr) - 1
-        or first_outside(indptr, len(indices) + 1) >= 0
-        or first_outside(indices, len(sources)) >= 0
-    ):
-        raise ValueError("the layer's edges do not fit its nodes")
+    edges = checked_edges(csc.indptr, csc.indices, len(sources), len(targets))
+    indptr, indices = edges.indptr.numpy(), edges.indices.numpy()
     suspects = np.zeros(32 << len(pairs).bit_length(), np.bool_)
     suspects[pairs[:, 1] & (len(suspects) - 1)] = True
     keep, new_indptr = np.ones(len(indices), np.bool_), np.empty_like(indptr)
@@ -218,3 +215,51 @@ def _masked(values: Tensor, keep: Tensor) -> Tensor:
 def _kept_ids(ids: TypedIds | Callable[[], TypedIds], kept: Mapping[Kind, Tensor]) -> TypedIds:
     typed = by_type(ids() if callable(ids) else ids)
     return as_given({k: _masked(own, kept[k]) if k in kept else own for k, own in typed.items()})
+
+
+def _create_block(
+    columns: Mapping[str, Any],
+    sources: Mapping[str, Tensor],
+    targets: Mapping[str, Tensor],
+    edge_ids: Mapping[str, Tensor],
+) -> Any:
+    """Builds a DGL block from its parts, as `dgl.create_block` builds a graph for each relation."""
+    try:
+        import dgl
+        from dgl.heterograph import DGLBlock
+    except ModuleNotFoundError as error:
+        advice = "blocks need DGL; for PyG's layers, use batch.sampled_subgraphs[i].to_pyg(x)"
+        raise ModuleNotFoundError(f"{error}: {advice}", name=error.name) from error
+
+    node_types = sorted(sources), sorted(targets)
+    metagraph, edge_types = _metagraph(*map(tuple, node_types), tuple(columns))
+    nodes = [sources[kind] for kind in node_types[0]] + [targets[kind] for kind in node_types[1]]
+    relations, edge_frames = [], []
+    for kind, (source, _, target) in edge_types.items():
+        csc, size = columns[kind], (sources[source].size(0), targets[target].size(0))
+        if csc.indices.is_cpu:  # DGL trusts these arrays, which a transform may have changed.
+            checked_edges(csc.indptr, csc.indices, *size)
+        arrays = csc.indptr, csc.indices, csc.indices[:0]
+        relations.append(
+            dgl.heterograph_index.create_unitgraph_from_csr(2, *size, *arrays, _FORMATS, True)
+        )
+        data = {dgl.EID: edge_ids[kind]} if kind in edge_ids else {}
+        edge_frames.append(dgl.frame.Frame(data, csc.indices.size(0)))
+    counts = dgl.utils.toindex([ids.size(0) for ids in nodes])
+    index = dgl.heterograph_index.create_heterograph_from_relations(metagraph, relations, counts)
+    node_frames = [dgl.frame.Frame({dgl.NID: ids}) for ids in nodes]
+    names = [name for _, name, _ in edge_types.values()]
+    return DGLBlock(index, node_types, names, node_frames, edge_frames)
+
+
+@lru_cache
+def _metagraph(
+    sources: tuple[str, ...], targets: tuple[str, ...], relations: tuple[str, ...]
+) -> tuple[Any, dict[str, tuple[str, str, str]]]:
+    """The graph of types, and the relations in DGL's order."""
+    from dgl.graph_index import from_coo
+
+    kinds = {kind: etype_str_to_tuple(kind) for kind in sorted(relations, key=etype_str_to_tuple)}
+    starts = [sources.index(source) for source, _, _ in kinds.values()]
+    ends = [len(sources) + targets.index(target) for _, _, target in kinds.values()]
+    return from_coo(len(sources) + len(targets), starts, ends, True), kinds

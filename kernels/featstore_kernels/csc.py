@@ -1,9 +1,7 @@
-"""Between edge lists and compressed columns.
+"""Converts between lists of edges and compressed columns (CSC).
 
-A list is sorted by counting, which is stable. A long one would miss the processor's cache at every
-edge, so it is first sorted into buckets of `2**shift` columns, and then bucket by bucket.
-
-With `both_ways`, every edge but a self-loop also enters its source's column, under the same id.
+Lists are sorted by counting, which is stable: `count_keys`, then `start_buckets`, then
+`fill_buckets`. A key's bucket is `(key - first_key) >> shift`.
 """
 
 from __future__ import annotations
@@ -11,97 +9,65 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numba import literal_unroll
 from numpy import uint64
-from numpy.typing import NDArray
 
 from featstore_kernels.copying import LINE
-from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch
+from featstore_kernels.intrinsics import Integers, address_of, kernel, prefetch
 
-Integers = NDArray[np.integer[Any]]
 _RUN = 16
 
 
 @kernel
-def count_buckets(
-    src: Integers, dst: Integers, both_ways: bool, shift: int, counts: Integers
-) -> None:
-    for i in range(len(dst)):
-        counts[uint64(dst[i]) >> uint64(shift)] += 1
-        if both_ways and src[i] != dst[i]:
-            counts[uint64(src[i]) >> uint64(shift)] += 1
+def count_keys(keys: Integers, first_key: int, shift: int, counts: Integers) -> None:
+    """Adds the number of keys in each bucket to `counts` `[buckets]`."""
+    for i in range(len(keys)):
+        counts[uint64(np.int64(keys[i]) - first_key) >> uint64(shift)] += 1
 
 
 @kernel
-def start_buckets(counts: Integers) -> int:
-    """Turns `counts` `[parts of the list, buckets]` into places. Returns the number of edges."""
-    total = 0
+def start_buckets(counts: Integers, start: int) -> int:
+    """Turns `counts` `[parts of the list, buckets]` into cursors, the first of which is `start`.
+
+    Returns the position after the last bucket.
+    """
     for bucket in range(counts.shape[1]):
         for part in range(counts.shape[0]):
-            counts[part, bucket], total = total, total + counts[part, bucket]
-    return total
+            counts[part, bucket], start = start, start + counts[part, bucket]
+    return start
 
 
 @kernel
 def fill_buckets(
-    src: Integers,
-    dst: Integers,
-    both_ways: bool,
-    shift: int,
-    first_id: int,
-    cursors: Integers,
-    indices: Integers,
-    edge_ids: Integers,
-    columns: Integers,
+    keys: Integers, first_key: int, shift: int, cursors: Integers, fields: Any
 ) -> None:
-    """Appends each edge to its bucket. With a shift, `columns` gets its column within that."""
-    for i in range(len(dst)):
-        _append(src[i], dst[i], first_id + i, shift, cursors, indices, edge_ids, columns)
-        if both_ways and src[i] != dst[i]:
-            _append(dst[i], src[i], first_id + i, shift, cursors, indices, edge_ids, columns)
+    """Appends each item to its bucket, and advances that bucket's entry of `cursors`.
 
-
-@inlined
-def _append(
-    row: int,
-    column: int,
-    edge_id: int,
-    shift: int,
-    cursors: Integers,
-    indices: Integers,
-    edge_ids: Integers,
-    columns: Integers,
-) -> None:
-    bucket = uint64(column) >> uint64(shift)
-    place = uint64(cursors[bucket])
-    cursors[bucket] += 1
-    indices[place], edge_ids[place] = row, edge_id
-    if shift:
-        columns[place] = uint64(column) - (bucket << uint64(shift))
-        prefetch(address_of(indices, place) + LINE)
-        prefetch(address_of(edge_ids, place) + LINE)
-        prefetch(address_of(columns, place) + LINE)
+    `fields` is a tuple of `(values, out)`, where `values` has an entry for each key.
+    """
+    for i in range(len(keys)):
+        bucket = uint64(np.int64(keys[i]) - first_key) >> uint64(shift)
+        position = uint64(cursors[bucket])
+        cursors[bucket] += 1
+        for field in literal_unroll(fields):
+            field[1][position] = field[0][i]
+            if shift:
+                prefetch(address_of(field[1], position) + LINE)
 
 
 @kernel
-def sort_bucket(
-    columns: Integers,
-    rows: Integers,
-    ids: Integers,
-    start: int,
-    ends: Integers,
-    indices: Integers,
-    edge_ids: Integers,
-) -> None:
-    """Sorts a copy of a bucket back to its place from `start`, and fills its columns' `ends`."""
-    ends[:] = 0
-    for i in range(len(columns)):
-        ends[columns[i]] += 1
-    for column in range(len(ends)):
-        ends[column], start = start, start + ends[column]
-    for i in range(len(columns)):
-        place = uint64(ends[columns[i]])
-        ends[columns[i]] += 1
-        indices[place], edge_ids[place] = rows[i], ids[i]
+def add_reverses(src: Integers, dst: Integers, first_id: int, edges: Integers) -> int:
+    """Lists each edge and then its reverse, except for a self-loop. Returns the list's length.
+
+    The rows of `edges` `[3, 2 * len(src)]` receive the sources, the destinations and the ids.
+    """
+    count = 0
+    for i in range(len(src)):
+        at, after = uint64(count), uint64(count + 1)
+        edges[0, at], edges[1, at], edges[2, at] = src[i], dst[i], first_id + i
+        edges[0, after], edges[1, after], edges[2, after] = dst[i], src[i], first_id + i
+        count += 1 + (src[i] != dst[i])
+    return count
 
 
 @kernel
@@ -118,7 +84,7 @@ def expand_columns(indptr: Integers, first: int, columns: Integers) -> None:
     """Gives each edge of column `i` the number `first + i`. `columns` has `indptr[-1]` entries."""
     for i in range(len(indptr) - 1):
         start, stop = np.int64(indptr[i]), np.int64(indptr[i + 1])
-        if start + _RUN <= len(columns):  # A fixed run has no end to mispredict.
+        if start + _RUN <= len(columns):  # A loop of fixed length is never mispredicted.
             for j in range(_RUN):
                 columns[uint64(start + j)] = first + i
             start += _RUN

@@ -66,18 +66,18 @@ def test_isolated_seeds_give_empty_blocks():
 
 
 @pytest.mark.parametrize(
-    ("indptr", "indices"),
+    ("indptr", "indices", "error", "message"),
     [
-        ([0, 1, 3], [0, 1]),
-        ([0, 5, 2], [0, 1]),
-        ([1, 1, 2], [0, 1]),
-        ([0, 1], [0]),
-        ([0, 0, 1], [3]),
+        ([0, 1, 3], [0, 1], ValueError, "runs from 0 to 3"),
+        ([0, 5, 2], [0, 1], ValueError, "falls after node 1"),
+        ([1, 1, 2], [0, 1], ValueError, "runs from 1 to 2"),
+        ([0, 1], [0], ValueError, "indptr needs 2"),
+        ([0, 0, 1], [3], IndexError, "comes from source 3"),
     ],
 )
-def test_an_unsound_layer_never_reaches_dgl(indptr, indices):
+def test_an_unsound_layer_never_reaches_dgl(indptr, indices, error, message):
     csc = fs.CSCFormatBase(torch.tensor(indptr), torch.tensor(indices))
-    with pytest.raises(ValueError, match="do not fit"):
+    with pytest.raises(error, match=message):
         fs.SampledSubgraph(csc, torch.arange(2), torch.arange(3)).to_dgl()
 
 

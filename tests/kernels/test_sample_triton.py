@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from featstore.runtime.cuda import open_device
-from featstore_kernels import sample as on_cpu
+from featstore_kernels.sample import numba_kernel as on_cpu
 from tests.support.triton_compile import ARCHITECTURES, compile_launches
 
-triton_picks = pytest.importorskip("featstore_kernels.sample.triton_picks")
-triton_numbering = pytest.importorskip("featstore_kernels.sample.triton_numbering")
+on_gpu = pytest.importorskip("featstore_kernels.sample.triton_kernel")
 
 
 def run(gpu, kernel, *args):
@@ -44,32 +43,30 @@ def test_picks_are_the_cpus(gpu, degrees, fanout, replace):
     spans, offsets = np.empty((len(nodes), 2), np.int64), np.empty(len(nodes) + 1, np.int64)
     on_cpu.find_spans(indptr.numpy(), nodes.numpy(), spans)
     edges = np.empty(on_cpu.count_picks(spans, fanout, replace, offsets), np.int64)
-    on_cpu.pick_edges(spans, offsets, fanout, replace, key, edges)
+    on_cpu.pick_edges(spans, offsets, replace, key, np.empty(4 * len(edges), np.int64), edges)
 
     padded = torch.cat([nodes, torch.full((3,), -1)])
-    *_, spans = run(gpu, triton_picks.find_spans, indptr, padded, junk(len(padded), 2))
-    _, own_offsets = run(
-        gpu, triton_picks.count_picks, spans, fanout, replace, junk(len(spans) + 1)
-    )
+    *_, spans = run(gpu, on_gpu.find_spans, indptr, padded, junk(len(padded), 2))
+    _, own_offsets = run(gpu, on_gpu.count_picks, spans, fanout, replace, junk(len(spans) + 1))
     assert own_offsets.tolist() == [*offsets, *[len(edges)] * 3]
     room = len(edges) + 5
-    *_, own_edges = run(gpu, triton_picks.pick_edges, spans, own_offsets, replace, key, junk(room))
+    *_, own_edges = run(gpu, on_gpu.pick_edges, spans, own_offsets, replace, key, junk(room))
     assert own_edges.tolist() == edges.tolist() + [-1] * 5
-    *_, sources = run(gpu, triton_picks.load_neighbors, indices, own_edges, junk(room))
+    *_, sources = run(gpu, on_gpu.load_neighbors, indices, own_edges, junk(room))
     assert sources.tolist() == indices[edges].tolist() + [-1] * 5
 
 
 @pytest.mark.parametrize("distinct", [1, 40, 1000])
 def test_nodes_are_numbered_by_first_occurrence(gpu, distinct):
     generator = np.random.default_rng(distinct)
-    pool = triton_numbering.MOST_NODES - 1 - generator.choice(2**32 - 1, distinct, replace=False)
-    pool[0] = triton_numbering.MOST_NODES - 1
+    pool = on_gpu.MOST_NODES - 1 - generator.choice(2**32 - 1, distinct, replace=False)
+    pool[0] = on_gpu.MOST_NODES - 1
     known, ids = (generator.choice(pool, count).tolist() for count in (20, 2500))
     nodes = known + [node for node in dict.fromkeys(ids) if node not in known]
 
     lists = torch.tensor([*known, -1, -1]), torch.tensor([*ids, -1])
     outputs = junk(len(nodes) + 2), junk(1)
-    _, numbers, found, count = run(gpu, triton_numbering.number_nodes, *lists, True, *outputs)
+    _, numbers, found, count = run(gpu, on_gpu.number_nodes, *lists, True, *outputs)
     assert (found.tolist(), count.item()) == ([*nodes, -1, -1], len(nodes))
     assert numbers.tolist() == [*map(nodes.index, ids), -1]
 
@@ -77,10 +74,10 @@ def test_nodes_are_numbered_by_first_occurrence(gpu, distinct):
 def launch(dtype, replace, count=100, fanout=10):
     graph = torch.zeros(9, dtype=getattr(torch, dtype))
     nodes, spans, offsets, ids = junk(count), junk(count, 2), junk(count + 1), junk(count * fanout)
-    triton_picks.find_spans(graph, nodes, spans)
-    triton_picks.pick_edges(spans, offsets, replace, 2**62 + count, ids)
-    triton_picks.load_neighbors(graph, ids, ids)
-    triton_numbering.number_nodes(nodes, ids, True, junk(count + len(ids)), junk(1))
+    on_gpu.find_spans(graph, nodes, spans)
+    on_gpu.pick_edges(spans, offsets, replace, 2**62 + count, ids)
+    on_gpu.load_neighbors(graph, ids, ids)
+    on_gpu.number_nodes(nodes, ids, True, junk(count + len(ids)), junk(1))
 
 
 @pytest.mark.slow

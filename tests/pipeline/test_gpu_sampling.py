@@ -11,7 +11,7 @@ import torch
 import featstore as fs
 from featstore.runtime.cuda import open_device
 from featstore.sampling.minibatch import map_tensors
-from featstore.sampling.picks import Picker
+from featstore.sampling.neighbor import Picker
 from tests.pipeline import world
 from tests.pipeline.world import COMMUNITY, FANOUTS
 

@@ -145,9 +145,9 @@ def test_bad_edges_are_named(arguments, error, message):
     [
         (([0, 1, 2], [0, 2]), r"edge 1 \(2 -> 1\) names node 2"),
         (([0, 1, 2], np.array([-1, 0], np.int32)), "names node -1"),
-        (([1, 1, 2], [0, 0]), "must run from 0"),
-        (([0, 1, 3], [0, 0]), "must run from 0"),
-        (([0, 2, 1, 2], [0, 0]), "decrease, but does after node 1"),
+        (([1, 1, 2], [0, 0]), "must rise from 0 to 2, .* runs from 1 to 2"),
+        (([0, 1, 3], [0, 0]), "must rise from 0 to 2, .* runs from 0 to 3"),
+        (([0, 2, 1, 2], [0, 0]), "falls after node 1"),
         (([], []), "indptr needs"),
         (([0, 1], [0], None, 5), "indptr needs 5"),
         (([0, 1], [0], [0, 1]), "1 edges, but 2 edge_ids"),

@@ -12,6 +12,7 @@ from featstore.sampling import sorting
 def short_lists_count_as_long(monkeypatch):
     monkeypatch.setattr(sorting, "_CACHED", 50)
     monkeypatch.setattr(sorting, "_EDGES_PER_BUCKET", 20)
+    monkeypatch.setattr(sorting, "_EDGES_PER_CHUNK", 17)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 

@@ -10,7 +10,7 @@ import torch
 from scipy.stats import chisquare
 
 import featstore as fs
-from featstore.sampling import picks
+from featstore_kernels.sample import race
 
 SAMPLERS = ["sample_neighbor", "sample_layer_neighbor"]
 STARS = 20_000
@@ -138,7 +138,7 @@ def test_labor_shares_sources_and_with_layer_dependency_across_layers_too():
 def test_samples_depend_on_neither_the_chunks_nor_pickling(how, monkeypatch):
     graph, seeds = random_graph()[0], np.arange(300)
     expected = sample(graph, seeds, [3], how, prob_name="w").edge_ids(0)
-    monkeypatch.setattr(picks, "_ENTRANTS_AT_ONCE", 50)
+    monkeypatch.setattr(race, "_CANDIDATES_AT_ONCE", 50)
     again = sample(pickle.loads(pickle.dumps(graph)), seeds, [3], how, prob_name="w")
     assert torch.equal(again.edge_ids(0), expected)
 

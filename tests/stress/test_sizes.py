@@ -6,7 +6,7 @@ import torch
 
 import featstore as fs
 from featstore.sampling.hops import HopSampler
-from featstore.sampling.picks import Picker
+from featstore.sampling.neighbor import Picker
 from tests.support.tables import assert_same, random_table, sparse_file, stored
 
 pytestmark = pytest.mark.slow

@@ -105,7 +105,7 @@ def test_a_bad_index_is_refused(tampered, holder, name, stage):
 @pytest.mark.slow
 @pytest.mark.parametrize(("holder", "name", "stage"), USES)
 def test_a_bad_index_is_refused_on_a_gpu(tampered, gpu, holder, name, stage):
-    with pytest.raises((IndexError, ValueError), match=r"range|rise|source|do not fit"):
+    with pytest.raises((IndexError, ValueError), match=r"range|rise|source"):
         tampered(holder, name, stage, BREAKS["too large"], gpu)
 
 

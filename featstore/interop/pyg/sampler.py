@@ -18,7 +18,7 @@ from featstore.interop.pyg.own_loaders import add_feature_rows, check_pairs
 from featstore.interop.pyg.stores import GraphStore
 from featstore.sampling.graph import Graph
 from featstore.sampling.hops import Hops, HopSampler
-from featstore.sampling.picks import Picker
+from featstore.sampling.neighbor import Picker
 from featstore.sampling.subgraph import as_tensors
 
 

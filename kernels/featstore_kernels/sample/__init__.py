@@ -1,24 +1,6 @@
-"""Uniform neighbour sampling in short passes: find, count, pick, load, number.
+"""Neighbour sampling in short passes: find spans, count, pick edges, load and number neighbours.
 
-Separate passes keep each loop short enough for its prefetches to run far ahead.
+Separate passes keep each loop short enough for its prefetches to run far ahead. `numba_kernel` and
+`triton_kernel` have the same passes, and give the same samples. A node's *span* is the position of
+its first edge, and its degree.
 """
-
-from featstore_kernels.sample.numba_kernel import (
-    count_picks,
-    find_spans,
-    load_neighbors,
-    number_nodes,
-    number_seeds,
-    pick_edges,
-    take_picks,
-)
-
-__all__ = [
-    "count_picks",
-    "find_spans",
-    "load_neighbors",
-    "number_nodes",
-    "number_seeds",
-    "pick_edges",
-    "take_picks",
-]

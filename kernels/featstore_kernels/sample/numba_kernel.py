@@ -8,11 +8,11 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch
+from featstore_kernels.csc import expand_columns
+from featstore_kernels.intrinsics import Integers, address_of, inlined, kernel, prefetch
 from featstore_kernels.random import random_below, random_bits
 
-Integers = NDArray[np.integer[Any]]
-_AHEAD = 64
+_AHEAD, _HASHES_AHEAD = 64, 16
 _MASK_BITS = 64
 LONGEST_SCAN = 48
 
@@ -42,19 +42,15 @@ def count_picks(spans: Integers, fanout: int, replace: bool, offsets: Integers) 
     return total
 
 
-def pick_edges(
-    spans: Integers, offsets: Integers, fanout: int, replace: bool, key: int, edges: Integers
-) -> None:
-    """Fills `edges` with the picks' positions in the graph. Node `i` draws from `(key, i)`."""
-    taken = np.empty(4 * min(fanout, len(edges)) if fanout > LONGEST_SCAN else 0, np.int64)
-    pick_edges_with(spans, offsets, replace, key, taken, edges)
-
-
 @kernel
-def pick_edges_with(
+def pick_edges(
     spans: Integers, offsets: Integers, replace: bool, key: int, taken: Integers, edges: Integers
 ) -> None:
-    """`taken` is scratch, with four cells a pick where a node has more than `LONGEST_SCAN`."""
+    """Fills `edges` `[offsets[-1]]` with the picks' positions in the graph.
+
+    Node `i` draws from `(key, i)`. If a node makes more than `LONGEST_SCAN` picks, the work array
+    `taken` needs four entries for each.
+    """
     for i in range(len(spans)):
         first, degree = spans[i, 0], spans[i, 1]
         picks = edges[uint64(offsets[i]) : uint64(offsets[i + 1])]
@@ -115,7 +111,11 @@ def _floyd_by_hash(stream: Any, first: int, spare: int, picks: Integers, taken: 
 def take_picks(
     spans: Integers, offsets: Integers, picks: Integers, own_offsets: Integers, edges: Integers
 ) -> int:
-    """Takes one relation's edges from picks over several, and rebases those on the next."""
+    """Takes the first relation's share of picks among several relations' edges, laid end to end.
+
+    It fills `own_offsets` `[n + 1]` and `edges`, and returns the number of edges. `picks` are
+    lowered by this relation's degrees, so that the next relation comes first.
+    """
     count = own_offsets[0] = 0
     for i in range(len(spans)):
         for j in range(offsets[i], offsets[i + 1]):
@@ -155,10 +155,66 @@ def number_nodes(
         prefetch(address_of(numbers, ids[uint64(min(i + _AHEAD, len(ids) - 1))]))
         node = ids[i]
         known = np.int64(numbers[uint64(node)]) - base
-        is_new: Any = known >> 63  # All ones or zero: a branch here would be a coin toss.
+        is_new: Any = known >> 63  # A mask, as a branch would be mispredicted half the time.
         position = known + ((count - known) & is_new)
         numbers[uint64(node)] = base + position
         nodes[uint64(count)] = node
         ids[i] = position
         count -= is_new
     return count
+
+
+@kernel
+def number_in_trees(
+    ids: Integers, owners: Integers, cells: Integers, nodes: Integers, trees: Integers, count: int
+) -> int:
+    """Like `number_nodes`, but numbers a node once for each seed's tree that it occurs in.
+
+    `owners[i]` is the tree of `ids[i]`, and `trees[i]` that of `nodes[i]`. `cells` is a work array
+    for a hash table, and must be longer than `nodes`.
+    """
+    cells[:] = -1
+    for known in range(count):
+        cells[_cell(cells, nodes, trees, nodes[known], trees[known])] = known
+    for i in range(len(ids)):
+        soon = uint64(min(i + _HASHES_AHEAD, len(ids) - 1))
+        prefetch(address_of(cells, random_below(ids[soon], owners[soon], len(cells))))
+        cell = _cell(cells, nodes, trees, ids[i], owners[i])
+        if cells[cell] < 0:
+            cells[cell], nodes[count], trees[count] = count, ids[i], owners[i]
+            count += 1
+        ids[i] = cells[cell]
+    return count
+
+
+@inlined
+def _cell(cells: Integers, nodes: Integers, trees: Integers, node: int, tree: int) -> int:
+    cell: int = random_below(node, tree, len(cells))
+    while cells[cell] >= 0 and (nodes[cells[cell]] != node or trees[cells[cell]] != tree):
+        cell = cell + 1 if cell + 1 < len(cells) else 0
+    return cell
+
+
+@kernel
+def append_hop(
+    offsets: Integers,
+    edges: Integers,
+    sources: Integers,
+    known_ids: Integers | None,
+    first: int,
+    start: int,
+    ends: Integers,
+    ids: Integers,
+) -> int:
+    """Writes the picks of the nodes from number `first` to `ends` `[2, n]` and `ids`, at `start`.
+
+    `known_ids` has the graph's edge ids, where those are not positions. Returns where it stopped.
+    """
+    stop = start + len(edges)
+    rows, own_ids = ends[0, start:stop], ids[start:stop]
+    for i in range(len(edges)):
+        rows[i], own_ids[i] = sources[i], edges[i]
+    expand_columns(offsets, first, ends[1, start:stop])
+    if known_ids is not None:
+        load_neighbors(known_ids, edges, own_ids)
+    return stop

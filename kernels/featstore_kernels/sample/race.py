@@ -1,30 +1,106 @@
-"""Weighted and layer sampling as a race: each edge gets a random time, and the earliest win.
+"""Weighted and layer (LABOR) sampling on the CPU, as a race among each node's edges.
 
-Node `i`'s entrants are at `starts[i] : starts[i + 1]` of `times` and `rates`. A node with none
-takes all its edges. An edge arrives at `abs(time) / rate`.
+Each edge draws a random time and arrives at `abs(time) / weight`, and the earliest are picked. The
+edges that race for node `i`, its *candidates*, are at `starts[i] : starts[i + 1]` of `times` and
+`weights`. A node with no candidates takes all its edges.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch
+from featstore_kernels.intrinsics import Integers, address_of, inlined, kernel, prefetch
 from featstore_kernels.random import random_bits
 
-Integers = NDArray[np.integer[Any]]
 Floats = NDArray[np.float32]
 _NODES_AHEAD = 8
 _MOST_ITEMS_AHEAD, _ITEMS_PER_LINE = 64, 16
 _PLACE = 2**32 - 1
+_CANDIDATES_AT_ONCE = 1 << 17  # Their times and weights stay in the processor's cache.
+
+
+class Relation(NamedTuple):
+    indices: Integers
+    weights: Floats | None
+    """A positive weight for each entry of `indices`. None stands for ones."""
+    source_key: int | None
+    """For LABOR, the key from which an edge's source draws the edge's time."""
+
+
+def pick_edges(
+    relations: Sequence[Relation],
+    spans: Integers,
+    joined: Integers,
+    offsets: Integers,
+    fanout: int,
+    replace: bool,
+    key: int,
+    empty: Callable[[int], Integers],
+    edges: Integers,
+) -> None:
+    """Fills `edges` `[offsets[-1]]` with the picks of `n` nodes, as `numba_kernel.pick_edges` does.
+
+    Args:
+        spans: `[len(relations), n, 2]`, the nodes' spans in each relation.
+        joined: `[n, 2]`, their spans over all the relations.
+        offsets: `[n + 1]`, from `count_picks`.
+        empty: allocates an int64 work array of a given length.
+    """
+    degrees = joined[:, 1]
+    candidates = degrees if replace else degrees * (degrees > fanout)
+    starts = np.concatenate([[0], np.cumsum(candidates)])
+    cuts = np.searchsorted(starts, np.arange(_CANDIDATES_AT_ONCE, starts[-1], _CANDIDATES_AT_ONCE))
+    work = empty(int(candidates.max(initial=0)))
+    winners = empty(2 * len(work) * replace)
+    for low, high in pairwise(dict.fromkeys([0, *cuts.tolist(), len(degrees)])):
+        own = starts[low : high + 1]
+        times, weights = _draw_times(relations, spans[:, low:high], own, replace, key, empty)
+        race = joined[low:high], offsets[low : high + 1], own - own[0], times, weights
+        if replace:
+            pick_arrivals(*race, work.view(np.float64), winners, edges)
+        else:
+            pick_earliest(*race, work, edges)
+
+
+def _draw_times(
+    relations: Sequence[Relation],
+    spans: Integers,
+    starts: Integers,
+    replace: bool,
+    key: int,
+    empty: Callable[[int], Integers],
+) -> tuple[Floats, Floats]:
+    """The times and weights of some nodes' candidates. If none has a weight, those are empty."""
+    count, by_source = int(starts[-1] - starts[0]), relations[0].source_key is not None
+    times, weights = empty(count).view(np.float32).reshape(2, count)
+    if not (weighted := sum(relation.weights is not None for relation in relations)):
+        weights = weights[:0]
+    elif weighted < len(relations):
+        weights[:] = 1
+    cursors, takes_all = starts[:-1] - starts[0], starts[:-1] == starts[1:]
+    for relation, span in zip(relations, spans, strict=True):
+        cursors[takes_all] = -1
+        if relation.source_key is not None:
+            draw_by_source(relation.indices, span, cursors, relation.source_key, times)
+        if relation.weights is not None:
+            load_weights(relation.weights, span, cursors, weights)
+        cursors += span[:, 1]
+    if not by_source:
+        draw_by_edge(key, int(starts[0]), times)
+    if replace or not by_source:  # LABOR races on uniform times, and the rest on exponential ones.
+        np.log(times, out=times)
+    return times, weights
 
 
 @kernel
 def draw_by_edge(key: int, first: int, times: Floats) -> None:
-    """Uniform times, independent of each other."""
+    """Draws an independent uniform time for each candidate."""
     for j in range(len(times)):
         times[j] = _uniform(random_bits(key, first + j))
 
@@ -33,19 +109,19 @@ def draw_by_edge(key: int, first: int, times: Floats) -> None:
 def draw_by_source(
     indices: Integers, spans: Integers, cursors: Integers, key: int, times: Floats
 ) -> None:
-    """Uniform times at `cursors`, the same for all edges from one source. -1 skips a node."""
+    """Draws one uniform time for each source. Node `i`'s go to `cursors[i]`, unless that is -1."""
     for i in range(len(spans)):
-        sources = _entrants(indices, spans, cursors, i)
+        sources = _candidates(indices, spans, cursors, i)
         own = times[uint64(max(cursors[i], 0)) :]
         for j in range(len(sources)):
             own[j] = _uniform(random_bits(key, sources[j]))
 
 
 @kernel
-def load_rates(weights: Floats, spans: Integers, cursors: Integers, rates: Floats) -> None:
+def load_weights(by_edge: Floats, spans: Integers, cursors: Integers, weights: Floats) -> None:
     for i in range(len(spans)):
-        given = _entrants(weights, spans, cursors, i)
-        own = rates[uint64(max(cursors[i], 0)) :]
+        given = _candidates(by_edge, spans, cursors, i)
+        own = weights[uint64(max(cursors[i], 0)) :]
         for j in range(len(given)):
             own[j] = given[j]
 
@@ -56,11 +132,11 @@ def pick_earliest(
     offsets: Integers,
     starts: Integers,
     times: Floats,
-    rates: Floats,
+    weights: Floats,
     ranks: Integers,
     edges: Integers,
 ) -> None:
-    """Fills `edges` with each node's earliest entrants. Empty `rates` stand for ones."""
+    """Fills `edges` with each node's earliest candidates. Empty `weights` stand for ones."""
     for i in range(len(spans)):
         picks = edges[uint64(offsets[i]) : uint64(offsets[i + 1])]
         start, stop = uint64(starts[i]), uint64(starts[i + 1])
@@ -68,12 +144,12 @@ def pick_earliest(
             for j in range(len(picks)):
                 picks[j] = spans[i, 0] + j
             continue
-        own_times, own_rates = times[start:stop], rates[start:stop]
+        own_times, own_weights = times[start:stop], weights[start:stop]
         # Positive floats order as their bits do, which leaves room to carry the place along.
         for j in range(len(own_times)):
             arrival: Any = np.float64(abs(own_times[j]))
-            if len(own_rates):
-                arrival /= own_rates[j]
+            if len(own_weights):
+                arrival /= own_weights[j]
             ranks[j] = np.float64(arrival).view(np.int64) & ~_PLACE | j
         _move_smallest_first(ranks, len(own_times), len(picks))
         for j in range(len(picks)):
@@ -86,19 +162,19 @@ def pick_arrivals(
     offsets: Integers,
     starts: Integers,
     times: Floats,
-    rates: Floats,
+    weights: Floats,
     arrivals: NDArray[np.float64],
     winners: Integers,
     edges: Integers,
 ) -> None:
-    """With replacement: each winner runs again, as a Poisson process. Times are exponential.
+    """Picks with replacement: an edge that wins draws a further time, as in a Poisson process.
 
-    `winners`, twice as long as `arrivals`, is a tournament whose final is at 1.
+    `winners`, twice as long as `arrivals`, is a tournament tree whose root is at index 1.
     """
     for i in range(len(spans)):
         start, count = starts[i], starts[i + 1] - starts[i]
         for j in range(count):
-            arrivals[j] = abs(np.float64(times[start + j])) / _rate(rates, start + j)
+            arrivals[j] = abs(np.float64(times[start + j])) / _weight(weights, start + j)
             winners[count + j] = j
         for match in range(count - 1, 0, -1):
             _play(arrivals, winners, match)
@@ -107,7 +183,7 @@ def pick_arrivals(
             earliest = arrivals[winner]
             edges[pick] = spans[i, 0] + winner
             chance = _uniform(random_bits(np.float64(earliest).view(np.int64), pick - offsets[i]))
-            arrivals[winner] -= np.log(chance) / _rate(rates, start + winner)
+            arrivals[winner] -= np.log(chance) / _weight(weights, start + winner)
             match = count + winner
             while match > 1:
                 match >>= 1
@@ -123,17 +199,17 @@ def _play(arrivals: NDArray[np.float64], winners: Integers, match: int) -> None:
 
 @inlined
 def _uniform(bits: Any) -> Any:
-    """In (0, 1]."""
+    """Maps random bits to a number in (0, 1]."""
     return (np.float32(np.int32(bits >> uint64(33))) + np.float32(1)) * np.float32(2.0**-31)
 
 
 @inlined
-def _rate(rates: Floats, entrant: int) -> Any:
-    return np.float64(rates[entrant]) if len(rates) else 1.0
+def _weight(weights: Floats, candidate: int) -> Any:
+    return np.float64(weights[candidate]) if len(weights) else 1.0
 
 
 @inlined
-def _entrants(values: Any, spans: Integers, cursors: Integers, i: int) -> Any:
+def _candidates(values: Any, spans: Integers, cursors: Integers, i: int) -> Any:
     """Node `i`'s part of an array with an entry per edge."""
     soon = min(i + _NODES_AHEAD, len(spans) - 1)
     if cursors[soon] >= 0:
