@@ -55,8 +55,11 @@ def sort_by_column(
     cursors = np.zeros((len(parts), -(-num_targets >> shift)), np.int64)
 
     def count(i: int) -> None:
-        for _, targets, _ in _chunks(src, dst, parts[i], both_ways):
-            csc.count_keys(targets, 0, shift, cursors[i])
+        sources, targets = src[parts[i]], dst[parts[i]]
+        csc.count_keys(targets, 0, shift, cursors[i])
+        if both_ways:
+            csc.count_keys(sources, 0, shift, cursors[i])
+            np.subtract.at(cursors[i], sources[sources == targets].astype(np.int64) >> shift, 1)
 
     _each(len(parts), count)
     total = csc.start_buckets(cursors, 0)

@@ -29,44 +29,29 @@ _VECTOR = _Vector("float32x16")
 register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
-@intrinsic
-def repeated(typing: Any, value: Any) -> Any:
+@intrinsic(_VECTOR(types.float32))
+def repeated(builder: Any, value: Any) -> Any:
     """`value` in every lane."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _repeated(builder, args[0], _FLOATS)
-
-    return _VECTOR(types.float32), generate
+    return emit_repeated(builder, value, _FLOATS)
 
 
-@intrinsic
-def load(typing: Any, address: Any, count: Any) -> Any:
+@intrinsic(_VECTOR(types.int64, types.int32))
+def load(builder: Any, address: Any, count: Any) -> Any:
     """The first `count` values at `address`, or a whole vector if that is less. The rest are 0."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer, mask = pointer_to(builder, args[0], _FLOATS), _first_lanes(builder, args[1])
-        return _call(builder, "masked.load", _FLOATS, pointer, _INT(4), mask, _FLOATS(None))
-
-    return _VECTOR(types.int64, types.int32), generate
+    pointer, mask = pointer_to(builder, address, _FLOATS), _first_lanes(builder, count)
+    return _call(builder, "masked.load", _FLOATS, pointer, _INT(4), mask, _FLOATS(None))
 
 
-@intrinsic
-def store(typing: Any, address: Any, count: Any, vector: Any) -> Any:
-    """The reverse of `load`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer, mask = pointer_to(builder, args[0], _FLOATS), _first_lanes(builder, args[1])
-        _call(builder, "masked.store", ir.VoidType(), args[2], pointer, _INT(4), mask)
-
-    return types.void(types.int64, types.int32, _VECTOR), generate
+@intrinsic(types.void(types.int64, types.int32, _VECTOR))
+def store(builder: Any, address: Any, count: Any, vector: Any) -> None:
+    """Writes the first `count` lanes of `vector` to `address`."""
+    pointer, mask = pointer_to(builder, address, _FLOATS), _first_lanes(builder, count)
+    _call(builder, "masked.store", ir.VoidType(), vector, pointer, _INT(4), mask)
 
 
-@intrinsic
-def sqrt(typing: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "sqrt", _FLOATS, args[0])
-
-    return _VECTOR(_VECTOR), generate
+@intrinsic(_VECTOR(_VECTOR))
+def sqrt(builder: Any, vector: Any) -> Any:
+    return _call(builder, "sqrt", _FLOATS, vector)
 
 
 def _define(operation: Callable[[Any, Any], Any], instruction: str) -> None:
@@ -82,17 +67,18 @@ _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")
 
 
-def _repeated(builder: Any, value: Any, kind: Any) -> Any:
+def emit_repeated(builder: Any, value: Any, kind: Any) -> Any:
     first = builder.insert_element(kind(None), value, _INT(0))
-    return builder.shuffle_vector(first, first, _INTS(None))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, kind.count)(None))
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", _INTS(list(range(LANES))), _repeated(builder, count, _INTS))
+    lanes = _INTS(list(range(LANES)))
+    return builder.icmp_signed("<", lanes, emit_repeated(builder, count, _INTS))
 
 
 def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    """One of LLVM's intrinsics. It corrects the types in the name when it reads the module."""
+    """Calls one of LLVM's intrinsics. LLVM corrects the types in the name by itself."""
     kind = ir.FunctionType(result, [argument.type for argument in args])
     return builder.call(
         cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v16f32"), args

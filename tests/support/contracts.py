@@ -4,11 +4,11 @@ Each holds a call to what the kernel's launcher says of its arguments.
 """
 
 import functools
+import sys
 
 import numpy as np
 import torch
 
-from featstore.cache import table as table_module
 from featstore.storage.files import FileShard
 from featstore.storage.source import Source
 from featstore_kernels import aggregate, gather, optimize
@@ -17,13 +17,23 @@ from featstore_kernels import aggregate, gather, optimize
 def enforce(patch):
     for owner, name, check in [
         (gather, "_move", _check_move),
-        (table_module, "assign", _check_assign),
-        (aggregate, "_launch_on_cpu", _check_aggregate),
-        (optimize, "_launch_on_cpu", _check_optimize),
         (Source, "fetch", _check_fetch),
         (FileShard, "write", _check_write),
     ]:
         patch.setattr(owner, name, _after(check, getattr(owner, name)))
+    for launcher, check in [
+        (gather.assign, _check_assign),
+        (aggregate.aggregate, _check_aggregate),
+        (optimize.optimize, _check_optimize),
+    ]:
+        _wrap_wherever_imported(patch, launcher, check)
+
+
+def _wrap_wherever_imported(patch, function, check):
+    checked = _after(check, function)
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get(function.__name__) is function:
+            patch.setattr(module, function.__name__, checked)
 
 
 def _after(check, function):
@@ -66,10 +76,12 @@ def _check_move(table, rows, batch, positions, into_table):
 
 
 def _check_assign(table, rows, values):
-    assert len(_ids(rows, table.num_rows)) == _rows_in(values, table.row_bytes)
+    assert len(_ids(rows, table.num_rows)) * table.row_bytes == _flat(values).nbytes
 
 
-def _check_aggregate(table, dtype, rows, out, indptr, indices, mean):
+def _check_aggregate(table, dtype, rows, out, indptr=None, indices=None, mean=False):
+    if table.backend != "numba" or not out.numel():
+        return
     rows = _flat(rows)
     starts, addresses = table.entries.numpy()
     segments = starts.searchsorted(_ids(rows, table.num_rows), side="right") - 1
@@ -83,7 +95,10 @@ def _check_aggregate(table, dtype, rows, out, indptr, indices, mean):
         assert (steps >= 0).all()
 
 
-def _check_optimize(weights, state, moments, rows, starts, order, gradients, scalars):
+def _check_optimize(weights, state, rows, starts, order, gradients, coefficients, backend):
+    if backend != "numba" or not (rows.numel() and weights.numel()):
+        return
+    state, moments = (weights, 0) if state is None else (state, state.shape[1])
     row_bytes = 4 * weights.shape[1]
     assert {weights.dtype, state.dtype, gradients.dtype} == {torch.float32}
     assert _rows_in(state, row_bytes) >= moments * _rows_in(weights, row_bytes)

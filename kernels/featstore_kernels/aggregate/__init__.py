@@ -40,35 +40,42 @@ def aggregate(
     """
     if not out.numel():
         return
-    if table.backend == "numba":
-        _launch_on_cpu(table, dtype, rows, out, indptr, indices, mean)
-    else:
-        from featstore_kernels.aggregate import triton_kernel  # Triton is optional.
-
-        triton_kernel.launch(table, dtype, rows, out, indptr, indices, mean)
-
-
-def _launch_on_cpu(
-    table: SegmentTable,
-    dtype: torch.dtype,
-    rows: Tensor,
-    out: Tensor,
-    indptr: Tensor | None,
-    indices: Tensor | None,
-    mean: bool,
-) -> None:
     width = table.row_bytes // dtype.itemsize
     count = out.numel() // width
-    numba_kernel.add_rows(
-        int((count if indices is None else indices.numel()) / table.rows_per_thread),
-        *table.layout,
-        rows.data_ptr(),
-        0 if indptr is None else indptr.data_ptr(),
-        0 if indices is None else indices.data_ptr(),
+    if table.backend == "numba":
+        numba_kernel.add_rows(
+            int((count if indices is None else indices.numel()) / table.rows_per_thread),
+            *table.layout,
+            rows.data_ptr(),
+            0 if indptr is None else indptr.data_ptr(),
+            0 if indices is None else indices.data_ptr(),
+            count,
+            out.data_ptr(),
+            out.nbytes // count,
+            width,
+            numba_kernel.FORMAT_CODES[dtype],
+            mean,
+        )
+        return
+
+    from featstore_kernels.aggregate import triton_kernel  # Triton is optional.
+    from featstore_kernels.triton_common import tiles_for_sums
+
+    grid, tiles = tiles_for_sums(count, width)
+    triton_kernel.add_rows[grid](
+        table.entries,
+        table.num_segments,
+        rows,
+        rows if indptr is None else indptr,
+        rows if indices is None else indices,
         count,
-        out.data_ptr(),
-        out.nbytes // count,
-        width,
-        numba_kernel.FORMAT_CODES[dtype],
-        mean,
+        out,
+        STORED=triton_kernel.STORED_TYPES[dtype],
+        ALIGNMENT=table.alignment,
+        ROW_BYTES=table.row_bytes,
+        WIDTH=width,
+        SEARCH_STEPS=table.search_steps,
+        HAS_EDGES=indptr is not None,
+        MEAN=mean,
+        **tiles,
     )

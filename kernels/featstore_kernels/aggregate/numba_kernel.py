@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from llvmlite import ir
-from numba import types
+from numba import int64, types, void
 from numba.core import cgutils
 
 from featstore_kernels.copying import LINE
@@ -20,6 +20,7 @@ from featstore_kernels.intrinsics import (
     zero_bytes,
 )
 from featstore_kernels.threads import Int64Pointer, Team, TeamKernel, claim_next
+from featstore_kernels.vectors import emit_repeated
 
 _BLOCK_BYTES = 256 << 10
 _LOCATED_ROWS = 512
@@ -77,20 +78,6 @@ def add_rows(
                 edge = until
 
 
-class _Call(NamedTuple):
-    """The arguments of `sum_rows`."""
-
-    target: Any
-    sources: Any
-    first: Any
-    stop: Any
-    ahead: Any
-    width: Any
-    code: Any
-    fresh: Any
-    scale: Any
-
-
 def _like(vector: Any, element: Any) -> Any:
     return ir.VectorType(element, vector.type.count)
 
@@ -127,9 +114,9 @@ _FORMATS = {
 FORMAT_CODES = {dtype: code for code, dtype in enumerate(_FORMATS)}
 
 
-@intrinsic
+@intrinsic(void(int64, types.CPointer(int64), *[int64] * 5, types.boolean, types.float64))
 def sum_rows(
-    typing: Any,
+    builder: Any,
     target: Any,
     sources: Any,
     first: Any,
@@ -139,54 +126,42 @@ def sum_rows(
     code: Any,
     fresh: Any,
     scale: Any,
-) -> Any:
+) -> None:
     """Adds the rows at `sources[first:stop]` to that at `target`, and scales the sum.
 
     They are in the format `code`. If `fresh`, the target's old values do not count. `sources` must
     have `ahead` more addresses, whose rows are prefetched.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        call = _Call(*args)
-        for code, (stored, widen) in enumerate(_FORMATS.values()):
-            with builder.if_then(builder.icmp_signed("==", call.code, _LONG(code))):
-                done = _LONG(0)
-                for lanes in _LANES:
-                    stop = builder.and_(call.width, _LONG(-lanes))
-                    with cgutils.for_range_slice(builder, done, stop, _LONG(lanes)) as (column, _):
-                        _sum_columns(builder, call, column, ir.VectorType(stored, lanes), widen)
-                    done = stop
+    def sum_columns(column: Any, stored: Any, widen: Any) -> None:
+        """The sum stays in registers, which is twice as fast as adding row by row in memory."""
+        wide = ir.VectorType(_DOUBLE if stored.element == _DOUBLE else _FLOAT, stored.count)
 
-    return types.void(
-        types.int64, sources, *[types.int64] * 5, types.boolean, types.float64
-    ), generate
+        def columns_at(address: Any, vector: Any) -> Any:
+            start = builder.gep(pointer_to(builder, address, vector.element), [column])
+            return builder.bitcast(start, vector.as_pointer())
 
+        def source(index: Any) -> Any:
+            return columns_at(builder.load(builder.gep(sources, [index])), stored)
 
-def _sum_columns(builder: Any, call: _Call, column: Any, stored: Any, widen: Any) -> None:
-    """The sum stays in registers, which is twice as fast as adding row by row in memory."""
-    wide = ir.VectorType(_DOUBLE if stored.element == _DOUBLE else _FLOAT, stored.count)
+        total = cgutils.alloca_once_value(builder, wide(-0.0))  # +0 would lose a zero's sign.
+        with builder.if_then(builder.not_(fresh)):
+            builder.store(builder.load(columns_at(target, wide), align=1), total)
+        with cgutils.for_range(builder, stop, start=first) as loop:
+            upcoming = builder.ptrtoint(source(builder.add(loop.index, ahead)), _LONG)
+            size = stored.count * _BYTES[stored.element]
+            for offset in (*range(0, size, LINE), size - 1):
+                emit_prefetch(builder, builder.add(upcoming, _LONG(offset)))
+            values = widen(builder, builder.load(source(loop.index), align=1))
+            builder.store(builder.fadd(builder.load(total), values), total)
+        factor = emit_repeated(builder, builder.fptrunc(scale, wide.element), wide)
+        builder.store(builder.fmul(builder.load(total), factor), columns_at(target, wide), align=1)
 
-    def columns_at(address: Any, vector: Any) -> Any:
-        first = builder.gep(pointer_to(builder, address, vector.element), [column])
-        return builder.bitcast(first, vector.as_pointer())
-
-    def source(index: Any) -> Any:
-        return columns_at(builder.load(builder.gep(call.sources, [index])), stored)
-
-    total = cgutils.alloca_once_value(builder, wide(-0.0))  # Adding to +0 would lose a zero's sign.
-    with builder.if_then(builder.not_(call.fresh)):
-        builder.store(builder.load(columns_at(call.target, wide), align=1), total)
-    with cgutils.for_range(builder, call.stop, start=call.first) as loop:
-        upcoming = builder.ptrtoint(source(builder.add(loop.index, call.ahead)), _LONG)
-        size = stored.count * _BYTES[stored.element]
-        for offset in (*range(0, size, LINE), size - 1):
-            emit_prefetch(builder, builder.add(upcoming, _LONG(offset)))
-        values = widen(builder, builder.load(source(loop.index), align=1))
-        builder.store(builder.fadd(builder.load(total), values), total)
-    scaled = builder.fmul(builder.load(total), _spread(builder, call.scale, wide))
-    builder.store(scaled, columns_at(call.target, wide), align=1)
-
-
-def _spread(builder: Any, number: Any, vector: Any) -> Any:
-    one = builder.insert_element(vector(None), builder.fptrunc(number, vector.element), _INT(0))
-    return builder.shuffle_vector(one, one, ir.VectorType(_INT, vector.count)(None))
+    for number, (element, widen) in enumerate(_FORMATS.values()):
+        with builder.if_then(builder.icmp_signed("==", code, _LONG(number))):
+            done = _LONG(0)
+            for lanes in _LANES:
+                end = builder.and_(width, _LONG(-lanes))
+                with cgutils.for_range_slice(builder, done, end, _LONG(lanes)) as (column, _):
+                    sum_columns(column, ir.VectorType(element, lanes), widen)
+                done = end

@@ -3,56 +3,15 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from featstore_kernels.gather import SegmentTable
 from featstore_kernels.gather.triton_kernel import locate
 
-_WARPS = 4
-_TILE_VALUES = 8 * 32 * _WARPS
-_WIDEST_TILE = 256
-_TALLEST_TILE = 32 * _WARPS
-_STORED = {
+STORED_TYPES = {
     torch.float16: tl.float16,
     torch.bfloat16: tl.int16,  # The high half of a float32.
     torch.float32: tl.float32,
     torch.float64: tl.float64,
 }
-
-
-def launch(
-    table: SegmentTable,
-    dtype: torch.dtype,
-    rows: Tensor,
-    out: Tensor,
-    indptr: Tensor | None,
-    indices: Tensor | None,
-    mean: bool,
-) -> None:
-    width = table.row_bytes // dtype.itemsize
-    count = out.numel() // width
-    tile_columns = min(triton.next_power_of_2(width), _WIDEST_TILE)
-    tile_rows = min(_TILE_VALUES // tile_columns, _TALLEST_TILE)
-    programs = triton.cdiv(count, tile_rows) * triton.cdiv(width, tile_columns)
-    add_rows[(programs,)](
-        table.entries,
-        table.num_segments,
-        rows,
-        rows if indptr is None else indptr,
-        rows if indices is None else indices,
-        count,
-        out,
-        STORED=_STORED[dtype],
-        ALIGNMENT=table.alignment,
-        ROW_BYTES=table.row_bytes,
-        WIDTH=width,
-        SEARCH_STEPS=table.search_steps,
-        HAS_EDGES=indptr is not None,
-        MEAN=mean,
-        TILE_ROWS=tile_rows,
-        TILE_COLUMNS=tile_columns,
-        num_warps=_WARPS,
-    )
 
 
 @triton.jit(do_not_specialize=["num_segments", "rows", "indptr", "indices", "count"])  # type: ignore[untyped-decorator]

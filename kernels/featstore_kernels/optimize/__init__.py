@@ -12,10 +12,6 @@ from featstore_kernels.gather import Backend
 from featstore_kernels.optimize import numba_kernel
 
 _BYTES_PER_THREAD = 16 << 10
-_WARPS = 4
-_TILE_VALUES = 8 * 32 * _WARPS
-_WIDEST_TILE = 256
-_TALLEST_TILE = 32 * _WARPS
 
 
 class Coefficients(NamedTuple):
@@ -54,58 +50,18 @@ def optimize(
     if not (rows.numel() and weights.numel()):
         return
     state, moments = (weights, 0) if state is None else (state, state.shape[1])
-    launch = _launch_on_cpu if backend == "numba" else _launch_on_gpu
-    launch(weights, state, moments, rows, starts, order, gradients, tuple(map(float, coefficients)))
+    count, width = rows.numel(), weights.shape[1]
+    tensors = weights, state, rows, starts, order, gradients
+    if backend == "numba":
+        threads = count * max(4 * width, LINE) * (1 + moments) // _BYTES_PER_THREAD
+        floats = array("f", coefficients)
+        addresses = *[tensor.data_ptr() for tensor in tensors], floats.buffer_info()[0]
+        numba_kernel.update_rows(threads, *addresses, count, width, moments)
+        return
 
+    from featstore_kernels.optimize.triton_kernel import update_rows  # Triton is optional.
+    from featstore_kernels.triton_common import tiles_for_sums
 
-def _launch_on_cpu(
-    weights: Tensor,
-    state: Tensor,
-    moments: int,
-    rows: Tensor,
-    starts: Tensor,
-    order: Tensor,
-    gradients: Tensor,
-    scalars: tuple[float, ...],
-) -> None:
-    count, width, coefficients = rows.numel(), weights.shape[1], array("f", scalars)
-    threads = count * max(4 * width, LINE) * (1 + moments) // _BYTES_PER_THREAD
-    addresses = [tensor.data_ptr() for tensor in (weights, state, gradients, rows, starts, order)]
-    numba_kernel.update_rows(
-        threads, *addresses, coefficients.buffer_info()[0], count, width, moments
-    )
-
-
-def _launch_on_gpu(
-    weights: Tensor,
-    state: Tensor,
-    moments: int,
-    rows: Tensor,
-    starts: Tensor,
-    order: Tensor,
-    gradients: Tensor,
-    scalars: tuple[float, ...],
-) -> None:
-    from triton import cdiv, next_power_of_2  # Triton is optional.
-
-    from featstore_kernels.optimize.triton_kernel import update_rows
-
-    width = weights.shape[1]
-    tile_columns = min(next_power_of_2(width), _WIDEST_TILE)
-    tile_rows = min(_TILE_VALUES // tile_columns, _TALLEST_TILE)
-    programs = cdiv(len(rows), tile_rows) * cdiv(width, tile_columns)
-    update_rows[(programs,)](
-        weights,
-        state,
-        rows,
-        starts,
-        order,
-        gradients,
-        len(rows),
-        *scalars,
-        MOMENTS=moments,
-        WIDTH=width,
-        TILE_ROWS=tile_rows,
-        TILE_COLUMNS=tile_columns,
-        num_warps=_WARPS,
-    )
+    grid, tiles = tiles_for_sums(count, width)
+    scalars = map(float, coefficients)
+    update_rows[grid](*tensors, count, *scalars, MOMENTS=moments, WIDTH=width, **tiles)

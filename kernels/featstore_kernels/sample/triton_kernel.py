@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from featstore_kernels.threads import programs_for
-from featstore_kernels.triton_search import last_at_most
+from featstore_kernels.triton_common import last_at_most
 
 MOST_NODES, MOST_PLACES = 2**32 - 1, 2**31 - 1
 _EMPTY = 2**63 - 1

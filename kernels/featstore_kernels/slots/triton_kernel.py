@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from featstore_kernels.triton_search import last_at_most
+from featstore_kernels.triton_common import last_at_most
 
 _TILE = 512
 
