@@ -1,4 +1,4 @@
-"""What a fused or widened read returns, and the checks on what it is given."""
+"""What a fused read returns, and the checks on a layer's edges and on how its rows are summed."""
 
 from __future__ import annotations
 
@@ -18,13 +18,32 @@ _REDUCTIONS = get_args(Reduction)
 
 
 class Aggregated(NamedTuple):
-    """A row of each for every destination node of a layer."""
+    """What a fused read returns: two tensors, each with a row for every destination node.
+
+    Args:
+        own: Each destination's own row.
+        neighbors: The mean or sum of its neighbours' rows, or zeros if it has no neighbours.
+
+    Example:
+        >>> feature = fs.Feature(torch.tensor([[1.0], [2.0], [4.0]]))
+        >>> own, neighbors = feature.aggregate([0, 1, 2], indptr=[0, 2], indices=[1, 2])
+        >>> own, neighbors
+        (tensor([[1.]]), tensor([[3.]]))
+    """
 
     own: Tensor
     neighbors: Tensor
-    """The mean or sum of its neighbours' rows. Zeros if it has none."""
 
     def to(self, *args: Any, **options: Any) -> Aggregated:
+        """Move or convert both tensors.
+
+        Args:
+            *args: As for `torch.Tensor.to`.
+            **options: As for `torch.Tensor.to`.
+
+        Returns:
+            A new `Aggregated`.
+        """
         return Aggregated(*(rows.to(*args, **options) for rows in self))
 
 
@@ -81,7 +100,7 @@ def check_reduction(reduce: object) -> None:
 
 
 def check_widening(name: str, stored: torch.dtype, wanted: torch.dtype | None) -> None:
-    """That rows of `stored` can be summed, and that the sums are of `wanted` if it is given."""
+    """Raises `TypeError` unless rows of `stored` can be summed, into `wanted` if that is given."""
     if stored not in WIDENED:
         raise TypeError(
             f"{name} holds {stored}, but only float16, bfloat16, float32 and float64 can be "

@@ -72,7 +72,7 @@ def count_by_features(store: Any) -> int | None:
     edges = held["edge_index"].shape[-1] if "edge_index" in held else None
     for key, value in held.items():
         is_candidate = hasattr(value, "read") and "edge" not in key
-        # As for a tensor, only the name can say that one with a row for each edge is the nodes'.
+        # A feature with a row for each edge belongs to the nodes only if its name says so.
         if is_candidate and (len(value) != edges or key in ("feat", "pos") or "node" in key):
             return len(value)
     return None
@@ -109,7 +109,7 @@ def read_fused(
     ranges: dict[Kind, range] = {k: range(*offsets[i : i + 2]) for k, i in _by_id(node_type_to_id)}
     relations: dict[Kind, Adjacency] = {}
     attributes = {name: Attribute({}, True) for name in given}
-    # With each edge's type as its column, the columns are the relations.
+    # Sorting with each edge's type as its column groups the edges by relation.
     types = max(edge_type_to_id.values(), default=-1) + 1
     if len(edge_types) != len(whole.indices) or first_outside(edge_types, types) >= 0:
         raise ValueError(_UNTYPED_EDGES)

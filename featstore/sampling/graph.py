@@ -18,9 +18,23 @@ NodeCounts = int | Mapping[str, int]
 
 
 class Graph:
-    """A directed graph, indexed by destination. Build one with `from_csc` or `from_edges`.
+    """A directed graph to sample from, indexed by destination.
 
-    A typed graph has a relation per edge type, "src:rel:dst", and numbers each type from zero.
+    Build one with `from_edges`, `from_csc`, `from_pyg` or `from_dgl`, which check the edges. A
+    typed graph has a relation for each edge type, "src:rel:dst", and numbers the nodes of each
+    type from zero.
+
+    Args:
+        relations: The checked edges of each edge type. An untyped graph's type is None.
+        node_counts: The number of nodes of each node type.
+        attributes: Edge values by name, which a sampler's `prob_name` can choose.
+        memory: Where a GPU that samples keeps the edges: "cuda", "pinned" or None. See `to`.
+
+    Example:
+        >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 1])
+        >>> (batch,) = fs.ItemSampler(fs.ItemSet(1), 1).sample_neighbor(graph, [-1])
+        >>> batch.input_nodes
+        tensor([0, 1, 2])
     """
 
     def __init__(
@@ -49,11 +63,28 @@ class Graph:
         edge_ids: Any = None,
         num_nodes: NodeCounts | None = None,
     ) -> Graph:
-        """The edges into node `v` come from `indices[indptr[v] : indptr[v + 1]]`.
+        """Build a graph from compressed columns.
 
-        An edge's id is its position, unless `edge_ids` says otherwise. Arrays are copied, except an
-        `np.memmap`, which stays on disk: once its file changes, sampling raises `ValueError`. For a
-        typed graph, pass `{"src:rel:dst": (indptr, indices[, edge_ids])}` and `num_nodes` by type.
+        Arrays are copied, except an `np.memmap`, which stays on disk. Once its file changes,
+        sampling raises `ValueError`.
+
+        Args:
+            indptr: The edges into node `v` come from `indices[indptr[v] : indptr[v + 1]]`. For a
+                typed graph, a dict `{"src:rel:dst": (indptr, indices[, edge_ids])}`.
+            indices: The source of each edge.
+            edge_ids: The id of each edge. By default, its position in `indices`.
+            num_nodes: By default `len(indptr) - 1`. A typed graph needs a dict by node type.
+
+        Returns:
+            The graph.
+
+        Raises:
+            TypeError: If an array is not of integers, or a dict comes with further arrays.
+            ValueError: If the arrays do not fit each other or the number of nodes.
+
+        Example:
+            >>> fs.Graph.from_csc([0, 2, 3, 3], [1, 2, 0])
+            Graph(num_nodes=3, num_edges=3)
         """
         if isinstance(indptr, Mapping):
             if indices is not None or edge_ids is not None:
@@ -85,10 +116,28 @@ class Graph:
         num_nodes: NodeCounts | None = None,
         undirected: bool = False,
     ) -> Graph:
-        """Edge `i` runs from `src[i]` to `dst[i]`, in any order, and its id is `i`.
+        """Build a graph from a list of edges in any order. Edge `i` gets the id `i`.
 
-        `undirected` adds the reverse of every edge but a self-loop, under the same id. For a typed
-        graph, pass `{"src:rel:dst": (src, dst)}` and `num_nodes` by type.
+        Args:
+            src: The source of each edge. For a typed graph, a dict `{"src:rel:dst": (src, dst)}`.
+            dst: The destination of each edge.
+            num_nodes: By default, the largest node plus one. A typed graph needs a dict by type.
+            undirected: Whether to add the reverse of every edge but a self-loop, under the same id.
+
+        Returns:
+            The graph.
+
+        Raises:
+            TypeError: If the nodes are not integers.
+            ValueError: If a node is out of range, the arrays differ in length, or an undirected
+                relation joins two types.
+
+        Example:
+            >>> fs.Graph.from_edges([0, 1], [1, 2], undirected=True)
+            Graph(num_nodes=3, num_edges=4)
+            >>> buys = {"user:buys:item": ([0, 1], [2, 2])}
+            >>> fs.Graph.from_edges(buys, num_nodes={"user": 2, "item": 3}).num_edges
+            {'user:buys:item': 2}
         """
         if isinstance(src, Mapping):
             edges = {kind: two_rows(ends, kind) for kind, ends in src.items()}
@@ -114,7 +163,17 @@ class Graph:
 
     @classmethod
     def from_dgl(cls, graph: Any) -> Graph:
-        """From a `DGLGraph` or GraphBolt's graph. Its edge data can serve as `prob_name`."""
+        """Convert a graph of DGL's. Its edge data can then serve as a sampler's `prob_name`.
+
+        Args:
+            graph: A `DGLGraph`, or GraphBolt's `FusedCSCSamplingGraph`.
+
+        Returns:
+            A graph with the same types, nodes and edge ids.
+
+        Raises:
+            ValueError: If the edges do not fit the nodes or the types.
+        """
         if not hasattr(graph, "csc_indptr"):
             return cls(*read_dgl(graph, typed=graph.canonical_etypes != [("_N", "_E", "_N")]))
         types = graph.type_per_edge, graph.node_type_to_id, graph.edge_type_to_id
@@ -123,14 +182,43 @@ class Graph:
 
     @classmethod
     def from_pyg(cls, data: Any) -> Graph:
-        """From PyG's `Data` or `HeteroData`. Its edge attributes can serve as `prob_name`."""
+        """Convert a graph of PyG's. Its edge attributes can then serve as a sampler's `prob_name`.
+
+        Args:
+            data: A `Data` or `HeteroData` with an `edge_index` for each edge type.
+
+        Returns:
+            A graph in which each edge's id is its column in `edge_index`.
+
+        Raises:
+            ValueError: If an `edge_index` is missing or out of range, or a node count is unknown.
+        """
         return cls(*read_pyg(data))
 
     def add_edge_weights(self, name: str, values: Any) -> Graph:
-        """Names a weight or a mask for the `prob_name` of samplers that are built afterwards.
+        """Name weights or a mask, for the `prob_name` of samplers that are built afterwards.
 
-        `values` is a tensor, array or feature indexed by edge id, or a dict of them by edge type.
-        A relation that the dict leaves out has weights of one.
+        An edge of weight 0 or False is never sampled. The values are checked when a sampler first
+        uses them.
+
+        Args:
+            name: What to pass as `prob_name`. It replaces earlier weights of that name.
+            values: A tensor, array or feature indexed by edge id, or a dict of them by edge type.
+                A relation that the dict leaves out has weights of one.
+
+        Returns:
+            This graph.
+
+        Raises:
+            ValueError: If the graph lacks one of the edge types.
+
+        Example:
+            >>> graph = fs.Graph.from_edges([1, 2], [0, 0])
+            >>> graph = graph.add_edge_weights("train", torch.tensor([False, True]))
+            >>> pipe = fs.ItemSampler(fs.ItemSet(1), 1)
+            >>> (batch,) = pipe.sample_neighbor(graph, [2], prob_name="train")
+            >>> batch.input_nodes
+            tensor([0, 2])
         """
         typed = by_type(values)
         if unknown := typed.keys() - self.relations.keys():
@@ -141,12 +229,28 @@ class Graph:
         return self
 
     def check_files(self) -> None:
-        """For samplers: raises `ValueError` if a file that the graph maps has changed."""
+        """Check that the files which the graph maps are as they were when it was built.
+
+        Raises:
+            ValueError: If one has changed.
+        """
         for file in self.files:
             file.check()
 
     def weighted(self, name: str | None) -> dict[Kind, Weighted]:
-        """For samplers: the relations under these weights, or under none."""
+        """Return the relations in the form that samplers draw from.
+
+        Args:
+            name: The name of edge weights, or None for equal weights.
+
+        Returns:
+            For each edge type, the edges whose weight is not zero, and their weights.
+
+        Raises:
+            ValueError: If the name is unknown, a weight is negative or not finite, there are too
+                few or too many, or a mapped file has changed.
+            IndexError: If an edge's id is beyond the weights.
+        """
         self.check_files()
         plain = {kind: Weighted(edges) for kind, edges in self.relations.items()}
         if name is None:
@@ -164,9 +268,20 @@ class Graph:
         return plain | self._weighted[name]
 
     def to(self, device: torch.device | str | int) -> Graph:
-        """Says where a GPU that samples will keep the edges: "cuda" or "pinned". "cpu" undoes it.
+        """Choose where a GPU that samples will keep the edges.
 
-        It takes effect at the next epoch, and the CPU's samplers keep their own edges.
+        It takes effect at the next epoch. Samplers on the CPU keep reading the original edges.
+
+        Args:
+            device: "cuda" for a copy in the GPU's memory, "pinned" for page-locked host memory, or
+                "cpu" for the default, which page-locks edges in RAM and leaves mapped files to
+                the CPU.
+
+        Returns:
+            This graph.
+
+        Raises:
+            ValueError: For any other kind of device.
         """
         kind = "pinned" if device == "pinned" else torch.device(device).type
         if kind not in ("cpu", "pinned", "cuda"):
@@ -176,30 +291,41 @@ class Graph:
         return self
 
     def pin_memory_(self) -> Graph:
+        """Do as `to("pinned")` does.
+
+        Returns:
+            This graph.
+        """
         return self.to("pinned")
 
     @property
     def num_nodes(self) -> int | dict[str, int]:
+        """The number of nodes, or for a typed graph a dict of them by node type."""
         return as_given(self.node_counts)
 
     @property
     def num_edges(self) -> int | dict[str, int]:
+        """The number of edges, or for a typed graph a dict of them by edge type."""
         return as_given({kind: len(edges.indices) for kind, edges in self.relations.items()})
 
     @property
     def total_num_nodes(self) -> int:
+        """The number of nodes of all types together."""
         return sum(self.node_counts.values())
 
     @property
     def total_num_edges(self) -> int:
+        """The number of edges of all types together."""
         return sum(len(edges.indices) for edges in self.relations.values())
 
     @property
     def node_type_to_id(self) -> dict[str, int] | None:
+        """Each node type's number, or None for an untyped graph."""
         return _numbered(self.node_counts)
 
     @property
     def edge_type_to_id(self) -> dict[str, int] | None:
+        """Each edge type's position in a fanout per relation, or None for an untyped graph."""
         return _numbered(self.relations)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,17 +17,31 @@ from featstore.ids import as_integers
 from featstore.sampling.types import Kind, by_type
 
 Positions = Ids | range | int
-"""A range has a step of one, and is not empty."""
+"""Checked positions of items. If it is a range, it has a step of one and is not empty."""
 _ITERATED_AT_ONCE, _SUMMED_AT_ONCE = 1024, 1 << 20
 _TRANSPOSE = "pairs need the shape (n, 2), so transpose seeds of shape (2, n)"
 
 
 class ItemSet:
-    """Columns of equal length, with a name each.
+    """The items of an epoch, such as seed nodes and their labels, as named columns.
+
+    Each name becomes an attribute of the batches. Indexing gives copies: a tensor for one column,
+    and a tuple of tensors for several.
 
     Args:
-        items: a tensor or array, a tuple of them, or a count `n`, which stands for `range(n)`.
-        names: by default "seeds", "labels" and "indexes", as far as there are columns.
+        items: A tensor or array, a tuple of them of equal length, or a count `n` for `range(n)`.
+        names: A name for each column. By default "seeds", "labels" and "indexes", in that order.
+
+    Raises:
+        ValueError: If the columns differ in length, each does not have a name of its own, or the
+            count is negative.
+
+    Example:
+        >>> items = fs.ItemSet((torch.tensor([7, 8, 9]), torch.tensor([0, 1, 0])))
+        >>> items
+        ItemSet(3 items, names=('seeds', 'labels'))
+        >>> items[:2]
+        (tensor([7, 8]), tensor([0, 1]))
     """
 
     def __init__(self, items: Any, names: str | Sequence[str] | None = None) -> None:
@@ -65,7 +79,14 @@ class ItemSet:
             yield from zip(*part, strict=True) if len(self.names) > 1 else part
 
     def take(self, positions: Positions) -> dict[str, Any]:
-        """Copies of the columns at valid `positions`, by name."""
+        """Copy some items, as a batch does. Unlike indexing, this does not check the positions.
+
+        Args:
+            positions: An int64 array, a range with a step of one, or one position.
+
+        Returns:
+            A tensor for each column, by name.
+        """
         index = torch.from_numpy(positions) if isinstance(positions, np.ndarray) else positions
         return {name: _taken(column, index) for name, column in self._columns.items()}
 
@@ -74,7 +95,19 @@ class ItemSet:
 
 
 class HeteroItemSet:
-    """An `ItemSet` per node or edge type, one after another. Batches hold dicts by type."""
+    """An `ItemSet` for each node or edge type, one after another. Batches hold dicts by type.
+
+    Args:
+        itemsets: The item sets, by node type or by edge type ("src:rel:dst").
+
+    Raises:
+        ValueError: If there are none, or their columns' names differ.
+
+    Example:
+        >>> items = fs.HeteroItemSet({"user": fs.ItemSet(2), "item": fs.ItemSet(3)})
+        >>> len(items), items[1:4]
+        (5, {'user': tensor([1]), 'item': tensor([0, 1])})
+    """
 
     def __init__(self, itemsets: Mapping[str, ItemSet]) -> None:
         self.itemsets = dict(itemsets)
@@ -95,6 +128,14 @@ class HeteroItemSet:
         return ({kind: item} for kind, items in self.itemsets.items() for item in items)
 
     def take(self, positions: Positions) -> dict[str, Any]:
+        """Copy some items, as a batch does. Unlike indexing, this does not check the positions.
+
+        Args:
+            positions: An int64 array, a range with a step of one, or one position.
+
+        Returns:
+            For each column's name, a dict of tensors by type. Types with no item are left out.
+        """
         typed = self._take_by_type(positions)
         return {name: {kind: typed[kind][name] for kind in typed} for name in self.names}
 
@@ -112,7 +153,7 @@ class HeteroItemSet:
                 )
             else:
                 own = positions.ravel() - start
-                own = own.compress(own.view(np.uint64) < len(items))  # Negatives wrap upwards.
+                own = own.compress(own.view(np.uint64) < len(items))  # Negative ones become huge.
             if len(own):
                 typed[kind] = items.take(own)
         return typed
@@ -140,7 +181,7 @@ def refuse_transposed_pairs(items: ItemSet | HeteroItemSet) -> None:
 
 
 def checksum(items: ItemSet | HeteroItemSet) -> int:
-    """Of the seeds and their order, whatever their dtype or device. Labels may change freely."""
+    """A checksum of the seeds and their order, whatever their dtype or device."""
     total = 0
     for seeds in _seeds_in_parts(items):
         total = zlib.crc32(seeds.data, total)
@@ -148,7 +189,7 @@ def checksum(items: ItemSet | HeteroItemSet) -> int:
 
 
 def unordered_checksum(items: ItemSet | HeteroItemSet) -> int:
-    """Likewise, but the same for any order."""
+    """A checksum of the seeds that is the same for any order of them."""
     total = 0
     for seeds in _seeds_in_parts(items):
         scrambled = seeds.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)  # Plain sums often tie.
@@ -179,7 +220,7 @@ def _as_item(columns: dict[str, Any]) -> Any:
 
 
 def _positions(index: Any, count: int) -> Positions:
-    """Checked, and counted from the start."""
+    """The positions that an index names, checked and with negative ones counted from the end."""
     if isinstance(index, slice):
         run = range(count)[index]
         return run if run.step == 1 and run else np.arange(run.start, run.stop, run.step)

@@ -36,12 +36,30 @@ def add_negatives(batch: MiniBatch, graph: Graph, ratio: int, key: int) -> None:
 def add_reverse_edges(
     edges: TypedIds, reverse_etypes_mapping: Mapping[str, str] | None = None
 ) -> TypedIds:
-    """`[n, 2]` pairs and their reverses. Typed pairs need to be told each reverse's edge type."""
+    """Append the reverse of each pair of nodes.
+
+    Args:
+        edges: A tensor of `[n, 2]` pairs, or a dict of them by edge type.
+        reverse_etypes_mapping: For typed pairs, the edge type of each type's reverses. Types that
+            it leaves out get none.
+
+    Returns:
+        The pairs and then their reverses, in the form of `edges`.
+
+    Raises:
+        TypeError: If the pairs are not a tensor of integers.
+        ValueError: If they are not `[n, 2]`, typed pairs come with no mapping, or a type and its
+            reverse do not join the same node types.
+
+    Example:
+        >>> fs.add_reverse_edges(torch.tensor([[0, 1], [2, 3]])).tolist()
+        [[0, 1], [2, 3], [1, 0], [3, 2]]
+    """
     for pairs in by_type(edges).values():
         if not isinstance(pairs, Tensor):
             raise TypeError(f"edges must be a tensor of shape (n, 2), not {type(pairs).__name__}")
         if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.is_floating_point():
-            as_pairs(pairs, "edges")  # It raises. Sound pairs are spared its copy from a GPU.
+            as_pairs(pairs, "edges")  # This raises. Valid pairs skip it, as it copies from a GPU.
     if isinstance(edges, Tensor):
         return torch.cat([edges, edges.flip(1)])
     if not reverse_etypes_mapping:
@@ -60,7 +78,31 @@ def exclude_seed_edges(
     include_reverse_edges: bool = False,
     reverse_etypes_mapping: Mapping[str, str] | None = None,
 ) -> MiniBatch:
-    """Removes the seed pairs from every layer, and from its edge features. The nodes stay."""
+    """Remove the edges between the seed pairs from every layer, and from its edge features.
+
+    This keeps a link predictor from seeing the edges that it must predict. The nodes stay.
+
+    Args:
+        minibatch: A sampled batch whose seeds are pairs. It is changed in place.
+        include_reverse_edges: Whether to remove the reverses of the pairs too.
+        reverse_etypes_mapping: On a typed graph, the edge type of each type's reverses.
+
+    Returns:
+        `minibatch`.
+
+    Raises:
+        ValueError: If the batch is not sampled yet or is aggregated already, its seeds are not
+            pairs, or the mapping does not fit the graph and the seeds.
+
+    Example:
+        >>> graph = fs.Graph.from_edges([0, 2], [1, 1])
+        >>> pairs = fs.ItemSet(torch.tensor([[0, 1]]))
+        >>> (batch,) = fs.ItemSampler(pairs, 1).sample_neighbor(graph, [-1])
+        >>> batch.edge_ids(0)
+        tensor([0, 1])
+        >>> fs.exclude_seed_edges(batch).edge_ids(0)
+        tensor([1])
+    """
     pairs, layers = minibatch.seeds, minibatch.sampled_subgraphs
     if pairs is None or layers is None:
         raise ValueError("exclude_seed_edges must come after sample_neighbor")
@@ -86,7 +128,7 @@ def exclude_seed_edges(
 def _check_reverses(
     mapping: Mapping[str, str], seeds: Collection[Kind], relations: Collection[Kind]
 ) -> None:
-    """A mistake in the mapping would leave the answers in the batch without a sign."""
+    """Refuses a mistaken mapping, which would silently leave the edges to predict in the batch."""
     for kind in (*mapping, *mapping.values()):
         if kind not in relations and kind not in seeds:
             known = list(relations)

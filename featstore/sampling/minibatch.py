@@ -17,10 +17,31 @@ from featstore.sampling.types import by_type, etype_str_to_tuple
 
 @dataclass(eq=False)
 class MiniBatch:
-    """GraphBolt's minibatch. Items with other names become attributes too.
+    """One batch, as in GraphBolt. Each stage of a pipeline fills some of its attributes.
 
-    Features are keyed by name, or on a typed graph by `(type, name)`. `edge_features` has an entry
-    per layer.
+    On a typed graph, each tensor of ids or labels is a dict of tensors by type. Columns of the
+    item set that have other names become attributes too.
+
+    Args:
+        seeds: The nodes, or the `[n, 2]` pairs of nodes, that the batch is about.
+        labels: A label for each seed.
+        indexes: For each seed, the given pair that it came from, after negative sampling.
+        sampled_subgraphs: A layer for each fanout, the one furthest from the seeds first.
+        input_nodes: The source nodes of the first layer.
+        node_features: The rows of `input_nodes`, by name or on a typed graph by `(type, name)`.
+        edge_features: For each layer, a dict like `node_features` with the rows of its edges.
+        compacted_seeds: For pairs, `seeds` as positions among the last layer's destinations.
+        aggregated_features: The results of a fused fetch, by name.
+
+    Example:
+        >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 1])
+        >>> store = fs.FeatureStore({"feat": torch.tensor([[0], [10], [20], [30]])})
+        >>> pipe = fs.ItemSampler(fs.ItemSet(torch.tensor([1])), 1).sample_neighbor(graph, [-1])
+        >>> (batch,) = pipe.fetch_feature(store, ["feat"])
+        >>> batch.seeds, batch.input_nodes
+        (tensor([1]), tensor([1, 3]))
+        >>> batch.node_features["feat"].tolist()
+        [[10], [30]]
     """
 
     seeds: TypedIds | None = None
@@ -34,17 +55,38 @@ class MiniBatch:
     aggregated_features: dict[str, Aggregated] | None = None
 
     def node_ids(self) -> TypedIds | None:
+        """Return the nodes whose features the model needs.
+
+        Returns:
+            `input_nodes`, which is None before sampling.
+        """
         return self.input_nodes
 
     def num_layers(self) -> int:
+        """Count the sampled layers.
+
+        Returns:
+            The length of `sampled_subgraphs`, or 0 before sampling.
+        """
         return len(self.sampled_subgraphs or ())
 
     def edge_ids(self, layer: int) -> TypedIds | None:
+        """Return the graph's ids of one layer's edges.
+
+        Args:
+            layer: A position in `sampled_subgraphs`.
+
+        Returns:
+            That layer's `original_edge_ids`.
+
+        Raises:
+            IndexError: If there is no such layer.
+        """
         return (self.sampled_subgraphs or [])[layer].original_edge_ids
 
     @cached_property
     def blocks(self) -> list[Any] | None:
-        """The layers as DGL blocks, with the fetched features attached."""
+        """The layers as DGL blocks with the fetched features attached, or None before sampling."""
         if not self.sampled_subgraphs:
             return None
         blocks = [layer.to_dgl() for layer in self.sampled_subgraphs]
@@ -58,9 +100,13 @@ class MiniBatch:
         return blocks
 
     def to_pyg_data(self) -> Any:
-        """PyG's `Data`, or `HeteroData`, with each edge of the layers once.
+        """Convert the batch to one PyG graph, which has each edge of the layers once.
 
-        A node type's only feature becomes `x`; several keep their names. Seed nodes come first.
+        Seed nodes come first. A node type's only feature becomes `x`; several keep their names.
+
+        Returns:
+            A `Data`, or for a typed graph a `HeteroData`, with `edge_index`, the node features,
+            `y`, `n_id` and `batch_size`.
         """
         from torch_geometric.data import Data, HeteroData
 
@@ -92,7 +138,15 @@ class MiniBatch:
         return data
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> MiniBatch:
-        """Moves every tensor, in place."""
+        """Move every tensor of the batch, in place.
+
+        Args:
+            device: Where to move them.
+            non_blocking: As for `torch.Tensor.to`.
+
+        Returns:
+            This batch.
+        """
         map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
         return self
 
@@ -115,6 +169,6 @@ def map_tensors(
         rebuild = getattr(value, "_make", type(value))
         return rebuild([map_tensors(item, function, done) for item in value])
     if isinstance(value, MiniBatch | SampledSubgraph | CSCFormatBase):
-        vars(value).pop("blocks", None)  # They were built from the old tensors.
+        vars(value).pop("blocks", None)  # Cached blocks hold the old tensors.
         vars(value).update(map_tensors(vars(value), function, done))
     return value

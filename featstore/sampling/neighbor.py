@@ -24,11 +24,11 @@ _NO_IDS = np.empty(0, np.int64)
 
 
 class NeighborSampler:
-    """Samples a layer for each fanout. Each layer's sources are the destinations of the one before.
+    """Samples a layer for each fanout. A layer's sources are the destinations of the one before.
 
-    `fanouts[i]` belongs to layer `i`, so the last is the hop next to the seeds.
-    A fanout of -1 takes every neighbour. On a typed graph a number is the total over a node's
-    relations, and a sequence has one entry per relation, in `edge_type_to_id` order.
+    `fanouts[i]` belongs to layer `i`, so the last is the hop next to the seeds. A fanout of -1
+    takes every neighbour. On a typed graph a number is the total over a node's relations, and a
+    sequence has one entry per relation, in `edge_type_to_id` order.
     """
 
     def __init__(

@@ -62,12 +62,30 @@ def _is_traced() -> bool:
 
 @dataclass
 class CSCFormatBase:
-    """The edges into destination `v` come from the sources `indices[indptr[v] : indptr[v + 1]]`."""
+    """A layer's edges as compressed columns. Nodes are numbered within the layer.
+
+    Args:
+        indptr: The edges into destination `v` are those from `indptr[v]` up to `indptr[v + 1]`.
+        indices: The source of each edge.
+
+    Example:
+        >>> fs.CSCFormatBase(torch.tensor([0, 2, 3]), torch.tensor([1, 2, 0])).edge_index()
+        tensor([[1, 2, 0],
+                [0, 0, 1]])
+    """
 
     indptr: Tensor
     indices: Tensor
 
     def edge_index(self) -> Tensor:
+        """List the edges in PyG's form.
+
+        Returns:
+            An int64 tensor `[2, edges]` of the sources and the destinations.
+
+        Raises:
+            ValueError: If `indptr` is on the CPU and does not rise over the edges in `indices`.
+        """
         if (indptr := indptr_for_kernel(self.indptr, self.indices.size(0))) is None:
             targets = torch.repeat_interleave(self.indptr.diff(), output_size=self.indices.size(0))
             return torch.stack([self.indices.long(), targets.long()])
@@ -84,10 +102,24 @@ class PyGLayerData(NamedTuple):
 
 
 class SampledSubgraph:
-    """A bipartite layer. Its destination nodes are the first of its source nodes.
+    """One bipartite layer of a batch. Its destination nodes are the first of its source nodes.
 
-    `sampled_csc` numbers nodes within the layer, and the `original_*` ids are the graph's: rows are
-    sources and columns destinations. On a typed graph each attribute is a dict by type.
+    On a typed graph, each argument and attribute is a dict by node type or by edge type.
+
+    Args:
+        sampled_csc: The edges, with nodes numbered within the layer.
+        original_column_node_ids: The graph's id of each destination node.
+        original_row_node_ids: The graph's id of each source node.
+        original_edge_ids: The graph's id of each edge, or a function that returns them.
+
+    Example:
+        >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 1])
+        >>> (batch,) = fs.ItemSampler(fs.ItemSet(2), 2).sample_neighbor(graph, [-1])
+        >>> layer = batch.sampled_subgraphs[0]
+        >>> layer.original_column_node_ids, layer.original_row_node_ids
+        (tensor([0, 1]), tensor([0, 1, 2, 3]))
+        >>> layer.sampled_csc
+        CSCFormatBase(indptr=tensor([0, 2, 3]), indices=tensor([1, 2, 3]))
     """
 
     def __init__(
@@ -104,7 +136,7 @@ class SampledSubgraph:
 
     @property
     def original_edge_ids(self) -> TypedIds | None:
-        """Looked up when first asked for, because most models never do."""
+        """The graph's id of each edge. They are looked up at first use, as few models need them."""
         if callable(self._edge_ids):
             columns = by_type(self.sampled_csc)
             typed = by_type(self._edge_ids()).items()
@@ -116,11 +148,34 @@ class SampledSubgraph:
         self._edge_ids = ids
 
     def exclude_edges(self, edges: TypedIds) -> SampledSubgraph:
-        """A layer with the same nodes, less the edges between these `[n, 2]` pairs of them."""
+        """Remove every edge between some pairs of nodes.
+
+        Args:
+            edges: `[n, 2]` pairs of a source and a destination, by the graph's ids. For a typed
+                layer, a dict of them by edge type.
+
+        Returns:
+            A new layer with the same nodes.
+
+        Raises:
+            ValueError: If `edges` has the wrong form, or the layer's `indptr` is not valid.
+            IndexError: If one of the layer's edges comes from a node that it lacks.
+        """
         return self.without(edges)[0]
 
     def without(self, edges: TypedIds) -> tuple[SampledSubgraph, dict[Kind, Tensor]]:
-        """`exclude_edges`, and for each relation that lost edges, a mask of those that it kept."""
+        """Do as `exclude_edges` does, and also tell which edges stayed.
+
+        Args:
+            edges: As for `exclude_edges`.
+
+        Returns:
+            The new layer, and for each relation that lost edges, a mask of those that it kept.
+
+        Raises:
+            ValueError: If `edges` has the wrong form, or the layer's `indptr` is not valid.
+            IndexError: If one of the layer's edges comes from a node that it lacks.
+        """
         columns, kept = by_type(self.sampled_csc), {}
         if isinstance(edges, Mapping) == (None in columns):
             raise ValueError("give edges as a dict by type for a typed layer, else as a tensor")
@@ -144,9 +199,20 @@ class SampledSubgraph:
         return SampledSubgraph(as_given(columns), *nodes, ids), kept
 
     def to_pyg(self, x: Tensor | Mapping[str, Tensor]) -> PyGLayerData:
-        """`((x, x_dst), edge_index, size)` for a PyG layer, given the source nodes' `x`.
+        """Return the arguments for a PyG layer, as in `conv(*layer.to_pyg(x))`.
 
-        On a typed graph, each of the three is a dict by `(src, rel, dst)`.
+        Args:
+            x: A row for each source node. On a typed graph, a dict of them by node type.
+
+        Returns:
+            `((x, x_dst), edge_index, size)`. On a typed graph, each of the three is a dict by
+            `(src, rel, dst)`.
+
+        Example:
+            >>> edges = fs.CSCFormatBase(torch.tensor([0, 2]), torch.tensor([1, 2]))
+            >>> (x, x_dst), edge_index, size = fs.SampledSubgraph(edges).to_pyg(torch.ones(3, 8))
+            >>> x_dst.shape, edge_index.tolist(), size
+            (torch.Size([1, 8]), [[1, 2], [0, 0]], (3, 1))
         """
         layers = {}
         features = by_type(x)
@@ -160,7 +226,16 @@ class SampledSubgraph:
         return PyGLayerData(*({key: layer[i] for key, layer in layers.items()} for i in range(3)))
 
     def to_dgl(self) -> Any:
-        """A DGL block, with the graph's ids as its `dgl.NID` and `dgl.EID`."""
+        """Convert the layer for DGL's layers.
+
+        Returns:
+            A DGL block, with the graph's ids as its `dgl.NID` and `dgl.EID`.
+
+        Raises:
+            ModuleNotFoundError: If DGL is not installed.
+            ValueError: If the layer's `indptr` is not valid.
+            IndexError: If one of its edges comes from a node that it lacks.
+        """
 
         def named(typed: Any, untyped: str) -> dict[str, Any]:
             return {kind or untyped: value for kind, value in by_type(typed).items()}

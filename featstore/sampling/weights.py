@@ -22,7 +22,7 @@ class Weighted(NamedTuple):
 
     edges: Adjacency
     weights: NDArray[np.float32] | None = None
-    """By position. None stands for ones."""
+    """A weight for each entry of `edges.indices`. None stands for ones."""
 
 
 def weigh(edges: Adjacency, values: Any, by_position: bool, name: str) -> Weighted:
@@ -44,23 +44,23 @@ def weigh(edges: Adjacency, values: Any, by_position: bool, name: str) -> Weight
 
 
 def version_of(values: Any) -> object:
-    """Differs once the values have been changed in place."""
+    """A value that changes whenever `values` is changed in place."""
     if isinstance(values, torch.Tensor) and not values.is_inference():
         return values._version
-    if hasattr(values, "version"):  # A feature.
+    if hasattr(values, "version"):  # A feature counts its updates.
         return values.version
     return zlib.crc32(np.ascontiguousarray(_as_array(values)).data)
 
 
 def _as_array(values: Any) -> NDArray[Any]:
-    values = values[:]  # Which reads a feature.
+    values = values[:]  # For a feature, this reads its rows.
     if isinstance(values, torch.Tensor):
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     return np.asarray(values)
 
 
 def _numbers(values: Any, name: str) -> tuple[NDArray[np.float32], float]:
-    """The values, of which no positive one is rounded to zero, and the lowest."""
+    """The values as float32, with no positive one rounded to zero, and the lowest of them."""
     array = _as_array(values)
     if array.dtype.kind not in "biuf" or array.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} needs one number per edge, but is {array.dtype} {array.shape}")

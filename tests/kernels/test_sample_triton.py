@@ -59,9 +59,9 @@ def test_picks_are_the_cpus(gpu, degrees, fanout, replace):
 @pytest.mark.parametrize("distinct", [1, 40, 1000])
 def test_nodes_are_numbered_by_first_occurrence(gpu, distinct):
     generator = np.random.default_rng(distinct)
-    pool = on_gpu.MOST_NODES - 1 - generator.choice(2**32 - 1, distinct, replace=False)
-    pool[0] = on_gpu.MOST_NODES - 1
-    known, ids = (generator.choice(pool, count).tolist() for count in (20, 2500))
+    candidates = on_gpu.MOST_NODES - 1 - generator.choice(2**32 - 1, distinct, replace=False)
+    candidates[0] = on_gpu.MOST_NODES - 1
+    known, ids = (generator.choice(candidates, count).tolist() for count in (20, 2500))
     nodes = known + [node for node in dict.fromkeys(ids) if node not in known]
 
     lists = torch.tensor([*known, -1, -1]), torch.tensor([*ids, -1])

@@ -92,7 +92,7 @@ def deliver(
             i, size = i + 1, size + row_bytes
         later = min(i + _ROWS_AHEAD, request.stop - 1)
         upcoming = buffer + offsets[later] if size < _PAGE else source + _PAGE
-        # Streaming spares loading the target's lines, if it can fill them.
+        # A streaming copy does not load the target's cache lines, but must fill them whole.
         if (target | size) % (LINE if size < _PAGE else 16) == 0:
             stream_row(target, source, size, upcoming)
         else:

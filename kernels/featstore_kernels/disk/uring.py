@@ -97,8 +97,8 @@ def _read_requests(
     row_bytes: int,
 ) -> tuple[int, int]:
     sq_head, sq_tail, cq_head, cq_tail = cursors
-    # Staging is a circular buffer, freed in the order of submission. A flight is the index of a
-    # request (-1 once it has landed) and its place in the buffer, counted without wrapping.
+    # Staging is a circular buffer, freed in the order of submission. For each read in flight we
+    # keep its request's index (-1 once done) and its place in the buffer, counted without wrapping.
     flights, places = stack_int64(DEPTH), stack_int64(DEPTH)
     oldest = newest = free_from = pending = 0
     failure = NO_FAILURE
@@ -130,7 +130,7 @@ def _read_requests(
         if _syscall(_ENTER, fd, unsent, awaited, _WAIT_FOR_COMPLETIONS, 0, 0) < 0:
             error = last_errno()
             if error not in _RETRY:
-                # Take back what was not sent, and let the rest land before the ring is reused.
+                # Take back what was not sent, and let the rest finish before the queue is reused.
                 unsent = (tail - np.int64(load_acquire(sq_head))) & 0xFFFFFFFF
                 store_release(sq_tail, np.uint32(tail - unsent))
                 failure = (min(index, len(requests) - 1), error)

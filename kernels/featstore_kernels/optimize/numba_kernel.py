@@ -66,7 +66,7 @@ def update_rows(
                 whole = size - size % LINE
                 for at in range(0, whole, LINE):
                     _update_line(now, soon, at, LANES, row_bytes, moments, rule)
-                if whole < size:  # Such rows do not start on a line, and may reach into one more.
+                if whole < size:  # Such a row may reach into one more cache line.
                     prefetch(soon[0] + size - 1)
                     prefetch(soon[1] + moments * size - 1)
                     _update_line(now, soon, whole, size % LINE // 4, row_bytes, moments, rule)

@@ -1,4 +1,8 @@
-"""The cache's two indexes. They run on the host, and a GPU finds its own hot rows too."""
+"""Finds the slots in which a cache keeps its rows.
+
+`hot` indexes a fixed set of frequent rows, and `clock` the slots that are reused for other rows.
+Both run on the host. `triton_kernel` lets a GPU find the rows in its own memory.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +22,10 @@ Slots = NDArray[np.int32]
 def locate(
     slots: Slots, rows: Ids, num_rows: int, gpu_slots: int, locations: Ids, missed: Ids
 ) -> tuple[int, int]:
-    """A row's location is `num_rows + slot`, or with a negative slot the row itself.
+    """Fills `locations` `[n]` with `num_rows + slot`, or with the row where its slot is negative.
 
-    Also lists the positions of those, and returns how many they are and how many are on the GPU.
+    `missed` `[n]` gets the positions of the rows with no slot. Returns their number, and the number
+    of rows in the first `gpu_slots` slots.
     """
     misses = gpu_hits = 0
     for i in range(len(rows)):

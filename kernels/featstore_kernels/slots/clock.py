@@ -1,7 +1,7 @@
-"""Slots that a clock hand recycles, found through a chained hash table.
+"""The clock cache: slots that a clock hand reuses, found through a chained hash table.
 
-Links are slot + 1, so that zero pages are an empty ring. With a bucket for every row of the table,
-the index is a direct one.
+A link in the table is a slot plus one, so that memory of zeros is an empty cache. If there is a
+bucket for every row of the feature, rows are not hashed. A slot with a lease is never reused.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from featstore_kernels.random import GOLDEN_RATIO
 from featstore_kernels.slots import Ids, Slots
 
 Index = tuple[NDArray[np.int32], NDArray[Any], int]
-"""Buckets, entries, and the table's number of rows."""
+"""The hash table's buckets, an `ENTRY` for each slot, and the feature's number of rows."""
 ENTRY = np.dtype([("row", "i8"), ("next", "i4"), ("leases", "i4")])
 CLOCK = np.dtype([("hand", "i8"), ("protected", "i8"), ("leased", "i8")])
 
-# Scores. A row must be used twice to be protected, so a scan displaces only unproven rows.
+# A slot's score. A row is protected from its second use, so a scan evicts only rows used less.
 FREE, UNUSED, USED_ONCE, PROTECTED, TOP_SCORE = 0, 1, 2, 3, 5
 _AHEAD = 32
 
@@ -40,7 +40,10 @@ def _ahead(values: NDArray[Any], i: int, count: int) -> Any:
 
 @kernel
 def find(index: Index, rows: Ids, slots: Slots, pending: Ids) -> None:
-    """Each row's slot, or -1. All chains advance a link at a time, so that each is prefetched."""
+    """Fills `slots` `[n]` with each row's slot, or -1. `pending` `[n]` is a work array.
+
+    All chains advance by one link at a time, so that every link can be prefetched.
+    """
     buckets, entries, _ = index
     count = 0
     for i in range(len(rows)):
@@ -62,7 +65,10 @@ def find(index: Index, rows: Ids, slots: Slots, pending: Ids) -> None:
 
 @kernel
 def without_negatives(slots: Slots, kept: Slots) -> int:
-    """Returns how many it has kept. NumPy's masks branch, and hits and misses are unpredictable."""
+    """Copies the slots that are not negative to `kept`, and returns how many they are.
+
+    NumPy's masks branch on each entry, which is slow when hits and misses are unpredictable.
+    """
     count = 0
     for slot in slots:
         kept[uint64(count)] = slot
@@ -72,7 +78,7 @@ def without_negatives(slots: Slots, kept: Slots) -> int:
 
 @kernel
 def add_leases(entries: NDArray[Any], clock: NDArray[Any], slots: Slots, amount: int) -> None:
-    """Negative slots are passed over."""
+    """Adds `amount` to the leases of each slot that is not negative."""
     change = 0
     for i in range(len(slots)):
         prefetch(address_of(entries, _ahead(slots, i, len(slots))))
@@ -85,6 +91,7 @@ def add_leases(entries: NDArray[Any], clock: NDArray[Any], slots: Slots, amount:
 
 @kernel
 def record_use(scores: NDArray[np.uint8], clock: NDArray[Any], slots: Slots) -> None:
+    """Raises each slot's score by one."""
     promoted = 0
     for slot in slots:
         promoted += scores[slot] == USED_ONCE
@@ -98,7 +105,7 @@ def reserve(
 ) -> int:
     """Empties and leases as many of `len(slots)` slots as it can, and returns how many.
 
-    Protected rows age only if they fill seven eighths of the ring, or for an `urgent` caller.
+    Protected rows lose score only if they fill seven eighths of the slots, or if `urgent`.
     """
     state, entries = clock[0], index[1]
     found, ageing = 0, urgent or 8 * state.protected > 7 * len(scores)
@@ -122,7 +129,7 @@ def reserve(
 
 @inlined
 def _evict(index: Index, scores: NDArray[np.uint8], slots: Slots) -> None:
-    """Prefetches in three steps, as each address comes from the one before."""
+    """Empties the slots. It prefetches in three steps, as each address comes from the last."""
     buckets, entries, _ = index
     for i in range(len(slots)):
         prefetch(address_of(entries, _ahead(slots, i + _AHEAD, len(slots))))

@@ -1,4 +1,4 @@
-"""Parts ids on a GPU into those whose rows are in its own memory, and the far ones."""
+"""Splits ids on a GPU into *near* ones, whose rows are in its own memory, and *far* ones."""
 
 import torch
 import triton
@@ -25,9 +25,13 @@ def split_ids(
     That is `first_slot + i` for `hot_rows[i]`, `first_far + i` for `far_ids[i]`, or else the id.
 
     Args:
-        ids: int64 `[n]`, not empty, as are `locations` and `far_ids`. `far_count` is `[1]`.
-        changes: ascending from 0. The rows from each entry on are far and near by turns.
-        hot_rows: ascending.
+        ids: int64 `[n]`, not empty.
+        changes: int64, ascending from 0. Rows are far from entry 0 on, near from entry 1 on, far
+            again from entry 2 on, and so forth.
+        hot_rows: int64, ascending. These are near wherever they lie.
+        locations: int64 `[n]`, to be filled.
+        far_ids: int64 `[n]`, of which the first `far_count` are filled.
+        far_count: int64 `[1]`, to be filled.
     """
     grid, ranks = (triton.cdiv(len(ids), _TILE),), torch.empty_like(ids)
     tables = changes, len(changes), hot_rows if len(hot_rows) else changes, len(hot_rows)
