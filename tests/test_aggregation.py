@@ -70,7 +70,7 @@ def test_an_empty_layer(device):
 
 
 def test_ids_and_a_layer_that_are_on_the_gpu_already(gpu):
-    card = fs.device.open_device(torch.device(gpu))
+    card = fs.runtime.cuda.open_device(torch.device(gpu))
     uploaded = [card.upload(tensor) for tensor in (IDS, LAYER[0].int(), LAYER[1])]
     card.wait()
     assert_aggregated(fs.Feature(TABLE, device=gpu).aggregate(*uploaded), TABLE[IDS], *LAYER)
@@ -98,6 +98,8 @@ def test_more_ids_than_one_plan_takes(tmp_path, device, monkeypatch):
     monkeypatch.setattr(row_cache, "_ROWS_PER_PLAN", 32)
     feature = fs.Feature(stored(TABLE, tmp_path), 10 * SLOT, 0, device)
     assert_aggregated(feature.aggregate(IDS, *LAYER), TABLE[IDS], *LAYER)
+    assert_same(feature.read(IDS.view(2, -1)), TABLE[IDS.view(2, -1)])
+    assert_same(feature.read(IDS, dtype=torch.float32), TABLE[IDS].float())
 
 
 def test_a_failed_read_leaves_no_lease(tmp_path, device, monkeypatch):

@@ -12,8 +12,7 @@ from torch import Tensor
 from featstore.dtypes import Ids
 from featstore.ids import index_dtype
 from featstore.runtime import pages
-from featstore_kernels.slots import Slots, hot, locate
-from featstore_kernels.slots import ring as clock
+from featstore_kernels.slots import Slots, clock, hot, locate
 
 MOST_SLOTS = 2**31 - 3
 _BUCKETS_PER_SLOT = 2

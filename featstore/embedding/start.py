@@ -14,7 +14,7 @@ from featstore.dtypes import Ids
 from featstore.stats import Counters
 from featstore.storage.arrays import as_bytes
 from featstore.storage.source import RowSource, load_rows
-from featstore_kernels.normal import draw_normal
+from featstore_kernels.random import draw_normal
 
 WEIGHT, STATE = "weight", "state"
 Shapes = dict[str, tuple[int, ...]]

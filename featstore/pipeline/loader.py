@@ -28,7 +28,7 @@ from featstore.runtime.threads import Replay, ThreadGroup, Workers
 from featstore.sampling.minibatch import MiniBatch
 from featstore.stats import LoaderStats, Stats
 from featstore.store import FeatureKey
-from featstore_kernels.openmp import limit_threads
+from featstore_kernels.threads import limit_threads
 
 T = TypeVar("T")
 _FEWEST_WORKERS, _MOST_WORKERS = 2, 4

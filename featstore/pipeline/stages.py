@@ -22,8 +22,7 @@ from featstore.runtime.device import CPU, Device, DeviceLike, ReadyGpuIds
 from featstore.sampling.graph import Graph
 from featstore.sampling.links import add_negatives, exclude_seed_edges
 from featstore.sampling.minibatch import MiniBatch, map_tensors
-from featstore.sampling.neighbor import NeighborSampler
-from featstore.sampling.seeds import compact
+from featstore.sampling.neighbor import NeighborSampler, compact
 from featstore.sampling.subgraph import CSCFormatBase
 from featstore.sampling.types import by_type
 from featstore.store import FeatureKey, FeatureStore

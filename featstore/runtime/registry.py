@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 from numba.core.compiler_lock import global_compiler_lock
 
 from featstore.stats import LoaderStats, Stats
-from featstore_kernels.openmp import spare_forked_children
+from featstore_kernels.threads import spare_forked_children
 
 T = TypeVar("T")
 

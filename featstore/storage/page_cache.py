@@ -24,9 +24,8 @@ from numpy.typing import NDArray
 from featstore.dtypes import Bytes, Ids
 from featstore.ids import first_of_each, sorted_distinct
 from featstore.runtime.pages import HUGE_PAGE
-from featstore_kernels.disk import blocking
-from featstore_kernels.openmp import team_size
-from featstore_kernels.threads import run_together
+from featstore_kernels import disk
+from featstore_kernels.threads import run_together, team_size
 
 _PIECE_BYTES = 4 << 20
 _PAGES_PER_HINT = 32  # Linux ignores what goes past its read-ahead limit.
@@ -166,9 +165,7 @@ def write_rows(fd: int, data_offset: int, rows: Ids, values_at: int, row_bytes: 
             maps = bool(is_dense) and seconds_by_mapping[True] < seconds_by_mapping[False]
         start = time.perf_counter()
         done = _store_rows(fd, offsets, part_at, row_bytes) if maps else 0
-        if failure := blocking.write_rows(
-            fd, offsets[done:], part_at + done * row_bytes, row_bytes
-        ):
+        if failure := disk.write_rows(fd, offsets[done:], part_at + done * row_bytes, row_bytes):
             return failure
         seconds_by_mapping[maps] = time.perf_counter() - start
         if runs == 1 and (size := len(part) * row_bytes) >= _LONG_RUN:

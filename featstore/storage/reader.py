@@ -17,10 +17,9 @@ from featstore.dtypes import Bytes, Ids
 from featstore.runtime import limits, pages
 from featstore.storage.files import LARGEST_SECTOR, FileShard
 from featstore.storage.watches import cut_short
-from featstore_kernels.disk import blocking
-from featstore_kernels.disk.blocking import END_OF_FILE, NO_FAILURE
-from featstore_kernels.disk.requests import FILE, REQUEST, merge_rows
-from featstore_kernels.disk.uring import Ring
+from featstore_kernels import disk
+from featstore_kernels.disk import END_OF_FILE, FILE, NO_FAILURE, REQUEST, merge_rows
+from featstore_kernels.disk.uring import IoUring
 from featstore_kernels.threads import run_together
 
 
@@ -54,53 +53,53 @@ def _mean_gap(rows: Any, row_bytes: int, table_bytes: int) -> Any:
     return np.maximum(table_bytes / np.maximum(rows, 1e-9) - row_bytes, 1e-9)
 
 
-Lane = Callable[..., tuple[int, int]]
+Runner = Callable[..., tuple[int, int]]
 """Runs requests on one thread, through its own part of the staging buffer."""
 
 _LONGEST_REQUEST = 1 << 20
-_COPIED_PER_LANE = 1 << 20
+_COPIED_PER_RUNNER = 1 << 20
 _READ_THREADS = 32
 _MOST_RINGS = 4
 _CORES_PER_RING = 4
 
 
 class Engine:
-    """Runs requests through about `staging_bytes` of memory. Callers share its lanes."""
+    """Runs requests through about `staging_bytes` of memory. Callers share its runners."""
 
     def __init__(self, staging_bytes: int, row_bytes: int) -> None:
         self.row_bytes = row_bytes
-        self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
         one_row = (row_bytes // LARGEST_SECTOR + 2) * LARGEST_SECTOR
         self.staging: Bytes = pages.zeros(max(staging_bytes, one_row), for_direct_reads=True)
-        most_lanes = len(self.staging) // one_row
+        most_runners = len(self.staging) // one_row
         try:
             # With two, one keeps the disk busy while the other copies or faults pages in.
             cores = limits.within_cpu_quota(os.cpu_count() or 1)
-            count = min(max(cores // _CORES_PER_RING, 2), _MOST_RINGS, most_lanes)
+            count = min(max(cores // _CORES_PER_RING, 2), _MOST_RINGS, most_runners)
             parts = self._divide_staging(count)
-            lanes: list[Lane] = [partial(Ring().read_requests, part) for part in parts]
-            self.name, in_flight, self._requests_per_lane = "io_uring", 4, 128
+            runners: list[Runner] = [partial(IoUring().read_requests, part) for part in parts]
+            self.name, in_flight, self._requests_per_runner = "io_uring", 4, 128
         except OSError:
-            parts = self._divide_staging(min(_READ_THREADS, most_lanes))
-            lanes = [partial(blocking.read_requests, part) for part in parts]
-            self.name, in_flight, self._requests_per_lane = "threads", 1, 4
-        for lane in lanes:
-            self._idle.put(lane)
+            parts = self._divide_staging(min(_READ_THREADS, most_runners))
+            runners = [partial(disk.read_requests, part) for part in parts]
+            self.name, in_flight, self._requests_per_runner = "threads", 1, 4
+        for runner in runners:
+            self._idle.put(runner)
         self.longest_request = max(min(len(parts[0]) // in_flight, _LONGEST_REQUEST), one_row)
 
     def run(self, requests: NDArray[Any], offsets: Ids, targets: Ids) -> tuple[int, int]:
         """Returns a failed request's index and errno, or `NO_FAILURE`."""
         claimed = np.zeros(1, np.int64)
-        wanted = len(requests) // self._requests_per_lane + 1
-        wanted += len(targets) * self.row_bytes // _COPIED_PER_LANE
-        taken: list[Lane] = []
+        wanted = len(requests) // self._requests_per_runner + 1
+        wanted += len(targets) * self.row_bytes // _COPIED_PER_RUNNER
+        taken: list[Runner] = []
 
         def work() -> tuple[int, int]:
-            lane = taken.pop()
+            runner = taken.pop()
             try:
-                return lane(requests, claimed, offsets, targets, self.row_bytes)
+                return runner(requests, claimed, offsets, targets, self.row_bytes)
             finally:
-                self._idle.put(lane)
+                self._idle.put(runner)
 
         try:
             taken.append(self._idle.get())
@@ -112,9 +111,9 @@ class Engine:
             while taken:
                 self._idle.put(taken.pop())
 
-    def _divide_staging(self, lanes: int) -> list[Bytes]:
-        size = len(self.staging) // lanes // LARGEST_SECTOR * LARGEST_SECTOR
-        return [self.staging[lane * size : (lane + 1) * size] for lane in range(lanes)]
+    def _divide_staging(self, runners: int) -> list[Bytes]:
+        size = len(self.staging) // runners // LARGEST_SECTOR * LARGEST_SECTOR
+        return [self.staging[runner * size : (runner + 1) * size] for runner in range(runners)]
 
 
 _ROWS_PER_ROUND = 1 << 18  # Bounds the request list.

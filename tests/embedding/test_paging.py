@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import featstore as fs
+from featstore.cache.slots import ClockCache
 from featstore.embedding import working_file
 from featstore.storage import files
 from tests.support.tables import random_ids

@@ -24,7 +24,7 @@ def refuse(*args):
 def engine(request, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 16)  # So that there are several rings.
     if "threads" in request.param:
-        monkeypatch.setattr(reader, "Ring", refuse)
+        monkeypatch.setattr(reader, "IoUring", refuse)
     elif reader.Engine(0, 1).name != "io_uring":
         pytest.skip("this system refuses io_uring")
     if "buffered" in request.param:

@@ -17,8 +17,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from featstore_kernels.disk.blocking import NO_FAILURE, last_errno, read_fully
-from featstore_kernels.disk.requests import deliver
+from featstore_kernels.disk import NO_FAILURE, deliver, last_errno, read_fully
 from featstore_kernels.intrinsics import (
     address_of,
     claim,
@@ -53,7 +52,7 @@ _COMPLETION = np.dtype([("tag", "i8"), ("result", "i4"), ("flags", "u4")])
 _syscall = types.ExternalFunction("syscall", types.int64(*[types.int64] * 7))
 
 
-class Ring:
+class IoUring:
     """One io_uring instance, for one thread at a time. Raises OSError where there is none."""
 
     def __init__(self) -> None:
@@ -79,7 +78,7 @@ class Ring:
         self._cursors = tuple(base + params[i] for i in (_SQ_HEAD, _SQ_TAIL, _CQ_HEAD, _CQ_TAIL))
 
     def read_requests(self, staging: NDArray[np.uint8], *job: Any) -> tuple[int, int]:
-        """As `blocking.read_requests`, with as many in flight as `staging` holds."""
+        """As `disk.read_requests`, but with as many requests in flight as `staging` holds."""
         queues = (self._fd, self._cursors, self._submissions, self._completions)
         return _read_requests(*queues, staging, *job)
 
@@ -98,8 +97,8 @@ def _read_requests(
     row_bytes: int,
 ) -> tuple[int, int]:
     sq_head, sq_tail, cq_head, cq_tail = cursors
-    # Staging is a circular buffer, freed in the order of submission. A flight is the index of a
-    # request (-1 once it has landed) and its place in the buffer, counted without wrapping.
+    # Staging is a circular buffer, freed in the order of submission. For each read in flight we
+    # keep its request's index (-1 once done) and its place in the buffer, counted without wrapping.
     flights, places = stack_int64(DEPTH), stack_int64(DEPTH)
     oldest = newest = free_from = pending = 0
     failure = NO_FAILURE
@@ -131,7 +130,7 @@ def _read_requests(
         if _syscall(_ENTER, fd, unsent, awaited, _WAIT_FOR_COMPLETIONS, 0, 0) < 0:
             error = last_errno()
             if error not in _RETRY:
-                # Take back what was not sent, and let the rest land before the ring is reused.
+                # Take back what was not sent, and let the rest finish before the queue is reused.
                 unsent = (tail - np.int64(load_acquire(sq_head))) & 0xFFFFFFFF
                 store_release(sq_tail, np.uint32(tail - unsent))
                 failure = (min(index, len(requests) - 1), error)

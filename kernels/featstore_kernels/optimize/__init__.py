@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from array import array
 from typing import NamedTuple
 
 from torch import Tensor
 
+from featstore_kernels.copying import LINE
 from featstore_kernels.gather import Backend
 from featstore_kernels.optimize import numba_kernel
+
+_BYTES_PER_THREAD = 16 << 10
 
 
 class Coefficients(NamedTuple):
@@ -17,6 +21,7 @@ class Coefficients(NamedTuple):
     first_rate: float = 0.0
     """Adam's `1 - beta1`."""
     second_rate: float = 0.0
+    """Adam's `1 - beta2`."""
 
 
 def optimize(
@@ -44,11 +49,19 @@ def optimize(
     """
     if not (rows.numel() and weights.numel()):
         return
-    scalars = tuple(map(float, coefficients))
-    tables = (weights, weights, 0) if state is None else (weights, state, state.shape[1])
+    state, moments = (weights, 0) if state is None else (state, state.shape[1])
+    count, width = rows.numel(), weights.shape[1]
+    tensors = weights, state, rows, starts, order, gradients
     if backend == "numba":
-        numba_kernel.launch(*tables, rows, starts, order, gradients, scalars)
-    else:
-        from featstore_kernels.optimize import triton_kernel  # Triton is optional.
+        threads = count * max(4 * width, LINE) * (1 + moments) // _BYTES_PER_THREAD
+        floats = array("f", coefficients)
+        addresses = *[tensor.data_ptr() for tensor in tensors], floats.buffer_info()[0]
+        numba_kernel.update_rows(threads, *addresses, count, width, moments)
+        return
 
-        triton_kernel.launch(*tables, rows, starts, order, gradients, scalars)
+    from featstore_kernels.optimize.triton_kernel import update_rows  # Triton is optional.
+    from featstore_kernels.triton_common import tiles_for_sums
+
+    grid, tiles = tiles_for_sums(count, width)
+    scalars = map(float, coefficients)
+    update_rows[grid](*tensors, count, *scalars, MOMENTS=moments, WIDTH=width, **tiles)
