@@ -111,6 +111,21 @@ def test_an_owners_error_belongs_to_its_own_request(four_ranks):
     four_ranks.run(fail_in_turns)
 
 
+def count_before_and_after(rank):
+    def counts():
+        return len(os.listdir("/proc/self/fd")), threading.active_count()
+
+    before = counts()
+    with serving(lambda kind, rows, values: as_rows(rows)) as requests:
+        requests.ask_many(dict.fromkeys(range(4), Request(ECHO, np.arange(3), expects_rows=True)))
+    return before, counts()
+
+
+def test_closing_frees_the_descriptors_and_threads_that_requests_used(four_ranks):
+    for before, after in four_ranks.run(count_before_and_after):
+        assert after == before
+
+
 def ask_after_a_long_silence(rank):
     group = dist.new_group(timeout=datetime.timedelta(seconds=2))
     with serving(lambda kind, rows, values: as_rows(rows), group) as requests:
