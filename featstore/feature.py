@@ -21,8 +21,7 @@ from featstore.distributed.group_cache import GroupCache
 from featstore.distributed.partition import Partition
 from featstore.ids import as_integers
 from featstore.runtime import registry
-from featstore.runtime.cuda import open_device
-from featstore.runtime.device import CPU, Device, DeviceLike, ReadyGpuIds
+from featstore.runtime.devices import CPU, Device, DeviceLike, ReadyGpuIds, open_device
 from featstore.runtime.tracing import untraced
 from featstore.stats import Stats
 from featstore.storage import npy

@@ -86,3 +86,30 @@ def last_of_each(ids: Ids) -> tuple[Ids, Ids]:
     rows, positions = sort_together(ids, positions)
     is_last = first_of_each(rows[::-1])[::-1]
     return (rows, positions) if is_last.all() else (rows[is_last], positions[is_last])
+
+
+class ShardMask:
+    """Some of a table's shards. Shard `i` has the rows from `bounds[i]` up to `bounds[i + 1]`."""
+
+    def __init__(self, bounds: Ids, chosen: NDArray[np.bool_]) -> None:
+        self.bounds, self.chosen, self.num_rows = bounds, chosen, int(bounds[-1])
+        self.is_all, self.is_none = bool(chosen.all()), not chosen.any()
+
+    def covers(self, rows: Ids) -> NDArray[np.bool_]:
+        """Which of the valid `rows` lie in a chosen shard."""
+        if self.is_all or self.is_none:
+            return np.full(len(rows), self.is_all)
+        return self.chosen[np.searchsorted(self.bounds, rows, side="right") - 1]
+
+    def select_with(self, rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
+        """Those of the valid `rows` that lie in a chosen shard, and their `positions`."""
+        if self.is_all:
+            return rows, positions
+        covered = self.covers(rows)
+        return rows[covered], positions[covered]
+
+    def select(self, ids: Ids) -> Ids:
+        """Those of any `ids` that are rows of a chosen shard."""
+        if first_outside(ids, self.num_rows) >= 0:
+            ids = ids[(ids >= 0) & (ids < self.num_rows)]
+        return ids if self.is_all else ids[self.covers(ids)]

@@ -17,8 +17,7 @@ from featstore.distributed.communicator import connecting
 from featstore.distributed.group_cache import GroupCache
 from featstore.distributed.partition import Partition
 from featstore.feature import Feature
-from featstore.runtime.cuda import open_device
-from featstore.runtime.device import HOST, DeviceLike
+from featstore.runtime.devices import HOST, DeviceLike, open_device
 from featstore.stats import Stats
 from featstore.storage.source import SourceLike
 
@@ -198,6 +197,17 @@ class FeatureStore:
         """
         return self[domain, type_name, feature_name].metadata()
 
+    def version(self, key: KeyLike) -> tuple[int, int]:
+        """Tell whether a feature has changed.
+
+        Args:
+            key: The feature's key.
+
+        Returns:
+            A value that differs after the feature has been updated or replaced.
+        """
+        return getattr(self[key], "version", 0), self._changes[_full(key)]
+
     def prefetch(
         self,
         batches: Iterable[T],
@@ -350,10 +360,6 @@ class FeatureStore:
 
     def __repr__(self) -> str:
         return f"FeatureStore({ {tuple(key): value for key, value in self._features.items()} })"
-
-    def _version(self, key: FeatureKey) -> tuple[int, int]:
-        """For loaders: changes when the feature is updated or replaced."""
-        return getattr(self[key], "version", 0), self._changes[key]
 
     def _caches(self, keys: list[FeatureKey], device: torch.device) -> Caches:
         """For prefetchers: the caches of those features that are ours, when rows go to `device`."""

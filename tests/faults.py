@@ -28,8 +28,8 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "failed-write-back-drops-rows": Fault(
-        "featstore/embedding/paging.py",
-        "self._ring.publish(self._dirty[dirty], dirty.astype(np.int32), used=False)",
+        "featstore/embedding/write_back.py",
+        "self._clock.publish(self._dirty[dirty], dirty.astype(np.int32), used=False)",
         "pass",
         "tests/embedding/test_paging.py -k failed_transfer",
     ),
@@ -52,83 +52,75 @@ FAULTS = {
         "tests/embedding/test_against_torch.py -k sgd",
     ),
     "write-hides-anothers-change": Fault(
-        "featstore/storage/file_watch.py",
+        "featstore/storage/watches.py",
         "if not was_changed and (now",
         "if (now",
         "tests/test_changed_sources.py -k hide",
     ),
     "cache-is-filled-within-a-tick": Fault(
-        "featstore/storage/file_watch.py",
+        "featstore/storage/watches.py",
         "time.sleep(0.001)",
         "break",
         "tests/test_changed_sources.py -k tick",
     ),
     "update-skips-slots": Fault(
         "featstore/cache/tiers.py",
-        "if self.memory.holds_copies or len(cached):",
-        "if self.memory.holds_copies:",
+        "if self.has_whole_copies or len(cached):",
+        "if self.has_whole_copies:",
         "tests/test_feature.py::test_read_update_read",
     ),
     "failed-write-keeps-cache": Fault(
-        "featstore/cache/table.py",
+        "featstore/cache/row_cache.py",
         "self.tiers = None  # Some copies",
         "pass  # Some copies",
         "tests/storage/test_reader.py -k half_way",
     ),
     "update-keeps-version": Fault(
-        "featstore/cache/table.py",
+        "featstore/cache/row_cache.py",
         "self.version += 1\n        try:",
         "try:",
         "tests/pipeline/test_repeatable.py -k update",
     ),
     "writer-does-not-wait": Fault(
-        "featstore/cache/shared_lock.py",
+        "featstore/runtime/threads.py",
         "while self._readers and self._readers - {threading.get_ident()}:",
         "while False:",
         "tests/test_feature_sharing.py",
     ),
-    "unlocked-read-ignores-writers": Fault(
-        "featstore/cache/table.py",
-        "if rows is None or self.lock.stamp is not stamp:",
-        "if rows is None:",
-        "tests/test_in_place.py",
+    "read-takes-no-lock": Fault(
+        "featstore/runtime/threads.py",
+        "self._readers.add(threading.get_ident())",
+        "pass",
+        "tests/test_in_memory.py -k all_of_an_update",
     ),
     "read-takes-no-lease": Fault(
-        "featstore/cache/tiers.py",
-        """        try:
-            if len(plan.missed) < len(ids)""",
-        """        self.slots.release(plan.leased)
-        plan = plan._replace(leased=plan.leased[:0])
-        try:
-            if len(plan.missed) < len(ids)""",
+        "featstore/cache/row_cache.py",
+        "            self._gpu_hits += gpu_hits\n",
+        "            self._gpu_hits += gpu_hits\n"
+        "            self._leased = tiers.slots.release(self._leased) or _NO_SLOTS\n",
         "tests/stress/test_leases.py",
     ),
     "aggregate-takes-no-lease": Fault(
-        "featstore/cache/tiers.py",
-        """                memory.run(work, table, locations)
-            finally:
-                self.slots.release(plan.leased)
-""",
-        """            finally:
-                self.slots.release(plan.leased)
-            memory.run(work, table, locations)
-""",
+        "featstore/cache/row_cache.py",
+        "            kernels(table, device.to_device(locations))",
+        "            self._leased = tiers.slots.release(self._leased) or _NO_SLOTS\n"
+        "            kernels(table, device.to_device(locations))",
         "tests/stress/test_leases.py",
     ),
     "published-before-filled": Fault(
         "featstore/cache/tiers.py",
-        """            self.memory.fill(rows[unfilled], slots[unfilled].astype(np.int64))
+        """            self._fill(rows[unfilled], slots[unfilled].astype(np.int64))
             self.slots.publish(rows[unfilled], slots[unfilled], used=False)
 """,
         """            self.slots.publish(rows[unfilled], slots[unfilled], used=False)
-            self.memory.fill(rows[unfilled], slots[unfilled].astype(np.int64))
+            self._fill(rows[unfilled], slots[unfilled].astype(np.int64))
 """,
         "tests/storage/test_reader.py -k failed_read",
     ),
     "staging-reused-early": Fault(
-        "featstore/cache/fetcher.py",
-        "device.wait()",
-        "pass",
+        "featstore/storage/source.py",
+        "self._device.move_rows(scatter, table, locations[part], staging)",
+        "self._device.launch(scatter, table, self._device.to_device(locations[part]), staging)",
         "tests/cache/test_tiers.py -k staging",
     ),
     "sweep-ready-a-turn-early": Fault(
@@ -138,15 +130,15 @@ FAULTS = {
         "tests/pipeline/test_lookahead.py",
     ),
     "sweep-keeps-leases": Fault(
-        "featstore/cache/track.py",
+        "featstore/cache/sweep.py",
         "self.slots.release(held)",
         "self.slots.release(held[1:])",
         "tests/pipeline/test_lookahead.py",
     ),
     "loader-does-not-wait": Fault(
         "featstore/pipeline/loader.py",
-        "lookahead.wait_for(job.number)",
-        "lookahead.wait_for(job.number - 1)",
+        "prefetcher.wait_for(job.number)",
+        "prefetcher.wait_for(job.number - 1)",
         "tests/pipeline/test_lookahead.py",
     ),
     "flush-does-not-sync": Fault(

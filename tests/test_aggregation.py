@@ -70,7 +70,7 @@ def test_an_empty_layer(device):
 
 
 def test_ids_and_a_layer_that_are_on_the_gpu_already(gpu):
-    card = fs.runtime.cuda.open_device(torch.device(gpu))
+    card = fs.runtime.devices.open_device(torch.device(gpu))
     uploaded = [card.upload(tensor) for tensor in (IDS, LAYER[0].int(), LAYER[1])]
     card.wait()
     assert_aggregated(fs.Feature(TABLE, device=gpu).aggregate(*uploaded), TABLE[IDS], *LAYER)

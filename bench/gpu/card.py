@@ -11,7 +11,7 @@ import torch
 from bench.harness import Run
 
 if TYPE_CHECKING:
-    from featstore.runtime.device import Device
+    from featstore.runtime.devices import Device
 
 TOY_SCALE = 0.001
 
@@ -40,7 +40,7 @@ def target(run: Run, name: str, value: float, at_least: float) -> None:
 
 @contextlib.contextmanager
 def open_card(toy: bool) -> Iterator[Device]:
-    from featstore.runtime.cuda import open_device
+    from featstore.runtime.devices import open_device
 
     if toy:
         from tests.support.strict_device import strict_gpu

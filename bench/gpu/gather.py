@@ -15,7 +15,7 @@ from bench.harness import Run
 from bench.shards import uneven_shards
 
 if TYPE_CHECKING:
-    from featstore.runtime.device import Device
+    from featstore.runtime.devices import Device
 
 TABLE_BYTES, BATCH_BYTES = 4 << 30, 512 << 20
 TOY_TABLE_BYTES, TOY_BATCH_BYTES = 1 << 20, 32 << 10
@@ -90,7 +90,7 @@ def measure_rates(toy: bool, pinned: bool) -> list[dict[str, float]]:
 
 def _contenders(device: Device, table: Tensor, out: Tensor, pinned: bool) -> dict[str, Read]:
     import featstore as fs
-    from featstore.runtime.cuda import PROGRAMS_BESIDE_TRAINING
+    from featstore.runtime.devices import PROGRAMS_BESIDE_TRAINING
     from featstore_kernels.gather import SegmentTable, gather
     from featstore_kernels.threads import limit_programs
 

@@ -11,9 +11,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from featstore.cache.auto_pool import AutoPool
-from featstore.cache.placement import NOTHING, CacheBytes, Profile, capacity_of, place
+from featstore.cache.placement import Profile, place
+from featstore.cache.tiers import NOTHING, CacheBytes, capacity_of
 from featstore.runtime import limits
-from featstore.runtime.device import HOST, Device
+from featstore.runtime.devices import HOST, Device
 from featstore.runtime.registry import Registry, reset_in_children
 from featstore.storage.reader import DiskCost
 from featstore.storage.source import RowSource

@@ -21,8 +21,7 @@ from featstore.cache.row_cache import ClosedError, RowCache
 from featstore.cache.sweep import Group, Outdated, Rows, Sweep, Target
 from featstore.dtypes import Ids
 from featstore.ids import as_integers, flat_ids
-from featstore.runtime.cuda import callers_device
-from featstore.runtime.device import CPU, Device
+from featstore.runtime.devices import CPU, Device, callers_device
 from featstore.runtime.threads import Replay, ThreadGroup, Workers
 
 T = TypeVar("T")

@@ -16,14 +16,13 @@ from torch import Tensor
 
 from featstore.aggregation import Aggregated, Edges, check_widening, checked_edges
 from featstore.cache.budget import Amount, Budget, Demand
-from featstore.cache.placement import NOTHING, CacheBytes, Capacity, Profile, capacity_of, place
+from featstore.cache.placement import Profile, place
 from featstore.cache.slots import SharedRows, SlotIndex
 from featstore.cache.sweep import Outdated, SlotTarget, SourceTarget, Target
-from featstore.cache.tiers import ShardAccess, Tiers
-from featstore.dtypes import Ids, carrier_dtype
+from featstore.cache.tiers import NOTHING, CacheBytes, Capacity, ShardAccess, Tiers, capacity_of
+from featstore.dtypes import Ids
 from featstore.ids import as_integers, checked_ids, first_of_each, last_of_each, sort_together
-from featstore.runtime.cuda import open_device
-from featstore.runtime.device import HOST, Device, ReadyGpuIds, checked_on_gpu
+from featstore.runtime.devices import HOST, Device, ReadyGpuIds, checked_on_gpu, open_device
 from featstore.runtime.pages import BufferPool
 from featstore.runtime.registry import reset_in_children
 from featstore.runtime.threads import SharedLock
@@ -543,7 +542,8 @@ def _widen(tiers: Tiers, out: Tensor, table: SegmentTable, rows: Tensor) -> None
 def _empty(pool: BufferPool, device: Device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if device.is_gpu or math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:
         return device.empty(shape, dtype)
-    return torch.from_numpy(pool.empty(shape, carrier_dtype(dtype))).view(dtype)
+    in_bytes = *shape[:-1], shape[-1] * dtype.itemsize
+    return torch.from_numpy(pool.empty(in_bytes, np.dtype(np.uint8))).view(dtype)
 
 
 def _delivered(rows: Tensor, holder: Device, wanted: torch.device) -> Tensor:

@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 
 from featstore.cache.slots import SlotIndex
 from featstore.dtypes import Ids
-from featstore.ids import index_dtype, sorted_distinct
-from featstore.storage.shard import ShardMask
+from featstore.ids import ShardMask, index_dtype, sorted_distinct
 from featstore.storage.source import RowSource
 from featstore_kernels.slots import Slots
 

@@ -22,12 +22,12 @@ from featstore.cache.placement import (
 from featstore.cache.row_cache import RowCache
 from featstore.datasets.dataset import Dataset, open_dataset
 from featstore.datasets.tables import progress
+from featstore.ids import ShardMask
 from featstore.pipeline.pipe import ItemSampler
-from featstore.runtime.device import HOST
+from featstore.runtime.devices import HOST
 from featstore.runtime.limits import format_bytes, parse_bytes
 from featstore.sampling.types import by_type
 from featstore.storage.files import FileShard
-from featstore.storage.shard import ShardMask
 from featstore.storage.source import RowSource
 from featstore.store import FeatureKey, FeatureStore
 from featstore.terminal import aligned

@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from featstore.cache.budget import Amount, Budget, Demand, parse_amount
-from featstore.cache.placement import CacheBytes, Profile, capacity_of, place
+from featstore.cache.placement import Profile, place
 from featstore.cache.row_cache import RowCache
 from featstore.cache.sweep import Rows, SlotTarget, Target
+from featstore.cache.tiers import CacheBytes, capacity_of
 from featstore.distributed.communicator import Communicator, connecting
 from featstore.distributed.group_source import Ask, GroupSource, MemberShard
 from featstore.distributed.local_partition import (
@@ -25,7 +26,7 @@ from featstore.distributed.local_partition import (
 from featstore.distributed.partition import Partition, agree_on_partition
 from featstore.dtypes import Ids
 from featstore.ids import sorted_distinct
-from featstore.runtime.device import HOST
+from featstore.runtime.devices import HOST
 from featstore.runtime.limits import format_bytes
 from featstore.runtime.registry import Registry
 from featstore.stats import Stats, without_hits

@@ -13,7 +13,7 @@ from featstore.cache.budget import Budget
 from featstore.cache.row_cache import RowCache
 from featstore.cache.slots import HotSet, SharedRows, bitmap_bytes
 from featstore.dtypes import Bytes, Ids
-from featstore.runtime.device import CPU, HOST
+from featstore.runtime.devices import CPU, HOST
 from featstore.runtime.shared_memory import SharedMemory
 from featstore.stats import Stats, TierStats
 from featstore.storage.arrays import as_bytes

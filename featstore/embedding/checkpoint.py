@@ -27,7 +27,7 @@ from featstore.embedding.manifest import CheckpointError, Description, Manifest,
 from featstore.embedding.part_file import PartFile
 from featstore.embedding.rows import OwnRows
 from featstore.embedding.start import copy_from
-from featstore.runtime.device import CPU
+from featstore.runtime.devices import CPU
 from featstore.storage.atomic import Draft, drafting, sync_path
 from featstore.storage.files import open_file
 from featstore.storage.shard import Shard

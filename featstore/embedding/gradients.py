@@ -13,7 +13,7 @@ from torch import Tensor
 from featstore.distributed.communicator import Communicator
 from featstore.distributed.partition import ReaderGroups
 from featstore.dtypes import Ids
-from featstore.runtime.device import CPU
+from featstore.runtime.devices import CPU
 from featstore.runtime.pages import BufferPool
 from featstore_kernels.copying import stream_copy
 from featstore_kernels.optimize.grouping import group

@@ -31,8 +31,7 @@ from featstore.embedding.start import WEIGHT, Drawn, copy_from
 from featstore.embedding.state_dicts import StateTensors
 from featstore.ids import as_integers
 from featstore.runtime import registry
-from featstore.runtime.cuda import open_device
-from featstore.runtime.device import CPU, HOST, Device, DeviceLike
+from featstore.runtime.devices import CPU, HOST, Device, DeviceLike, open_device
 from featstore.runtime.tracing import refuse_tracers, untraced
 from featstore.stats import Stats
 from featstore.storage.cache_folder import cache_folder

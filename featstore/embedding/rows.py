@@ -24,8 +24,7 @@ from featstore.embedding.start import STATE, WEIGHT, Filler, Tables
 from featstore.embedding.working_file import mapped_zeros
 from featstore.embedding.write_back import WorkingShard, WriteBackCache
 from featstore.runtime import pages
-from featstore.runtime.cuda import open_device
-from featstore.runtime.device import CPU, HOST
+from featstore.runtime.devices import CPU, HOST, open_device
 from featstore.runtime.shared_memory import SharedMemory
 from featstore.stats import Stats, TierStats, without_hits
 from featstore.storage.files import LARGEST_SECTOR

@@ -19,7 +19,7 @@ from featstore.dtypes import Ids
 from featstore.embedding.rows import OwnRows
 from featstore.embedding.stand_in import StandIn
 from featstore.embedding.start import STATE, WEIGHT
-from featstore.runtime.device import CPU
+from featstore.runtime.devices import CPU
 
 
 class StateTensors:

@@ -23,7 +23,7 @@ from featstore_kernels.random import derive_key
 
 
 class RankSplit(NamedTuple):
-    """The batches of an epoch go to the ranks in turn, or else its items do."""
+    """How an epoch is split: its batches go to the ranks in turn, or else its items do."""
 
     rank: int = 0
     ranks: int = 1
@@ -31,7 +31,7 @@ class RankSplit(NamedTuple):
     by_item: bool = False
     """The items go in turn, as with torch's `DistributedSampler`, and each rank batches its own."""
     padded: bool = False
-    """The first items are dealt again until all ranks have equally many."""
+    """The first items are given out again until all ranks have equally many."""
 
     def count(self, total: int) -> int:
         """This rank's share of so many batches or items."""

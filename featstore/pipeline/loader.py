@@ -20,8 +20,7 @@ from featstore.dtypes import Ids
 from featstore.pipeline import lightning
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.pipe import Pipe, accept_tuning
-from featstore.pipeline.schedule import Schedule, runs
-from featstore.pipeline.stages import FetchFeature, Job, Sampling, wanted_ids
+from featstore.pipeline.stages import FetchFeature, Job, Sampling, Schedule, runs, wanted_ids
 from featstore.runtime import registry
 from featstore.runtime.limits import format_bytes, within_cpu_quota
 from featstore.runtime.threads import Replay, ThreadGroup, Workers
@@ -104,7 +103,7 @@ class DataLoader:
             cls.__iter__ = __iter__  # type: ignore[method-assign]
 
     def __len__(self) -> int:
-        return len(self.datapipe)
+        return len(self.datapipe.epochs)
 
     def __iter__(self) -> Iterator[Any]:
         """Start the next epoch. Its work stops as soon as the iterator is dropped."""
@@ -226,7 +225,7 @@ class DataLoader:
 
     def _reads_little(self, schedule: Schedule) -> bool:
         return all(
-            self._most_rows.get(key, 0) * len(self.datapipe)
+            self._most_rows.get(key, 0) * len(self.datapipe.epochs)
             < min(_FEWEST_ROWS, _SMALLEST_PART * cache.source.num_rows)
             for key, (cache, _) in schedule.caches().items()
         )

@@ -12,7 +12,6 @@ from featstore.aggregation import Reduction
 from featstore.distributed.communicator import connecting
 from featstore.pipeline import lightning
 from featstore.pipeline.epochs import Epochs, RankSplit
-from featstore.pipeline.schedule import Schedule
 from featstore.pipeline.stages import (
     CopyTo,
     ExcludeSeedEdges,
@@ -20,11 +19,12 @@ from featstore.pipeline.stages import (
     FetchFeature,
     SampleNegative,
     SampleNeighbor,
+    Schedule,
     Stage,
     Transform,
     feature_keys,
 )
-from featstore.runtime.device import DeviceLike
+from featstore.runtime.devices import DeviceLike
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
 from featstore.sampling.neighbor import NeighborSampler, Picker
@@ -38,9 +38,19 @@ class Pipe:
         self.epochs, self.stages = epochs, tuple(stages)
 
     def sample_uniform_negative(self, graph: Graph, negative_ratio: int) -> Pipe:
-        """Appends `negative_ratio` pairs for each seed pair: its source, to any destination.
+        """Add negative pairs: each seed pair's source, with destinations drawn from all nodes.
 
-        `labels` becomes 1 for given pairs and 0 for these, and `indexes` the pair each came from.
+        `labels` becomes 1 for the given pairs and 0 for these. `indexes` names each one's seed.
+
+        Args:
+            graph: The graph whose nodes are drawn.
+            negative_ratio: How many to add for each seed pair.
+
+        Returns:
+            The longer pipe.
+
+        Raises:
+            ValueError: If it comes after a sampler or a fetch.
         """
         self._refuse_after("sample_uniform_negative", (SampleNeighbor, FetchFeature))
         return self._then(SampleNegative(graph, negative_ratio))
@@ -54,14 +64,25 @@ class Pipe:
         deduplicate: bool = True,
         **ignored: Any,
     ) -> Pipe:
-        """Samples up to `fanouts[i]` in-neighbours per node for `sampled_subgraphs[i]`.
+        """Sample layers of in-neighbours around the seeds.
 
-        The last fanout is the hop next to the seeds, and -1 takes every neighbour. Seeds that are
-        pairs also come back as `compacted_seeds`: positions among the last layer's destinations.
+        Seeds that are pairs also come back as `compacted_seeds`, which are positions among the last
+        layer's destinations.
 
         Args:
-            prob_name: weights or a mask of the graph's. An edge of weight zero is never taken.
-            deduplicate: with False, each sampled edge has a source node of its own.
+            graph: The graph to sample.
+            fanouts: The most neighbours per node, for each of `sampled_subgraphs`. The last is the
+                hop next to the seeds, and -1 takes every neighbour.
+            replace: Whether an edge can be drawn more than once.
+            prob_name: Weights or a mask of the graph's. An edge of weight zero is never taken.
+            deduplicate: With False, each sampled edge has a source node of its own.
+            **ignored: GraphBolt's tuning arguments, which change nothing here.
+
+        Returns:
+            The longer pipe.
+
+        Raises:
+            ValueError: If it comes after a fetch or `exclude_seed_edges`.
         """
         sampler = NeighborSampler(Picker(graph, replace, prob_name), fanouts, deduplicate)
         return self._sample(sampler, "sample_neighbor", ignored)
@@ -76,10 +97,26 @@ class Pipe:
         layer_dependency: bool = False,
         **ignored: Any,
     ) -> Pipe:
-        """LABOR (Balin and Catalyurek 2023): as many edges as `sample_neighbor`, on fewer nodes.
+        """Sample as many edges as `sample_neighbor`, on fewer nodes.
 
-        A layer draws one random number for each source node, and not for each edge. With
-        `layer_dependency`, all layers share those numbers.
+        This is LABOR (Balin and Catalyurek 2023). A layer draws one random number for each source
+        node, and not for each edge.
+
+        Args:
+            graph: The graph to sample.
+            fanouts: The most neighbours per node, for each of `sampled_subgraphs`. The last is the
+                hop next to the seeds, and -1 takes every neighbour.
+            replace: Whether an edge can be drawn more than once.
+            prob_name: Weights or a mask of the graph's. An edge of weight zero is never taken.
+            deduplicate: With False, each sampled edge has a source node of its own.
+            layer_dependency: Whether all layers share those numbers.
+            **ignored: GraphBolt's tuning arguments, which change nothing here.
+
+        Returns:
+            The longer pipe.
+
+        Raises:
+            ValueError: If it comes after a fetch or `exclude_seed_edges`.
         """
         picker = Picker(graph, replace, prob_name, by_source=True)
         sampler = NeighborSampler(picker, fanouts, deduplicate, layer_dependency)
@@ -91,7 +128,19 @@ class Pipe:
         reverse_etypes_mapping: Mapping[str, str] | None = None,
         **ignored: Any,
     ) -> Pipe:
-        """Removes the seed pairs from the sampled layers, so that a model cannot see them."""
+        """Remove the seed pairs from the sampled layers, so that a model cannot see them.
+
+        Args:
+            include_reverse_edges: Whether to remove each pair's reverse too.
+            reverse_etypes_mapping: In a typed graph, the edge type of each type's reverses.
+            **ignored: GraphBolt's tuning arguments, which change nothing here.
+
+        Returns:
+            The longer pipe.
+
+        Raises:
+            ValueError: If it comes after a fetch that aggregates.
+        """
         accept_tuning("exclude_seed_edges", ignored)
         if any(isinstance(stage, FetchFeature) and stage.aggregate for stage in self.stages):
             raise ValueError("exclude_seed_edges must come before a fetch_feature that aggregates")
@@ -107,34 +156,70 @@ class Pipe:
         aggregate: Reduction | None = None,
         **ignored: Any,
     ) -> Pipe:
-        """Reads the named features of the input nodes, and of each layer's edges.
+        """Read features of the input nodes, and of each layer's edges.
 
         Args:
+            feature_store: The store that has them.
+            node_feature_keys: Names, or in a typed graph a dict of them by type. The rows go to
+                `batch.node_features`.
+            edge_feature_keys: Likewise, for `batch.edge_features`.
             dtype: `torch.float32` widens float16 or bfloat16 rows as they are gathered.
-            aggregate: with "mean" or "sum", node features go to `batch.aggregated_features`, as
-                the first layer's destination rows and that of their neighbours' rows.
+            aggregate: With "mean" or "sum", node features go to `batch.aggregated_features`, as
+                the rows of the first layer's destinations and that of their neighbours' rows.
+            **ignored: GraphBolt's tuning arguments, which change nothing here.
+
+        Returns:
+            The longer pipe.
+
+        Raises:
+            TypeError: If `feature_store` is not an `fs.FeatureStore`.
         """
         accept_tuning("fetch_feature", ignored)
         keys = feature_keys("node", node_feature_keys) + feature_keys("edge", edge_feature_keys)
         return self._then(FetchFeature(feature_store, keys, dtype=dtype, aggregate=aggregate))
 
     def copy_to(self, device: DeviceLike, **ignored: Any) -> Pipe:
-        """Moves the batch. Features are gathered straight to this device."""
+        """Move the batch. Features are gathered straight to that device.
+
+        Args:
+            device: The CPU or a CUDA device. A sampler after this stage runs there if it can.
+            **ignored: GraphBolt's tuning arguments, which change nothing here.
+
+        Returns:
+            The longer pipe.
+        """
         accept_tuning("copy_to", ignored)
         return self._then(CopyTo(device))
 
     def transform(self, function: Callable[[Any], Any]) -> Pipe:
-        """Replaces each batch by `function(batch)`, called once per batch and in order."""
+        """Replace each batch by `function(batch)`.
+
+        Args:
+            function: It is called once for each batch, in order.
+
+        Returns:
+            The longer pipe.
+        """
         return self._then(Transform(function))
 
     def set_epoch(self, epoch: int) -> None:
-        """Picks the epoch that the next `iter()` runs."""
+        """Pick the epoch that the next `iter()` runs.
+
+        Args:
+            epoch: Its number, from 0. It fixes the order and the samples.
+        """
         self.epochs.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, int]:
+        """Return where the pipe is, as `DataLoader.state_dict` does."""
         return self.epochs.state_dict()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Go on from a saved place, as `DataLoader.load_state_dict` does.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self.epochs.load_state_dict(state)
 
     def __len__(self) -> int:
@@ -172,10 +257,21 @@ class Pipe:
 
 
 class ItemSampler(Pipe):
-    """The start of a pipe: batches of items.
+    """The start of a pipe: batches of items. Its methods chain stages onto it.
 
     Args:
-        seed: fixes the order and every sample. By default it is drawn from torch's generator.
+        item_set: The seeds, and what goes with each.
+        batch_size: The number of items in a batch.
+        shuffle: Whether each epoch is shuffled anew.
+        drop_last: Whether to drop a last batch that has fewer than `batch_size` items.
+        seed: Fixes the order and every sample. By default it is drawn from torch's generator.
+
+    Raises:
+        ValueError: If `batch_size` is below 1, or pairs of seeds are given as two rows.
+
+    Example:
+        >>> [batch.seeds.tolist() for batch in fs.ItemSampler(fs.ItemSet(5), batch_size=2)]
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(

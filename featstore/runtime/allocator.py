@@ -14,10 +14,13 @@ _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLO
 
 
 def enable_expandable_segments() -> bool:
-    """Turns expandable segments on, unless the user has chosen. Returns whether they are on.
+    """Turn on the CUDA allocator's expandable segments, unless you have set them yourself.
 
     The first use of CUDA by a store or a loader calls this. It affects later allocations only, so
-    call it yourself before building a model. The user's other allocator settings are kept.
+    call it yourself before building a model. Your other allocator settings are kept.
+
+    Returns:
+        Whether they are on.
     """
     return torch.cuda.is_available() and _enable_once()
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from featstore.runtime import pages
-from featstore.runtime.device import Device
+from featstore.runtime.devices import Device
 from featstore.sampling.adjacency import Adjacency, for_random_reads
 from featstore.sampling.graph import Graph
 from featstore.sampling.neighbor import Draw, NeighborSampler, checked_seeds

@@ -7,15 +7,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from featstore.dtypes import Ids
 from featstore.ids import MOST_ROWS
 from featstore.storage.watches import Watch
-from featstore_kernels.bounds import first_outside
 
 MOST_ROW_BYTES = 1 << 30  # A row is one request, and Linux reads less than 2 GiB at a time.
 
@@ -100,30 +97,3 @@ class FetchingShard(Shard, ABC):
     @abstractmethod
     def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
         """`out[positions] = shard[rows]` on the host. Returns how many rows waited for a disk."""
-
-
-class ShardMask:
-    """Some of a table's shards. Shard `i` has the rows from `bounds[i]` up to `bounds[i + 1]`."""
-
-    def __init__(self, bounds: Ids, chosen: NDArray[np.bool_]) -> None:
-        self.bounds, self.chosen, self.num_rows = bounds, chosen, int(bounds[-1])
-        self.is_all, self.is_none = bool(chosen.all()), not chosen.any()
-
-    def covers(self, rows: Ids) -> NDArray[np.bool_]:
-        """Which of the valid `rows` lie in a chosen shard."""
-        if self.is_all or self.is_none:
-            return np.full(len(rows), self.is_all)
-        return self.chosen[np.searchsorted(self.bounds, rows, side="right") - 1]
-
-    def select_with(self, rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
-        """Those of the valid `rows` that lie in a chosen shard, and their `positions`."""
-        if self.is_all:
-            return rows, positions
-        covered = self.covers(rows)
-        return rows[covered], positions[covered]
-
-    def select(self, ids: Ids) -> Ids:
-        """Those of any `ids` that are rows of a chosen shard."""
-        if first_outside(ids, self.num_rows) >= 0:
-            ids = ids[(ids >= 0) & (ids < self.num_rows)]
-        return ids if self.is_all else ids[self.covers(ids)]

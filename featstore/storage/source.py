@@ -18,7 +18,7 @@ from torch import Tensor
 
 from featstore.dtypes import Ids
 from featstore.ids import as_integers
-from featstore.runtime.device import HOST, Device, PinnedRows
+from featstore.runtime.devices import HOST, Device, PinnedRows
 from featstore.stats import Counters
 from featstore.storage.arrays import FlatShard, as_bytes, shard_of_array, shard_of_tensor
 from featstore.storage.files import FileShard, RawFile, open_file

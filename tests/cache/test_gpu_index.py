@@ -10,8 +10,8 @@ import torch
 
 import featstore as fs
 from featstore.cache.tiers import GpuIndex
-from featstore.runtime.cuda import open_device
-from featstore.storage.shard import ShardMask
+from featstore.ids import ShardMask
+from featstore.runtime.devices import open_device
 from tests.pipeline import world
 from tests.pipeline.world import NODES, ROW_BYTES, counting
 from tests.support.layers import assert_aggregated, random_layer

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.runtime.cuda import CudaDevice
+from featstore.runtime.devices import CudaDevice
 from tests.support.processes import run_python
 from tests.support.tables import assert_same, random_ids, random_table, stored
 
@@ -138,8 +138,9 @@ def test_devices_that_cannot_be_served(monkeypatch):
 
 def test_the_cpu_may_have_an_index():
     feature = fs.Feature(TABLE, device="cpu:0")
-    with mock.patch.object(feature, "account", side_effect=[feature.account(feature.device)]):
-        assert_same(feature.read([3]), TABLE[[3]])  # Asking twice would be an endless loop.
+    with mock.patch.object(feature._cache, "open", wraps=feature._cache.open) as opening:
+        assert_same(feature.read([3]), TABLE[[3]])
+    opening.assert_called_once()
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from featstore.runtime import pages
-from featstore.runtime.cuda import open_device
+from featstore.runtime.devices import open_device
 from featstore_kernels.aggregate import WIDENED, aggregate
 from featstore_kernels.gather import SegmentTable
 from tests.support.layers import FLOATS, random_layer, random_numbers, reference, widened

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from featstore.runtime import pages
-from featstore.runtime.cuda import open_device
+from featstore.runtime.devices import open_device
 from featstore_kernels.bounds import first_outside
 from featstore_kernels.gather import SegmentTable, gather, scatter
 from tests.support.tables import assert_same, random_ids, random_table

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from featstore.runtime.cuda import open_device
+from featstore.runtime.devices import open_device
 from featstore_kernels.sample import numba_kernel as on_cpu
 from tests.support.triton_compile import ARCHITECTURES, compile_launches
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.runtime.cuda import open_device
+from featstore.runtime.devices import open_device
 from featstore.sampling.minibatch import map_tensors
 from featstore.sampling.neighbor import Picker
 from tests.pipeline import world

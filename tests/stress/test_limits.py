@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.cache.placement import CacheBytes, capacity_of
+from featstore.cache.tiers import CacheBytes, capacity_of
 from featstore.sampling import scratch
 from featstore.storage.source import RowSource
 from tests.support.tables import assert_same, sparse_file

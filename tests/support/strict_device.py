@@ -18,8 +18,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-import featstore.runtime.cuda
-from featstore.runtime.device import Device
+import featstore.runtime.devices
+from featstore.runtime.devices import Device
 from featstore.runtime.pages import Borrowed
 from featstore_kernels import gather
 from featstore_kernels.gather import SegmentTable
@@ -210,7 +210,7 @@ def strict_gpu(**options):
         move(table, *args)
 
     with (
-        mock.patch.object(featstore.runtime.cuda, "open_gpu", return_value=device),
+        mock.patch.object(featstore.runtime.devices, "open_gpu", return_value=device),
         mock.patch.object(gather, "_move", checked_move),
     ):
         yield device

@@ -24,7 +24,7 @@ from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.loader import DataLoader
 from featstore.pipeline.pipe import Pipe
 from featstore.pipeline.stages import FetchFeature
-from featstore.runtime.device import CPU, DeviceLike
+from featstore.runtime.devices import CPU, DeviceLike
 from featstore.sampling.items import ItemSet
 from featstore.store import FeatureStore
 
