@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -93,13 +94,16 @@ def resident_bytes(field: str = "VmRSS") -> int:
     return int(match[1]) * 1024
 
 
-def one_epoch_pipe(data: workloads.Workload) -> Any:
+def one_epoch_pipe(data: workloads.Workload, with_labels: bool = False) -> Any:
     """A pipe whose own epoch is the workload's, so that timings include the boundaries."""
     import featstore as fs
 
     graph = fs.Graph.from_csc(data.tensor("indptr"), data.tensor("indices"))
-    seeds = np.random.default_rng(0).permutation(data.array("train_ids"))
-    items = fs.ItemSet(torch.from_numpy(seeds[: data.batch_size * data.epoch_batches]))
+    shuffled = np.random.default_rng(0).permutation(data.array("train_ids"))
+    seeds = torch.from_numpy(shuffled[: data.batch_size * data.epoch_batches])
+    items = fs.ItemSet(seeds)
+    if with_labels:
+        items = fs.ItemSet((seeds, data.tensor("labels")[seeds]), names=("seeds", "labels"))
     sampler = fs.ItemSampler(items, data.batch_size, shuffle=True, seed=0)
     return sampler.sample_neighbor(graph, list(workloads.FANOUTS))
 
@@ -107,44 +111,52 @@ def one_epoch_pipe(data: workloads.Workload) -> Any:
 def time_epochs(
     workload: str, scale: float, share: float, epochs: int, throttle: bool = False, path: str = ""
 ) -> list[dict[str, Any]]:
-    """Whole epochs from a cold start, with `share` of the table as `cpu_cache`."""
+    """The first rows of `run_epochs`, on a slower device if `throttle` is set."""
+    with (
+        throttled(**THROTTLE) if throttle else contextlib.nullcontext(),
+        contextlib.closing(run_epochs(workload, scale, share, path)) as rows,
+    ):
+        return list(itertools.islice(rows, epochs))
+
+
+def run_epochs(
+    workload: str, scale: float, share: float, path: str = ""
+) -> Generator[dict[str, Any], None, None]:
+    """Yields the figures of each epoch from a cold start, with `share` of the table cached."""
     import featstore as fs
 
     data = workloads.load(workload, scale)
     table, pipe = Path(path or data.path("features")), one_epoch_pipe(data)
-    reference = np.load(table, mmap_mode="r")
-    _load_kernels(pipe, reference.shape[0], table.parent)
+    _load_kernels(pipe, len(np.load(table, mmap_mode="r")), table.parent)
     workloads.drop_page_cache(table)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    baseline = resident_bytes() - pipe.stages[0].sampler.graph.scratch.memory_bytes
+    baseline = resident_bytes() - fs.DataLoader(pipe).stats().scratch_bytes
 
-    rows, budget = [], int(share * table.stat().st_size)
-    with throttled(**THROTTLE) if throttle else contextlib.nullcontext():
-        start, before = time.perf_counter(), fs.Stats()
-        store = fs.FeatureStore({"feat": table}, cpu_cache=budget)
+    budget = int(share * table.stat().st_size)
+    start, before = time.perf_counter(), fs.Stats()
+    with fs.FeatureStore({"feat": table}, cpu_cache=budget) as store:
         loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"]))
-        for epoch in range(1, epochs + 1):
+        for epoch in itertools.count(1):
             for batch in loader:
-                sample = batch.input_nodes[-2:].clone(), batch.node_features["feat"][-2:].clone()
+                ids, rows = batch.input_nodes[-2:].clone(), batch.node_features["feat"][-2:].clone()
             del batch
             seconds, after = time.perf_counter() - start, store.stats()
-            if not np.array_equal(reference[sample[0].numpy()], sample[1].numpy()):
+            # A mapping that stayed open would add the pages that it touches to resident memory.
+            if not np.array_equal(np.load(table, mmap_mode="r")[ids.numpy()], rows.numpy()):
                 raise AssertionError("the loader returned wrong rows")
             extras = after.output_bytes + after.staging_floor_bytes + loader.stats().scratch_bytes
-            rows.append(
-                {
-                    "epoch": epoch,
-                    "seconds": seconds,
-                    "GB read": (after.disk_bytes_read - before.disk_bytes_read) / 1e9,
-                    "requests": after.disk_requests - before.disk_requests,
-                    "rows read ahead": after.prefetched_rows - before.prefetched_rows,
-                    "rows waited for": after.disk.hits - before.disk.hits,
-                    "peak MB": (resident_bytes("VmHWM") - baseline) / 1e6,
-                    "budget + extras, MB": (budget + extras) / 1e6,
-                }
-            )
+            yield {
+                "epoch": epoch,
+                "seconds": seconds,
+                "GB read": (after.disk_bytes_read - before.disk_bytes_read) / 1e9,
+                "requests": after.disk_requests - before.disk_requests,
+                "rows read ahead": after.prefetched_rows - before.prefetched_rows,
+                "rows waited for": after.disk.hits - before.disk.hits,
+                "resident MB": (resident_bytes() - baseline) / 1e6,
+                "peak MB": (resident_bytes("VmHWM") - baseline) / 1e6,
+                "budget + extras, MB": (budget + extras) / 1e6,
+            }
             start, before = time.perf_counter(), after
-    return rows
 
 
 def _load_kernels(pipe: Any, num_rows: int, folder: Path) -> None:

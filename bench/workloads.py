@@ -76,6 +76,15 @@ def data_folder() -> Path:
     return folder
 
 
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def drop_page_cache(path: Path) -> None:
     """Make the next reads of a file come from the disk. Pages that are mapped stay."""
     with path.open("rb") as file:

@@ -1,5 +1,6 @@
 """Each module here times the public calls of one area, beside what a user would otherwise call.
 
+A case is one feature through one interface, at a small and a large size that real jobs have.
 A module lists its cases with `@case`. `python -m bench.calls AREA [WORDS]` times some of them.
 """
 

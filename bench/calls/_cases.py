@@ -8,7 +8,7 @@ import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,7 +66,7 @@ class Seconds(float):
 @dataclass(frozen=True)
 class Case:
     name: str
-    sizes: Sequence[int]
+    sizes: tuple[int, int]
     unit: str
     environment: str | None
     at_least: float
@@ -74,23 +74,24 @@ class Case:
 
 
 def case(
-    name: str, sizes: Sequence[int], unit: str, environment: str | None = None, at_least: float = 1
+    name: str,
+    sizes: tuple[int, int],
+    unit: str,
+    environment: str | None = None,
+    at_least: float = 1,
 ) -> Callable[[Callable[[Trial], Contenders]], Case]:
     """Makes a case of a function that returns a call for `OURS`, and one for each rival.
 
     Args:
-        environment: the peer's, in which all the contenders then run.
-        at_least: the target, as a multiple of the fastest rival's speed. Below 1 for a rival that
-            is a ceiling, as it does only part of the work.
+        environment: The peer's environment, in which all the contenders then run.
+        at_least: The target, as a multiple of the fastest rival's speed.
     """
     return lambda prepare: Case(name, sizes, unit, environment, at_least, prepare)
 
 
 def cases_of(area: str) -> list[Case]:
-    """The module's cases, and those in its lists."""
     values = vars(importlib.import_module(f"bench.calls.{area}")).values()
-    listed = (one for value in values for one in (value if isinstance(value, list) else [value]))
-    return [one for one in listed if isinstance(one, Case)]
+    return [value for value in values if isinstance(value, Case)]
 
 
 def report(run: Run, area: str, words: str = "") -> None:
@@ -128,22 +129,24 @@ def _medians(contenders: Contenders, seconds: float) -> dict[str, float]:
     durations: dict[str, list[float]] = {name: [] for name in contenders}
     for call in contenders.values():
         for _ in range(_WARM_UP_CALLS):
-            call()
+            _time(call)
     for _, (name, call) in itertools.product(range(_ROUNDS), contenders.items()):
         end = time.perf_counter() + seconds
         while True:
-            if isinstance(call, Prepared):
-                call.before()
-            start = time.perf_counter()
-            told = _own_time(call())
-            durations[name].append(told or time.perf_counter() - start)
+            durations[name].append(_time(call))
             if time.perf_counter() >= end:
                 break
     return {name: statistics.median(own) for name, own in durations.items()}
 
 
-def _own_time(result: object) -> float | None:
-    return result if type(result) is Seconds else None
+def _time(call: Callable[[], object]) -> float:
+    if isinstance(call, Prepared):
+        call.before()
+    start = time.perf_counter()
+    if type(result := call()) is Seconds:
+        return result
+    del result  # Freeing it is part of the cost.
+    return time.perf_counter() - start
 
 
 def _row(one: Case, size: int, seconds: dict[str, float]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -14,116 +15,84 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
 import featstore as fs
 from bench.calls._cases import OURS, Contenders, Prepared, Trial, case
-from bench.calls._datasets import SETS, Files
+from bench.workloads import sync
 from featstore.cli import main
-from featstore.storage.atomic import sync_path
 
-_EDGES = (5_000, 1_000_000)
-Arrays = dict[str, Any]
-
-
-def _csv(path: Path, dtype: Any = np.int64) -> Any:
-    """As the package `ogb` reads its files."""
-    import pandas as pd
-
-    return pd.read_csv(path, header=None).to_numpy().astype(dtype)
+EDGES = (10_000, 1_000_000)
+MEAN_DEGREE, WIDTH, CLASSES = 12, 48, 19
+SETS = ("train_set", "validation_set", "test_set")
 
 
-def _csc(sources: Any, destinations: Any, nodes: int) -> Arrays:
-    from scipy.sparse import coo_array
-
-    matrix = coo_array((np.ones(len(sources), bool), (sources, destinations)), (nodes, nodes))
-    matrix.has_canonical_format = True  # Repeats stay, and neighbours are not sorted.
-    csc = matrix.tocsc()
-    return {"indptr": csc.indptr, "indices": csc.indices}
-
-
-def _ogb_by_hand(folder: Path) -> Arrays:
-    if (raw := folder / "raw").joinpath("data.npz").exists():
-        data, labels = np.load(raw / "data.npz"), np.load(raw / "node-label.npz")["node_label"]
-        edges, features = data["edge_index"], data["node_feat"]
-    else:
-        edges, labels = _csv(raw / "edge.csv.gz").T, _csv(raw / "node-label.csv.gz")
-        features = _csv(raw / "node-feat.csv.gz", np.float32)
-    sets = {name: _csv(folder / f"split/random/{name}.csv.gz") for name in SETS}
-    return {**_csc(edges[0], edges[1], len(labels)), "feat": features, "labels": labels, **sets}
+def _draw(trial: Trial) -> tuple[Any, Any, Any]:
+    """Return `trial.size` edges as pairs, and the features and labels of their nodes."""
+    nodes, rng = max(trial.size // MEAN_DEGREE, 8), trial.rng
+    ranks = nodes * rng.random((trial.size, 2)) ** np.array([1.5, 2.5])
+    edges = rng.permutation(nodes)[ranks.astype(np.int64)]
+    features = rng.standard_normal((nodes, WIDTH)).round(6).astype(np.float32)
+    return edges, features, rng.integers(CLASSES, size=nodes)
 
 
-def _igb_by_hand(folder: Path) -> Arrays:
-    np.load(folder / "paper/node_feat.npy", mmap_mode="r")
-    labels = np.load(folder / "paper/node_label_19.npy").astype(np.int64)
-    edges = np.load(folder / "paper__cites__paper/edge_index.npy")
-    return {**_csc(edges[:, 0], edges[:, 1], len(labels)), "labels": labels}
+def _split(trial: Trial, nodes: int) -> dict[str, Any]:
+    return dict(zip(SETS, np.array_split(trial.rng.permutation(nodes), 3), strict=True))
 
 
-def _keep(arrays: Arrays, folder: Path) -> None:
-    folder.mkdir()
-    for name, array in arrays.items():
-        np.save(path := folder / f"{name}.npy", array)
-        sync_path(path)
+def _afresh(folder: Path, call: Callable[[], object]) -> Prepared:
+    """A contender that finds no `folder` when it starts, so that it has to make it."""
+    return Prepared(partial(shutil.rmtree, folder, ignore_errors=True), call)
 
 
-def _afresh(folder: Path, call: Callable[[], object]) -> Callable[[], object]:
-    """A call that makes `folder`, also when it warms up."""
-    forget = partial(shutil.rmtree, folder, ignore_errors=True)
-    return Prepared(forget, lambda: (forget(), call()))
+@case("the first open_dataset of an OnDiskDataset", EDGES, "edges", "dgl")
+def first_open(trial: Trial) -> Contenders:
+    from dgl.graphbolt import OnDiskDataset
 
+    edges, features, labels = _draw(trial)
+    (source := trial.folder / "source").mkdir()
 
-def _opening(write: Callable[[Files], Path], by_hand: Any, first: bool, trial: Trial) -> Contenders:
-    source, cache, kept = write(Files(trial)), trial.folder / "cache", trial.folder / "kept"
+    def array(stem: str, values: Any, **fields: Any) -> dict[str, Any]:
+        np.save(source / f"{stem}.npy", values)
+        return {"format": "numpy", "path": f"{stem}.npy", **fields}
+
+    task: dict[str, Any] = {"name": "node_classification", "num_classes": CLASSES}
+    for name, ids in _split(trial, len(labels)).items():
+        data = [array(name, ids, name="seeds"), array(f"{name}-y", labels[ids], name="labels")]
+        task[name] = [{"data": data}]
+    metadata = {
+        "dataset_name": "random",
+        "graph": {"nodes": [{"num": len(labels)}], "edges": [array("edges", edges.T.copy())]},
+        "feature_data": [array("feat", features, domain="node", name="feat", in_memory=False)],
+        "tasks": [task],
+    }
+    (source / "metadata.yaml").write_text(yaml.safe_dump(metadata))
+    os.sync()  # Otherwise a contender's sync would wait for these files too.
 
     def graphbolt() -> object:
-        from dgl.graphbolt import OnDiskDataset
-
         with contextlib.redirect_stdout(io.StringIO()):
             return OnDiskDataset(str(source)).load()
 
-    def numpy() -> object:
-        if not kept.exists():
-            _keep(by_hand(source), kept)
-        return [np.load(path, "r" if path.stem == "feat" else None) for path in kept.iterdir()]
-
-    ours = partial(fs.open_dataset, source, cache_dir=cache)
-    rival = ("NumPy, pandas, SciPy", numpy, kept)
-    if not by_hand:
-        rival = ("GraphBolt", graphbolt, source / "preprocessed")
-    both = [(OURS, ours, cache), rival]
-    return {name: _afresh(made, call) if first else call for name, call, made in both}
+    cache = trial.folder / "cache"
+    return {
+        OURS: _afresh(cache, partial(fs.open_dataset, source, cache_dir=cache)),
+        "GraphBolt": _afresh(source / "preprocessed", graphbolt),
+    }
 
 
-_FORMATS: dict[str, tuple[Callable[[Files], Path], Any]] = {
-    "GraphBolt's .npy": (lambda files: files.graphbolt("numpy"), None),
-    "GraphBolt's CSV": (lambda files: files.graphbolt("csv"), None),
-    "OGB's CSV": (lambda files: files.ogb("csv"), _ogb_by_hand),
-    "OGB's .npz": (lambda files: files.ogb("npz"), _ogb_by_hand),
-    "IGB": (Files.igb, _igb_by_hand),
-}
-FIRST_OPENS = [
-    case(f"first open_dataset, {name}", _EDGES, "edges", "dgl")(partial(_opening, *how, True))
-    for name, how in _FORMATS.items()
-]
-LATER_OPENS = [
-    case(f"later open_dataset, {name}", _EDGES, "edges", "dgl")(partial(_opening, *how, False))
-    for name, how in _FORMATS.items()
-    if name in ("GraphBolt's .npy", "OGB's CSV")  # The others then take the same path.
-]
-
-
-def _converting(suffix: str, named: bool, trial: Trial) -> Contenders:
-    """Edges, and a table of each node's id, features and label."""
+@case("featstore convert, from CSV", EDGES, "edges", "dgl")
+def convert(trial: Trial) -> Contenders:
+    """The input is a file of edges, and a file with each node's id, features and label."""
     import pandas as pd
+    from scipy.sparse import coo_array
 
-    files, out, kept = Files(trial), trial.folder / "out", trial.folder / "kept"
-    ids: Any = trial.rng.permutation(files.nodes) * 1009
-    ids = np.char.add("user", ids.astype(str)) if named else ids
-    columns = {f"x{i}": column for i, column in enumerate(files.features.T)}
-    nodes = files.write(f"nodes{suffix}", {"id": ids, **columns, "label": files.labels})
-    edges = files.write(
-        f"edges{suffix}", dict(zip(("src", "dst"), ids[files.edges.T], strict=True))
-    )
+    pairs, features, labels = _draw(trial)
+    ids = trial.rng.permutation(len(labels)) * 1009
+    nodes, edges, out = (trial.folder / name for name in ("nodes.csv", "edges.csv", "out"))
+    columns = {f"x{i}": column for i, column in enumerate(features.T)}
+    pd.DataFrame({"id": ids, **columns, "label": labels}).to_csv(nodes, index=False)
+    pd.DataFrame(ids[pairs], columns=["src", "dst"]).to_csv(edges, index=False)
+    os.sync()
 
     def ours() -> None:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -131,23 +100,18 @@ def _converting(suffix: str, named: bool, trial: Trial) -> Contenders:
                 raise RuntimeError("the conversion failed")
 
     def by_hand() -> None:
-        read = pd.read_parquet if suffix == ".parquet" else partial(pd.read_csv, engine="pyarrow")
-        table, pairs = read(nodes), read(edges)
+        table, named = (pd.read_csv(path, engine="pyarrow") for path in (nodes, edges))
         find = pd.Index(table.pop("id")).get_indexer
-        ends = np.stack([find(pairs["src"]), find(pairs["dst"])])
-        sets = zip(SETS, np.array_split(trial.rng.permutation(len(table)), 3), strict=True)
-        arrays = {"edges": ends, "labels": table.pop("label").to_numpy(), **dict(sets)}
-        features = np.ascontiguousarray(table.to_numpy(np.float32))
-        _keep({**_csc(ends[0], ends[1], len(table)), "feat": features, **arrays}, kept)
+        ends = np.stack([find(named["src"]), find(named["dst"])])
+        matrix = coo_array((np.ones(len(named), bool), tuple(ends)), (len(table), len(table)))
+        matrix.has_canonical_format = True  # Repeats stay, and neighbours are not sorted.
+        csc = matrix.tocsc()
+        arrays = {"edges": ends, "indptr": csc.indptr, "indices": csc.indices}
+        arrays |= {"labels": table.pop("label").to_numpy(), **_split(trial, len(table))}
+        arrays["feat"] = np.ascontiguousarray(table.to_numpy(np.float32))
+        out.mkdir()
+        for name, values in arrays.items():
+            np.save(path := out / f"{name}.npy", values)
+            sync(path)
 
-    return {OURS: _afresh(out, ours), "pandas, SciPy": _afresh(kept, by_hand)}
-
-
-CONVERSIONS = [
-    case(f"convert, {name}", _EDGES, "edges", "dgl")(partial(_converting, suffix, named))
-    for name, suffix, named in [
-        ("CSV", ".csv", False),
-        ("CSV with names for ids", ".csv", True),
-        ("Parquet", ".parquet", False),
-    ]
-]
+    return {OURS: _afresh(out, ours), "pandas, SciPy": _afresh(out, by_hand)}

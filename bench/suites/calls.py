@@ -1,4 +1,4 @@
-"""Every public call, on small and large inputs, beside what a user would otherwise call."""
+"""Each feature through each interface, at two sizes, beside what a user would otherwise call."""
 
 from bench.calls import areas
 from bench.calls._cases import report

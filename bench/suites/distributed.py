@@ -23,7 +23,6 @@ import featstore as fs
 from bench import workloads
 from bench.all_to_all import AllToAll
 from bench.harness import Run
-from featstore.runtime.pages import BufferPool
 
 RANKS = 4
 GROUP_SIZES = (1, 2, 4)
@@ -67,12 +66,18 @@ def measure(scale: float, rows: int) -> Any:
         return json.loads(Path(folder, "results.json").read_text())
 
 
-def _rank_main(rank: int, folder: Path, scale: float, rows: int) -> None:
+def join(rank: int, folder: Path, scale: float) -> tuple[workloads.Workload, fs.Graph]:
+    """Meets the other ranks in `folder`. Returns the workload, and its graph, which they share."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max((os.cpu_count() or 1) // RANKS, 1))
     dist.init_process_group("gloo", (folder / "meet").as_uri(), rank=rank, world_size=RANKS)
     data = workloads.load(WORKLOAD, scale)
     graph = fs.share_graph(lambda: fs.Graph.from_csc(data.array("indptr"), data.array("indices")))
+    return data, graph
+
+
+def _rank_main(rank: int, folder: Path, scale: float, rows: int) -> None:
+    data, graph = join(rank, folder, scale)
     results = {
         "epochs": {
             name: [_epoch(data, graph, size, share) for size in GROUP_SIZES]
@@ -86,8 +91,10 @@ def _rank_main(rank: int, folder: Path, scale: float, rows: int) -> None:
     dist.destroy_process_group()
 
 
-def _epoch(data: workloads.Workload, graph: fs.Graph, size: int, share: float) -> dict[str, float]:
-    """An epoch with full caches, and the disk traffic of the first beside it."""
+def open_group(
+    data: workloads.Workload, graph: fs.Graph, size: int, share: float
+) -> tuple[Any, Callable[[], float]]:
+    """Returns a feature in reader groups of `size`, and a function that times an epoch on it."""
     path = data.path("features")
     budget = int(share * path.stat().st_size / size)
     feature: Any = fs.Feature(path, budget, group=dist.group.WORLD, read_group_size=size)
@@ -96,22 +103,31 @@ def _epoch(data: workloads.Workload, graph: fs.Graph, size: int, share: float) -
     pipe = pipe.sample_neighbor(graph, list(workloads.FANOUTS))
     loader = fs.DataLoader(pipe.fetch_feature(fs.FeatureStore({"feat": feature}), ["feat"]))
 
+    def epoch() -> None:
+        for _ in loader:
+            pass
+
+    return feature, partial(_timed, epoch)
+
+
+def _epoch(data: workloads.Workload, graph: fs.Graph, size: int, share: float) -> dict[str, float]:
+    """An epoch with full caches, and the disk traffic of the first beside it."""
+    from featstore.runtime.pages import BufferPool
+
+    feature, time_epoch = open_group(data, graph, size, share)
+
     def counts() -> np.ndarray[Any, Any]:
         own = feature.stats()
         owner = own if size == 1 else feature.share_stats()
         from_disk = owner.disk.hits + owner.prefetched_rows
         return _total(own.rows_requested, from_disk, own.disk_bytes_read, own.remote_bytes_read)
 
-    def epoch() -> None:
-        for _ in loader:
-            pass
-
-    _timed(epoch)
+    time_epoch()
     first = counts()
     for _ in range(WARM_EPOCHS - 1):
-        _timed(epoch)
+        time_epoch()
     before = counts()
-    seconds = _timed(epoch)
+    seconds = time_epoch()
     requested, from_disk, disk_bytes, remote_bytes = counts() - before
     with_buffers = _host_memory()
     # Idle buffers, for batches and for requests, do not grow with the table.

@@ -28,7 +28,7 @@ SAMPLED_CACHED = (0.02, 0.1)
 
 
 def main(run: Run) -> None:
-    table_rows, *counts = (max(int(n * run.scale), 10) for n in (TABLE_ROWS, *STEP_ROWS))
+    table_rows, *counts = scaled_sizes(run.scale)
     sizes: dict[str, Any] = {"table_rows": table_rows, "counts": counts}
     times = {
         name: run.measure(
@@ -50,8 +50,18 @@ def main(run: Run) -> None:
     run.table("The second epoch of Adam steps on papers-like's input nodes", sampled)
 
 
+def scaled_sizes(scale: float) -> list[int]:
+    """The rows of the table, and then the ids of each size of step."""
+    return [max(int(n * scale), 10) for n in (TABLE_ROWS, *STEP_ROWS)]
+
+
 def time_steps(contender: str, table_rows: int, counts: list[int]) -> list[float]:
     """The median seconds of a step on each count of uniform ids."""
+    return [_median(steps) for steps in uniform_steps(contender, table_rows, counts)]
+
+
+def uniform_steps(contender: str, table_rows: int, counts: list[int]) -> list[Iterator[float]]:
+    """For each count of uniform ids, the seconds of step after step on one table."""
     embedding: Any
     if contender in (TORCH, TUNED):
         embedding = torch.nn.Embedding(table_rows, WIDTH, sparse=True)
@@ -61,8 +71,8 @@ def time_steps(contender: str, table_rows: int, counts: list[int]) -> list[float
         optimizer = embedding.optimizer
     if contender == DISK:  # As late in a run: every row has been written, and the file is full.
         for _ in range(2):
-            list(_steps(embedding, optimizer, torch.randperm(table_rows).tensor_split(10)))
-    return [_median(_steps(embedding, optimizer, _uniform(table_rows, n))) for n in counts]
+            list(step_seconds(embedding, optimizer, torch.randperm(table_rows).tensor_split(10)))
+    return [step_seconds(embedding, optimizer, _uniform(table_rows, n)) for n in counts]
 
 
 def time_misses(table_rows: int, counts: list[int]) -> list[float]:
@@ -84,7 +94,8 @@ def time_misses(table_rows: int, counts: list[int]) -> list[float]:
         return [_median(reads(feature, count)) for count in counts]
 
 
-def time_sampled(cached: float, scale: float) -> dict[str, Any]:
+def after_sampled_epoch(cached: float, scale: float) -> tuple[Any, list[Tensor]]:
+    """An embedding that has trained for one epoch of papers-like, and the next epoch's ids."""
     import featstore as fs
 
     workload = workloads.load("papers-like", scale)
@@ -96,9 +107,14 @@ def time_sampled(cached: float, scale: float) -> dict[str, Any]:
     first, second = (list(itertools.islice(batches, workload.epoch_batches)) for _ in range(2))
 
     embedding = _ours(len(workload.array("indptr", mapped=True)) - 1, cached)
-    list(_steps(embedding, embedding.optimizer, first))
+    list(step_seconds(embedding, embedding.optimizer, first))
+    return embedding, second
+
+
+def time_sampled(cached: float, scale: float) -> dict[str, Any]:
+    embedding, second = after_sampled_epoch(cached, scale)
     before = embedding.stats().disk.hits
-    seconds = sum(_steps(embedding, embedding.optimizer, second))
+    seconds = sum(step_seconds(embedding, embedding.optimizer, second))
     return {
         "cached": f"{cached:.0%}",
         "ids a step": sum(map(len, second)) // len(second),
@@ -119,7 +135,7 @@ def _uniform(table_rows: int, count: int) -> Iterator[Tensor]:
     return (torch.from_numpy(rng.integers(table_rows, size=count)) for _ in itertools.count())
 
 
-def _steps(embedding: Any, optimizer: Any, batches: Iterable[Tensor]) -> Iterator[float]:
+def step_seconds(embedding: Any, optimizer: Any, batches: Iterable[Tensor]) -> Iterator[float]:
     """Takes a step on each batch of ids, and yields its seconds."""
     gradients = torch.empty(0, WIDTH)
     for ids in batches:

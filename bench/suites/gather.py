@@ -10,7 +10,8 @@ import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,18 +33,15 @@ FRESH, REUSED, COPY = "index_select", "reused output", "copy"
 Case = tuple[int, int]
 """Bytes per row, and rows per call."""
 Read = Callable[[Tensor], Tensor]
+Timer = Callable[[float], float]
+"""Calls a read for about that many seconds, and returns the median seconds of a call."""
 
 
 def main(run: Run) -> None:
-    table_bytes = max(int(TABLE_BYTES * run.scale), 1 << 20)
-    cases = [(USUAL_ROW_BYTES, 10**power) for power in range(7)]
-    cases += [(size, rows) for size in OTHER_ROW_BYTES for rows in (10**3, 10**4, 10**5, 10**6)]
-    cases = [(size, rows) for size, rows in cases if size * rows <= table_bytes // 2]
-
+    table_bytes, cases = scaled_cases(run.scale)
     times: dict[str, dict[Case, float]] = {}
     for contender in (*OURS, FRESH, REUSED, COPY):
-        # A file is read like a tensor once it is held, so one width of it is enough.
-        own = [case for case in cases if contender != FILE or case[0] == USUAL_ROW_BYTES]
+        own = cases_for(contender, cases)
         medians = run.measure(
             time_cases,
             contender=contender,
@@ -77,13 +75,30 @@ def main(run: Run) -> None:
     worst("1,000 rows and up, times index_select", FRESH, [c for c in cases if c[1] >= 1000], 1)
 
 
+def scaled_cases(scale: float) -> tuple[int, list[Case]]:
+    """The bytes of the table, and the cases whose output is at most half of that."""
+    table_bytes = max(int(TABLE_BYTES * scale), 1 << 20)
+    cases = [(USUAL_ROW_BYTES, 10**power) for power in range(7)]
+    cases += [(size, rows) for size in OTHER_ROW_BYTES for rows in (10**3, 10**4, 10**5, 10**6)]
+    return table_bytes, [(size, rows) for size, rows in cases if size * rows <= table_bytes // 2]
+
+
+def cases_for(contender: str, cases: list[Case]) -> list[Case]:
+    """A file is read like a tensor once it is held, so one width of it is enough."""
+    return [case for case in cases if contender != FILE or case[0] == USUAL_ROW_BYTES]
+
+
 def time_cases(contender: str, cases: list[Case], table_bytes: int, seconds: float) -> list[float]:
     """The median seconds of a call in each case."""
+    return [time_calls(seconds) for time_calls in timers(contender, cases, table_bytes)]
+
+
+def timers(contender: str, cases: list[Case], table_bytes: int) -> Iterator[Timer]:
+    """Prepares one case after another, and checks the rows that it returns."""
     rng = np.random.default_rng(0)
     # Tables and reused outputs come from NumPy, which asks for huge pages.
     values = rng.random(table_bytes // 4, np.float32)
     output = torch.from_numpy(np.ones(len(values) // 2, np.float32))
-    medians = []
     for row_bytes, same_width in itertools.groupby(cases, key=lambda case: case[0]):
         width = row_bytes // 4
         table = torch.from_numpy(values[: len(values) // width * width].reshape(-1, width))
@@ -95,8 +110,7 @@ def time_cases(contender: str, cases: list[Case], table_bytes: int, seconds: flo
             if contender != COPY and not np.array_equal(first, table.numpy()[ids.numpy()]):
                 raise AssertionError(f"{contender} returned wrong rows of {row_bytes} B")
             del first
-            medians.append(_median_call(read, len(table), rows, seconds, rng))
-    return medians
+            yield partial(_median_call, read, len(table), rows, rng)
 
 
 def _our_read(contender: str, table: Tensor) -> Read:
@@ -121,7 +135,7 @@ def _torch_read(contender: str, table: Tensor, out: Tensor) -> Read:
 
 
 def _median_call(
-    read: Read, table_rows: int, rows: int, seconds: float, rng: np.random.Generator
+    read: Read, table_rows: int, rows: int, rng: np.random.Generator, seconds: float
 ) -> float:
     durations: list[float] = []
     end = time.perf_counter() + seconds

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import tempfile
 import time
 from collections.abc import Callable
@@ -44,9 +46,8 @@ def time_case(name: str, scale: float) -> list[dict[str, Any]]:
 
 def _measure(job: Job) -> tuple[float, int]:
     """The better time of two runs, and the most memory that they add."""
-    from featstore.runtime.pages import trim_heap
-
-    trim_heap()  # Or a small job would run in memory that is counted already.
+    with contextlib.suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)  # Or a small job would reuse memory that is counted.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, seconds = disk.resident_bytes(), []
     for _ in range(2):

@@ -49,15 +49,22 @@ def _compare(run: Run, ours: dict[str, Any], tuned: bool) -> float:
     return to_beat / own[0].epoch_seconds
 
 
+def with_model(pipe: Any, data: workloads.Workload, fused: bool) -> tuple[Any, Any]:
+    """A sampling pipe with the fetch of features added, and a trainer for its batches."""
+    import featstore as fs
+    from bench.model import Trainer
+
+    store = fs.FeatureStore({"feat": data.tensor("features")})
+    pipe = pipe.fetch_feature(store, ["feat"], aggregate="mean" if fused else None)
+    return pipe, Trainer(workloads.RECIPES[WORKLOAD], torch.device("cpu"))
+
+
 def time_ours(scale: float, seconds: float, fused: bool) -> dict[str, Any]:
     import featstore as fs
     from bench.contenders.ours import sampling_pipe
-    from bench.model import Trainer
 
-    data = workloads.load(WORKLOAD, scale)
-    store = fs.FeatureStore({"feat": data.tensor("features")})
-    pipe = sampling_pipe(data).fetch_feature(store, ["feat"], aggregate="mean" if fused else None)
-    trainer, losses = Trainer(workloads.RECIPES[WORKLOAD], torch.device("cpu")), []
+    data, losses = workloads.load(WORKLOAD, scale), []
+    pipe, trainer = with_model(sampling_pipe(data), data, fused)
 
     def count_rows(batch: fs.MiniBatch) -> int:
         losses.append(trainer.step(batch).item())

@@ -22,7 +22,7 @@ def test_a_case_times_us_and_a_rival_at_each_size(area, case):
         )
     else:
         pytest.skip(f"needs python -m bench.environments {case.environment}")
-    assert len(timed) == len(case.sizes) >= 2
+    assert len(timed) == len(case.sizes) == 2
     for _, seconds in timed:
         assert seconds.pop(OURS) > 0
         assert min(seconds.values()) > 0
