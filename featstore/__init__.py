@@ -9,10 +9,9 @@ if not IS_COMMAND:
     from featstore.distributed.graph import share_graph
     from featstore.distributed.partition import split_by_capacity
     from featstore.distributed.sampler import DistributedItemSampler
-    from featstore.embedding.manifest import CheckpointError
+    from featstore.embedding.checkpoint import CheckpointError, checkpoint_files, wholegraph_files
     from featstore.embedding.module import Embedding
     from featstore.embedding.optimizers import SparseAdagrad, SparseAdam, SparseSGD
-    from featstore.embedding.sources import checkpoint_files, wholegraph_files
     from featstore.feature import Feature
     from featstore.monitor import MemoryMonitor
     from featstore.pipeline.loader import DataLoader

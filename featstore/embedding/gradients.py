@@ -1,4 +1,4 @@
-"""Gradients on their way from `backward` to the owners of their rows."""
+"""An embedding's sparse gradient: kept from `backward` until the step, and sent between ranks."""
 
 from __future__ import annotations
 
@@ -19,17 +19,20 @@ from featstore_kernels.optimize.grouping import group
 from featstore_kernels.streaming import stream_copy
 
 _UNSUMMED_BYTES = 64 << 20
+"""Gradients may pile up to this size before those of repeated ids are summed."""
 _POOLED_BYTES = 1 << 20
+"""A copy of this size or more takes a pooled buffer, as new pages cost more than filling them."""
 _IDLE_BUFFERS = 4
 
 
 class RowGradients(NamedTuple):
+    """Ids, which may repeat, and a contiguous float32 row of `values` for each of them."""
+
     ids: Ids
     values: Tensor
-    """Contiguous float32, a row for each id."""
 
     def summed(self) -> RowGradients:
-        """With each id once."""
+        """Returns each id once, with the sum of its rows."""
         if len(group(self.ids)[0]) == len(self.ids):
             return self
         ids = torch.from_numpy(self.ids)[None].to(self.values.device)
@@ -46,31 +49,28 @@ class _Collected:
     is_summed: bool = False
     is_unscaled: bool = False
     is_finite: bool | None = None
-    """None until a `GradScaler` has checked."""
+    """It is None until a `GradScaler` has checked the values."""
 
 
-class Gradient:
-    """What `backward` has left for an embedding since its last step.
+class TableGradient:
+    """The gradient that `backward` has left for an embedding since its last step.
 
-    With a group, it is the average over all ranks, and each rank ends up with its own rows' part.
+    `add` keeps each rank's gradients locally. `collect` sends them to the ranks that own their
+    rows, and averages them over all ranks. So with a group, every use of the values is collective.
 
     Attributes:
-        is_set: whether torch's `.grad` would be a tensor, and not None.
-        is_due: whether the next step counts, as it does in torch even for a zeroed gradient.
+        is_set: Whether torch's `.grad` would be a tensor, and not None.
+        needs_step: Whether the next step counts. As in torch, it does for a zeroed gradient too.
+        is_distributed: Whether there are other ranks.
+        device: The device that the last gradient came from.
+        buffers: The memory that large gradients are copied to.
     """
 
-    def __init__(self, width: int, channel: Channel, layout: Layout) -> None:
+    def __init__(self, width: int, channel: Channel, layout: Layout, device: torch.device) -> None:
         self._width, self._channel, self._layout = width, channel, layout
-        self._buffers = BufferPool(_IDLE_BUFFERS)
-        self.device = CPU
-        """Where the last gradient came from."""
-        self.is_set = False
+        self.device, self.buffers = device, BufferPool(_IDLE_BUFFERS)
+        self.is_set, self.is_distributed = False, channel.size > 1
         self.discard()
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether there are other ranks, so that everything about its values is collective."""
-        return self._channel.size > 1
 
     @property
     def has_rows(self) -> bool:
@@ -81,90 +81,79 @@ class Gradient:
         """Whether a `GradScaler` has found a value that is not finite."""
         return self._collected is not None and self._collected.is_finite is False
 
-    @property
-    def memory_bytes(self) -> int:
-        return self._buffers.memory_bytes
-
     def discard(self, set_to_none: bool = False) -> None:
         self._local: list[RowGradients] = []
-        """From this rank's `backward`, by the table's ids."""
+        """What this rank's `backward` has added and `collect` has not yet taken."""
         self._collected: _Collected | None = None
         self._unsummed_rows = 0
-        self.is_due = False
+        self.needs_step = False
         self.is_set &= not set_to_none
 
     def add(self, ids: Ids, values: Tensor) -> None:
-        """Takes a copy, as autograd may give the same tensor to others, who change it in place."""
+        """Keeps a copy, as autograd may give the same tensor to code that changes it in place."""
         if self._collected and self._collected.is_finite is not None:
             self.discard()  # A scaler has skipped the step that would have discarded it.
         values = values.detach() if values.requires_grad else values
         copy = self._copy(values if values.dim() == 2 else values.reshape(len(ids), self._width))
         self._local.append(RowGradients(ids, copy))
-        self.device, self.is_set, self.is_due = copy.device, True, True
+        self.device, self.is_set, self.needs_step = copy.device, True, True
         self._unsummed_rows += len(ids)
-        # Summing whenever the rest outgrows the first part bounds both the memory and the work.
+        # The first part holds the last sum. Summing again once the others outgrow it bounds both
+        # the memory and the work.
         rest = self._unsummed_rows - len(self._local[0].ids)
         if rest > max(len(self._local[0].ids), _UNSUMMED_BYTES // (4 * self._width)):
-            self._local = [joined(self._width, self._local).summed()]
+            self._local = [concatenate(self._width, self._local).summed()]
             self._unsummed_rows = len(self._local[0].ids)
-
-    def close(self) -> None:
-        self.discard(set_to_none=True)
-        self._buffers.clear()
 
     def zero(self, set_to_none: bool) -> None:
         self.discard(set_to_none)
-        self.is_due = self.is_set
+        self.needs_step = self.is_set
 
-    def collect(self, call: str, settings: Any = None) -> RowGradients:
-        """Collective. The gradients of this rank's rows, where a row may have several.
+    def collect(self, call: str, settings: Any = None) -> _Collected:
+        """Collective. Returns the gradients of this rank's rows, where a row may have several.
 
         Args:
-            call: the caller's name, which must be the same on every rank.
-            settings: the optimizer's, likewise.
+            call: The caller's name, which must be the same on every rank.
+            settings: The optimizer's settings, which must be the same too.
         """
-        return self._collect(call, settings).rows
+        parts = self._exchange(call, settings) if self.is_distributed else self._local
+        if parts or self._collected is None:
+            earlier = [self._collected.rows] if self._collected else []
+            self._collected = _Collected(concatenate(self._width, earlier + parts))
+        self._local, self._unsummed_rows = [], 0
+        return self._collected
 
-    def values(self) -> Tensor:
-        """Collective. A row for each of this rank's rows that has a gradient. Edits count."""
-        return self._summed().rows.values
+    def summed(self) -> _Collected:
+        """Collective. As `collect`, with each row once. The step sees edits to the values."""
+        if not (collected := self.collect("grad")).is_summed:
+            ids, values = collected.rows.summed()
+            collected.rows, collected.is_summed = RowGradients(ids, values.to(self.device)), True
+        return collected
 
     def norm(self, order: float) -> Tensor:
-        """Collective. Of the whole table's gradient, so it is the same on every rank."""
-        values = self.values()
+        """Collective. Returns the norm of the whole table's gradient, the same on every rank."""
+        values = self.summed().rows.values
         own = float(torch.linalg.vector_norm(values, order)) if len(values) else 0.0
         norms = self._channel.gather("grad", own)[: self._layout.group_size]
-        joined: Tensor = torch.linalg.vector_norm(torch.tensor(norms, device=CPU), order)
-        return joined.to(self.device, torch.float32)
+        whole: Tensor = torch.linalg.vector_norm(torch.tensor(norms, device=CPU), order)
+        return whole.to(self.device, torch.float32)
 
     def unscale(self, factor: float) -> None:
-        """Collective. It acts once, though a scaler calls it for each optimizer with the anchor."""
-        values = (collected := self._summed()).rows.values
+        """Collective. Multiplies the values by `factor`, and checks that they are finite.
+
+        A `GradScaler` calls it for each optimizer that holds the anchor, but it multiplies once.
+        """
+        values = (collected := self.summed()).rows.values
         if factor != 1 and not collected.is_unscaled:
             values.mul_(factor)
             collected.is_unscaled = True
         largest = float(torch.linalg.vector_norm(values, math.inf)) if len(values) else 0.0
         collected.is_finite = all(self._channel.gather("grad", math.isfinite(largest)))
 
-    def _collect(self, call: str, settings: Any = None) -> _Collected:
-        parts = self._exchange(call, settings) if self.is_shared else self._local
-        if parts or self._collected is None:
-            earlier = [self._collected.rows] if self._collected else []
-            self._collected = _Collected(joined(self._width, earlier + parts))
-        self._local, self._unsummed_rows = [], 0
-        return self._collected
-
-    def _summed(self) -> _Collected:
-        if not (collected := self._collect("grad")).is_summed:
-            ids, values = collected.rows.summed()
-            collected.rows, collected.is_summed = RowGradients(ids, values.to(self.device)), True
-        return collected
-
     def _copy(self, values: Tensor) -> Tensor:
-        """A large copy takes a pooled buffer, as fresh pages cost more than filling them."""
         if values.nbytes < _POOLED_BYTES or not values.is_cpu:
             return values.clone(memory_format=torch.contiguous_format)
-        copy = torch.from_numpy(self._buffers.empty(values.shape, np.dtype(np.float32)))
+        copy = torch.from_numpy(self.buffers.empty(values.shape, np.dtype(np.float32)))
         is_plain = type(values) is Tensor and not (values.is_neg() or values._is_zerotensor())
         if not (is_plain and values.is_contiguous()):
             return copy.copy_(values)
@@ -172,23 +161,23 @@ class Gradient:
         return copy
 
     def _exchange(self, call: str, settings: Any) -> list[RowGradients]:
-        """Gradients come in rank order, so all reader groups' copies stay equal bit for bit."""
-        channel, layout, (ids, values) = (
-            self._channel,
-            self._layout,
-            joined(self._width, self._local),
-        )
+        """Sends each local gradient to the owner of its row in every reader group.
+
+        Gradients arrive in rank order, so all reader groups' copies stay equal bit for bit.
+        """
+        channel, layout = self._channel, self._layout
+        ids, values = concatenate(self._width, self._local)
         members = np.searchsorted(layout.bounds, ids, side="right") - 1
-        members = members.astype(np.min_scalar_type(layout.group_size))  # For a radix sort.
+        members = members.astype(np.min_scalar_type(layout.group_size))  # NumPy sorts it faster.
         counts = np.bincount(members, minlength=layout.group_size).tolist()
-        # Once this has returned, no rank is still reading the old rows.
-        reports = channel.gather(call, (self.is_due, bool(self._collected), counts, settings))
-        are_due, have_collected, all_counts, all_settings = zip(*reports, strict=True)
+        # This is also a barrier: after it, no rank is still reading rows that the step changes.
+        reports = channel.gather(call, (self.needs_step, bool(self._collected), counts, settings))
+        need_steps, have_collected, all_counts, all_settings = zip(*reports, strict=True)
         channel.check_equal("the optimizer's settings", all_settings)
         if not all(have_collected):  # A rank has discarded its part, so the others must too.
             self._collected = None
-        self.is_due = any(are_due)
-        self.is_set |= self.is_due
+        self.needs_step = any(need_steps)
+        self.is_set |= self.needs_step
         if not any(map(any, all_counts)):
             return []
         copies = layout.world_size // layout.group_size
@@ -200,7 +189,7 @@ class Gradient:
         return [RowGradients(own_ids - layout.rows.start, arrived)]
 
 
-def joined(width: int, parts: list[RowGradients]) -> RowGradients:
+def concatenate(width: int, parts: list[RowGradients]) -> RowGradients:
     if len(parts) == 1:
         return parts[0]
     if not parts:

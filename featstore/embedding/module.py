@@ -22,14 +22,13 @@ from featstore.distributed.partition import Partition, agree_on_layout
 from featstore.dtypes import Ids
 from featstore.embedding import checkpoint
 from featstore.embedding.anchor import Anchor, Lookup
-from featstore.embedding.gradients import Gradient
-from featstore.embedding.manifest import Description
+from featstore.embedding.gradients import TableGradient
 from featstore.embedding.optimizers import SparseOptimizer
+from featstore.embedding.proxy import TensorProxy
 from featstore.embedding.readers import GroupReader, Reader
 from featstore.embedding.rows import OwnRows, Room
-from featstore.embedding.stand_in import StandIn
 from featstore.embedding.start import WEIGHT, Drawn, copy_from
-from featstore.embedding.state_dicts import StateTensors
+from featstore.embedding.state_dicts import OLD_STEPS_KEY, StateTensors
 from featstore.ids import as_integers
 from featstore.runtime import registry
 from featstore.runtime.cuda import open_device
@@ -43,29 +42,62 @@ from featstore_kernels.random import derive_key
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 _CACHE_PART = 3 / 4
-"""Of what "auto" offers, for a table that does not fit. The rest is for other tables."""
+"""A table that does not fit takes this share of an "auto" budget. Others get the rest."""
 _COMPARED_ROWS = 64
-_STEPS_KEY = "_extra_state"
-"""What the state dicts in checkpoints of release 0.2.0 have in place of the weight."""
+"""How many rows of a frozen table the ranks of DDP compare."""
 
 
 class Embedding(torch.nn.Module):
     """`nn.Embedding(sparse=True)` in float32, across ranks and larger than memory if need be.
 
     Its one parameter, `anchor`, is empty, and its `.grad` stands for the gradient of the rows. So a
-    parent's `zero_grad` and `requires_grad_`, clipping and `GradScaler` all reach them, but only
-    `optimizer` updates them. With a `group`, building it, `step`, `assign`, `save`, `load`,
-    `load_state_dict` and `close` are collective, and so is any use of the gradient's values.
+    parent's `zero_grad` and `requires_grad_`, clipping and `GradScaler` all reach the rows, but
+    only `optimizer` updates them. `state_dict()` has the rows as `weight`.
+
+    With a `group`, every rank must make these calls together: building it, `step`, `assign`,
+    `save`, `load`, `load_state_dict`, `close`, and any use of the gradient's values.
 
     Args:
-        optimizer: its state lives beside the rows, within the same budgets. None freezes them.
-        std, seed: rows start normal, whatever the partition. By default the seed is drawn from
-            the first rank's torch generator.
-        cpu_cache, gpu_cache: this rank's budgets. The GPU's needs `device`, and no reader group.
-        device: where rows come back. By default the device of `ids`.
-        directory: for the working files of a table that does not fit.
-        group, partition, read_group_size: as for `Feature`.
+        num_embeddings: The number of rows.
+        embedding_dim: The number of values in a row.
+        optimizer: A `SparseSGD`, `SparseAdagrad` or `SparseAdam`, whose state is kept beside the
+            rows and within the same budgets. None freezes the rows.
+        std: The standard deviation of the normal distribution that the rows start from.
+        seed: Fixes the starting rows, whatever the partition. By default it is drawn from the
+            first rank's torch generator.
+        cpu_cache: This rank's budget of host memory: bytes, a size such as "8GiB", or "auto" for a
+            share of what is free. Rows that do not fit go to a working file.
+        gpu_cache: The same for GPU memory. It needs `device`, and either no `group` or
+            `read_group_size=1`.
+        device: The device that rows are returned on. By default, the device of the ids.
+        directory: The folder for the working file. By default `$FEATSTORE_CACHE_DIR`, or else
+            `~/.cache/featstore`.
+        group: The process group whose ranks train one table together.
+        partition: How the rows are divided among the ranks of a reader group, as for `Feature`.
+        read_group_size: How many ranks share one copy of the table, as for `Feature`.
+
+    Attributes:
+        anchor: The empty parameter. A frozen embedding has none.
+        optimizer: The optimizer that it was built with.
+
+    Raises:
+        ValueError: If a size or `std` is out of range, if `gpu_cache` cannot be used, or if the
+            ranks' arguments differ.
+        TypeError: If `optimizer` is of another kind, such as one of torch's.
+        OSError: If the working file cannot be made.
+
+    Example:
+        >>> embedding = fs.Embedding(1000, 2, fs.SparseSGD(lr=0.5), std=0)
+        >>> embedding(torch.tensor([3, 3, 7])).sum().backward()
+        >>> embedding.optimizer.step()
+        >>> embedding([3, 7, 8]).detach()
+        tensor([[-1.0000, -1.0000],
+                [-0.5000, -0.5000],
+                [ 0.0000,  0.0000]])
     """
+
+    _anchor: Anchor | None = None
+    """A second reference to `anchor`, which wrappers that replace parameters do not find."""
 
     @untraced
     def __init__(
@@ -88,8 +120,6 @@ class Embedding(torch.nn.Module):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.optimizer, self.name = optimizer, "the embedding"
         self._closed = False
-        self._anchors: list[Anchor] = []
-        """The parameter, if it trains. In a list, torch's wrappers cannot replace it."""
         self._budget = budget = Budget(None, None)
 
         def describe() -> dict[str, Any]:
@@ -105,7 +135,7 @@ class Embedding(torch.nn.Module):
             moments = len(state_names)
             size = len(self._layout.rows) * 4 * int(embedding_dim) * (1 + moments)
             room = self._take_room(size, shared, directory)
-            start = Drawn(derive_key(first_seed), float(std), self._first_state).fill
+            start = Drawn(derive_key(first_seed), float(std), self._initial_state).fill
             self._rows = OwnRows(
                 self._layout.rows, int(embedding_dim), moments, start, room, shared
             )
@@ -125,87 +155,148 @@ class Embedding(torch.nn.Module):
         kind = Reader if self._layout.group_size == 1 else GroupReader
         self._reader = kind(self._rows, channel, self._layout)
         self._reader.feature.name = self.name
-        self._like = open_device(self.device or CPU).empty((0,), torch.float32)
-        """Has the dtype and the device that `to` has asked for."""
+        self._output_like = open_device(self.device or CPU).empty((0,), torch.float32)
+        """An empty tensor with the dtype and the device that rows are returned in."""
         if optimizer:
-            gradient = Gradient(int(embedding_dim), channel, self._layout)
-            self.anchor = Anchor.of(self, gradient, self._like)
-            self._anchors.append(self.anchor)
-            optimizer.attach(self.anchor)
+            like = self._output_like
+            gradient = TableGradient(int(embedding_dim), channel, self._layout, like.device)
+            self.anchor = vars(self)["_anchor"] = Anchor.create(self, gradient, like)
+            optimizer.param_groups[0]["params"].append(self.anchor)
         registry.features.add(self)
         _watch_for_ddp()
 
     @property
     def steps(self) -> int:
-        """The optimizer steps that had a gradient."""
+        """The number of optimizer steps that had a gradient."""
         return self.state_tensors.steps
 
     @property
     def partition(self) -> list[int]:
+        """The number of rows that each rank of a reader group owns."""
         return list(self._layout.counts)
 
     @untraced
     def forward(self, ids: Any) -> Tensor:
-        """The rows `ids` as they are now, of shape `ids.shape + (embedding_dim,)`."""
-        self._prepare()
+        """Return the rows `ids` as they are now. Call it as `embedding(ids)`.
+
+        Args:
+            ids: Row numbers of any shape, as a tensor, an array or a list.
+
+        Returns:
+            A new tensor of shape `ids.shape + (embedding_dim,)`. Its gradient is kept for the
+            optimizer's next step.
+
+        Raises:
+            IndexError: If an id is negative, or not below `num_embeddings`.
+            TypeError: If the ids are not integers.
+            RuntimeError: If a wrapper such as FSDP has replaced `anchor`.
+        """
+        self._before_use()
         feature, device = self._reader.feature, self.device
         if not isinstance(ids, Tensor):
             ids = as_integers(ids, "ids")
         read = partial(feature.read, ids, device=device)
         rows: Tensor
-        if self._anchors and (anchor := self._anchors[0]).requires_grad and torch.is_grad_enabled():
+        if (
+            (anchor := self._anchor) is not None
+            and anchor.requires_grad
+            and torch.is_grad_enabled()
+        ):
             if self._parameters["anchor"] is not anchor:
                 raise RuntimeError(
                     f"the parameter of {self.name} has been replaced, as FSDP does; leave the "
                     "embedding out of the wrapped model, and give it a group instead"
                 )
-            # A copy, as the caller may change them before the step.
+            # The ids are copied, as the caller may change them before the step.
             kept = as_integers(ids, "ids").astype(np.int64, order="C").ravel()
             rows = Lookup.apply(anchor, read, kept)  # type: ignore[no-untyped-call]
         else:
             rows = read()
-        return rows if (dtype := self._like.dtype) is torch.float32 else rows.to(dtype)
+        return rows if (dtype := self._output_like.dtype) is torch.float32 else rows.to(dtype)
 
     def prefetch(
         self, batches: Iterable[T], ids: Callable[[T], Any], lookahead: int = 16
     ) -> Iterator[T]:
-        """Yields `batches` unchanged, once the rows `ids(batch)` and their state are cached.
+        """Cache the rows and optimizer state of later batches while you train on this one.
 
-        It only warms: `forward` still reads the rows as they are by then.
+        It only warms the cache: `forward` still reads the rows as they are by then.
+
+        Args:
+            batches: Any iterable, such as a loader.
+            ids: A function that returns the ids that a batch will look up.
+            lookahead: How many batches to run ahead, at most. 0 turns it off.
+
+        Returns:
+            An iterator over the same batches, in the same order.
+
+        Raises:
+            ValueError: If `lookahead` is negative.
+
+        Example:
+            >>> embedding = fs.Embedding(1000, 4, fs.SparseAdam())
+            >>> for ids in embedding.prefetch(torch.arange(1000).split(250), lambda ids: ids):
+            ...     embedding(ids).sum().backward()
+            ...     embedding.optimizer.step()
+            >>> embedding.steps
+            4
         """
-        self._prepare()
+        self._before_use()
         if lookahead < 0:
             raise ValueError(f"lookahead must not be negative, but is {lookahead}")
         return self._reader.prefetch(batches, ids, lookahead)
 
     def step(self) -> None:
-        """What the optimizer's `step` does for this embedding."""
+        """Apply and discard this embedding's gradient, as its optimizer's `step` does for all.
+
+        Raises:
+            RuntimeError: If the embedding is frozen.
+            OSError: If the working file fails. Some rows may then have taken the step.
+        """
         refuse_tracers()
-        self._prepare()
-        optimizer, tensors = self.optimizer, self.state_tensors
-        if optimizer is None:
+        self._before_use()
+        optimizer, anchor, tensors = self.optimizer, self._anchor, self.state_tensors
+        if optimizer is None or anchor is None:
             raise RuntimeError(f"{self.name} is frozen: it was built with no optimizer")
-        gradient = (anchor := self._anchors[0]).gradient
-        own = gradient.collect("step", gradient.is_shared and optimizer.settings)
-        is_due = gradient.is_due and not gradient.has_overflowed
+        gradient = anchor.gradient
+        own = gradient.collect("step", gradient.is_distributed and optimizer.settings).rows
+        needs_step = gradient.needs_step and not gradient.has_overflowed
         anchor.end_step()
-        if is_due:
+        if needs_step:
             tensors.mark_changed(tensors.steps + 1)
             update = partial(self._rows.apply, *own, optimizer.coefficients(tensors.steps))
             self._channel.together("step", update)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for anchor in self._anchors:
-            anchor.zero(set_to_none)
+        """Discard the gradient since the last step.
+
+        Args:
+            set_to_none: If False, the next step counts even without a new gradient, as in torch.
+        """
+        if self._anchor is not None:
+            self._anchor.zero(set_to_none)
 
     @untraced
     def assign(self, source: SourceLike) -> None:
-        """Takes its rows from a floating-point table, and starts the optimizer's state afresh."""
-        self._prepare()
+        """Replace all rows, and start the optimizer's state and the step count afresh.
+
+        Args:
+            source: A floating-point table of this embedding's shape, in any form that `Feature`
+                takes. `checkpoint_files` and `wholegraph_files` return such sources.
+
+        Raises:
+            ValueError: If the source has another shape, or does not hold floats.
+
+        Example:
+            >>> embedding = fs.Embedding(3, 3, None)
+            >>> embedding.assign(torch.eye(3))
+            >>> embedding([1])
+            tensor([[0., 1., 0.]])
+        """
+        self._before_use()
         opened: list[Source] = []
 
         def check() -> None:
-            given = source.resolve("assign") if isinstance(source, StandIn) else source
+            given = source.materialize("assign") if isinstance(source, TensorProxy) else source
             opened.append(table := Source(given, writable=False))
             shape = self.num_embeddings, self.embedding_dim
             found = table.num_rows, *table.row_shape
@@ -218,7 +309,7 @@ class Embedding(torch.nn.Module):
             if name == WEIGHT:
                 copy_from(opened[0], int(rows[0]), out)
             else:
-                out.fill_(self._first_state)
+                out.fill_(self._initial_state)
 
         self._channel.together("assign", check)
         self.state_tensors.mark_changed(self.steps)
@@ -228,12 +319,28 @@ class Embedding(torch.nn.Module):
 
     @untraced
     def save(self, path: PathLike, extra: Any = None) -> None:
-        """Replaces the checkpoint in the folder `path`, wholly or not at all.
+        """Write the rows and the optimizer's state as a checkpoint, wholly or not at all.
 
-        The first rank's `extra`, such as the state dicts of the dense model, is part of it. The
-        embedding's own tensors in those are not written twice, but refer to the checkpoint.
+        Args:
+            path: The checkpoint's folder, which all ranks must share. An older checkpoint in it is
+                replaced.
+            extra: Plain data and tensors to keep with it, such as the dense model's state dicts.
+                The first rank's value is saved. This embedding's own tensors in it are not written
+                twice, but refer to the checkpoint.
+
+        Raises:
+            TypeError: If `extra` holds anything but plain data and tensors.
+            OSError: If a write fails. The older checkpoint then stays whole.
+
+        Example:
+            >>> trained, resumed = (fs.Embedding(10, 4, fs.SparseAdam()) for _ in range(2))
+            >>> trained.save("checkpoint", extra={"epoch": 3})
+            >>> resumed.load("checkpoint")
+            {'epoch': 3}
+            >>> torch.equal(resumed([5]), trained([5]))
+            True
         """
-        self._prepare()
+        self._before_use()
         is_writer = self._layout.rank == self._layout.member
         checkpoint_id = checkpoint.new_id(self._channel)
         contents = self._describe(), self.state_tensors.with_references(extra, checkpoint_id)
@@ -242,31 +349,55 @@ class Embedding(torch.nn.Module):
 
     @untraced
     def load(self, path: PathLike) -> Any:
-        """Restores the rows and the optimizer from any world size. Returns the saved `extra`."""
-        self._prepare()
+        """Restore the rows, the step count, and the optimizer's state and settings.
+
+        The checkpoint may come from any world size and partition.
+
+        Args:
+            path: The folder that `save` wrote.
+
+        Returns:
+            The `extra` that was saved with it, with its tensors on the CPU.
+
+        Raises:
+            FileNotFoundError: If the folder has no checkpoint.
+            CheckpointError: If the checkpoint is damaged, or is of another shape or kind of
+                optimizer. No row has changed then.
+        """
+        self._before_use()
         saved, checkpoint_id, extra = checkpoint.load(
             self._channel, path, self._rows, self._describe()
         )
-        self.state_tensors.mark_loaded(checkpoint_id, saved.steps)
+        self.state_tensors.mark_changed(saved.steps)
+        self.state_tensors.checkpoint_ids.add(checkpoint_id)
         self.zero_grad()
         if self.optimizer and saved.optimizer:
             self.optimizer.param_groups[0].update(saved.optimizer["settings"])
         return extra
 
     def stats(self) -> Stats:
-        buffers = sum(anchor.gradient.memory_bytes for anchor in self._anchors)
+        """Return this rank's hits, traffic and memory.
+
+        Returns:
+            The same record as a feature's. `output_bytes` includes the buffers for gradients.
+        """
+        buffers = 0 if self._anchor is None else self._anchor.gradient.buffers.memory_bytes
         return self._reader.stats() + Stats(output_bytes=buffers)
 
     def close(self) -> None:
-        """Frees the rows. This rank goes on serving its share until all have called it."""
+        """Free the rows and the working file, and leave the optimizer. A `with` block calls it.
+
+        With a group, this rank goes on serving its rows until all ranks have called it.
+        """
         if self._closed:
             return
         self.state_tensors.close()
         self._closed = True
-        for anchor in self._anchors:
-            anchor.gradient.close()
-            if self.optimizer:
-                self.optimizer.detach(anchor)
+        if self.optimizer and (anchor := self._anchor) is not None:
+            anchor.gradient.discard(set_to_none=True)
+            anchor.gradient.buffers.clear()
+            group = self.optimizer.param_groups[0]
+            group["params"] = [other for other in group["params"] if other is not anchor]
         try:
             self._reader.close()
         finally:
@@ -282,6 +413,11 @@ class Embedding(torch.nn.Module):
         self.close()
 
     def extra_repr(self) -> str:
+        """Describe the table for `repr`.
+
+        Returns:
+            The number of rows and their width.
+        """
         return f"{self.num_embeddings}, {self.embedding_dim}"
 
     def __reduce__(self) -> NoReturn:
@@ -289,7 +425,7 @@ class Embedding(torch.nn.Module):
 
     @untraced
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self._prepare()
+        self._before_use()
         destination[prefix + WEIGHT] = self.state_tensors.get(WEIGHT)
         with self._without_anchor():
             super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -305,21 +441,16 @@ class Embedding(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        self._prepare()
+        self._before_use()
         reports = missing_keys, unexpected_keys, error_msgs
         with self._without_anchor():
             super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *reports)
-        key = next(
-            (key for key in (prefix + WEIGHT, prefix + _STEPS_KEY) if key in state_dict), None
-        )
-        if key is None:
+        key = prefix + WEIGHT if prefix + WEIGHT in state_dict else prefix + OLD_STEPS_KEY
+        if key not in state_dict:
             missing_keys.append(prefix + WEIGHT)
             return
         unexpected_keys[:] = [other for other in unexpected_keys if other != key]
         try:
-            if key.endswith(_STEPS_KEY):
-                self.state_tensors.check_step_count(key, state_dict[key])
-                return
             self.state_tensors.check(key, state_dict[key])
         except ValueError as error:
             error_msgs.append(str(error))
@@ -327,22 +458,22 @@ class Embedding(torch.nn.Module):
             self.state_tensors.restore({WEIGHT: state_dict[key]})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Embedding:
-        """`to` and its kin say where and as what rows come back. The table stays as it is."""
-        like = fn(self._like.new_empty(1))
-        if self._anchors and like.is_cpu and like.is_shared():
+        """Makes `to`, `half` and the like change the returned rows, and not the table itself."""
+        like = fn(self._output_like.new_empty(1))
+        if self.optimizer and like.is_cpu and like.is_shared():
             raise RuntimeError(f"processes cannot share {self.name} in this way; give it a group")
-        if like.device != self._like.device:
+        if like.device != self._output_like.device:
             self.device = open_device(like.device).torch_device
-        self._like = like.new_empty(0)
-        for anchor in self._anchors:
-            anchor.data = self._like
+        self._output_like = like.new_empty(0)
+        if self._anchor is not None:
+            self._anchor.data = self._output_like
         with self._without_anchor():
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     @contextlib.contextmanager
     def _without_anchor(self) -> Iterator[None]:
-        """For torch's own handling of whatever a subclass has added."""
+        """Hides the anchor, so that torch handles only the parameters that a subclass adds."""
         if (anchor := self._parameters.get("anchor")) is not None:
             self._parameters["anchor"] = None
         try:
@@ -352,7 +483,7 @@ class Embedding(torch.nn.Module):
                 self._parameters["anchor"] = anchor
 
     def _take_room(self, size: int, shared: bool, directory: PathLike | None) -> Room:
-        """The budgets for `size` bytes of rows and state. Other "auto" budgets give way to them."""
+        """Reserves memory for `size` bytes of rows and state. Other "auto" budgets shrink."""
         budget, card = self._budget, open_device(self.device or CPU)
         if budget.gpu and shared:
             raise ValueError(
@@ -393,18 +524,21 @@ class Embedding(torch.nn.Module):
         channel.leave()
 
     @property
-    def _first_state(self) -> float:
-        return self.optimizer.initial_state if self.optimizer else 0.0
+    def _initial_state(self) -> float:
+        """The value that the optimizer's state starts from."""
+        settings = self.optimizer.settings if self.optimizer else {}
+        return float(settings.get("initial_accumulator_value", 0.0))
 
-    def _describe(self) -> Description:
+    def _describe(self) -> checkpoint.Manifest:
+        """Returns this table's manifest, with no parts."""
         optimizer = None
         if own := self.optimizer:
             optimizer = {"rule": own.rule, "state": own.state_names, "settings": own.settings}
         shape = int(self.num_embeddings), int(self.embedding_dim)
-        return Description(*shape, self.steps, optimizer)
+        return checkpoint.Manifest(*shape, self.steps, optimizer, parts=[])
 
-    def _prepare(self) -> None:
-        """Before any use of the rows."""
+    def _before_use(self) -> None:
+        """Refuses a closed table, and takes in any edits that were made through a state dict."""
         if self._closed:
             raise ClosedError(f"{self.name} is closed")
         self.state_tensors.apply_edits()
@@ -412,7 +546,7 @@ class Embedding(torch.nn.Module):
 
 @functools.cache
 def _watch_for_ddp() -> None:
-    """DDP tells a module nothing, but torch reports when it takes one as its child."""
+    """Registers a hook that notices DDP wrapping a model, as DDP does not tell the model."""
 
     def on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
         if isinstance(parent, torch.nn.parallel.DistributedDataParallel) and child is not None:

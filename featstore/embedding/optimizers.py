@@ -5,66 +5,62 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 
-from featstore.embedding.anchor import Anchor
 from featstore.embedding.state_dicts import StateTensors
 from featstore.runtime.tracing import untraced
 from featstore_kernels.optimize import Coefficients
 
 _UNSUPPORTED = ("momentum", "weight_decay", "maximize", "amsgrad")
-"""Settings of torch's optimizers."""
-
-
-class Trainable(Protocol):
-    state_tensors: StateTensors
-
-    def step(self) -> None: ...
-
-    def zero_grad(self, set_to_none: bool = True) -> None: ...
+"""The settings of torch's optimizers that a loaded state dict must not turn on."""
 
 
 class SparseOptimizer(torch.optim.Optimizer, ABC):
-    """Give it to one or more `fs.Embedding`s, which keep its state beside their rows.
+    """The base of the optimizers. Embeddings that are built with one keep its state.
 
-    It is a torch optimizer, so torch's learning rate schedulers and `GradScaler` drive it.
+    It is a torch optimizer, so torch's learning rate schedulers and `GradScaler` drive it. Its
+    parameters are the anchors of its embeddings, which add and remove them.
+
+    Attributes:
+        rule: Its name in checkpoints.
+        state_names: The tensors that it keeps for a table, by their names in torch.
     """
 
     rule: ClassVar[str]
-    """Its name in checkpoints."""
     state_names: ClassVar[tuple[str, ...]] = ()
-    trains_embeddings = True
-    """Their anchors hide their gradients from any optimizer that lacks this."""
+    _trains_embeddings = True
+    """An anchor hides its gradient from the step of any optimizer that lacks this."""
 
     def __init__(self, **settings: Any) -> None:
         for name, value in settings.items():
-            if name == "betas" and not (len(value) == 2 and all(0 <= b < 1 for b in value)):
-                raise ValueError(f"betas must be two numbers in [0, 1), not {value}")
-            if name != "betas" and (isinstance(value, str) or not hasattr(value, "__float__")):
+            if name == "betas":
+                if not (len(value) == 2 and all(0 <= beta < 1 for beta in value)):
+                    raise ValueError(f"betas must be two numbers in [0, 1), not {value}")
+            elif isinstance(value, str) or not hasattr(value, "__float__"):
                 raise TypeError(
                     f"{name} must be a number, not {type(value).__name__}; the optimizer is given "
                     "to the embedding, as in fs.Embedding(rows, width, fs.SparseAdam(lr=0.01))"
                 )
-            if name != "betas" and not 0 <= value < math.inf:
+            elif not 0 <= value < math.inf:
                 raise ValueError(f"{name} must not be negative, but is {value}")
         super().__init__([{"params": []}], settings)
 
     @property
-    def embeddings(self) -> list[Trainable]:
+    def embeddings(self) -> list[Any]:
+        """The open embeddings that were built with this optimizer, in that order."""
         return [anchor.embedding for anchor in self.param_groups[0]["params"]]
 
-    def attach(self, anchor: Anchor) -> None:
-        """For embeddings: trains this one from now on."""
-        self.param_groups[0]["params"].append(anchor)
-
-    def detach(self, anchor: Anchor) -> None:
-        group = self.param_groups[0]
-        group["params"] = [other for other in group["params"] if other is not anchor]
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Raises `TypeError`, as it trains only the embeddings that were built with it."""
+        """Refuse more parameters, as this optimizer trains only its embeddings.
+
+        Args:
+            param_group: The parameters that a torch optimizer would add.
+
+        Raises:
+            TypeError: Always, once the optimizer is built.
+        """
         if self.param_groups:
             raise TypeError(
                 f"fs.{type(self).__name__} trains only the embeddings that were built with it; "
@@ -74,7 +70,7 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As they are now, in plain numbers."""
+        """The optimizer's arguments by name, as floats, with any change by a scheduler."""
         group = self.param_groups[0]
         return {
             name: tuple(map(float, group[name])) if name == "betas" else float(group[name])
@@ -82,27 +78,51 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
             if name != "differentiable"  # Torch adds it when it loads a state dict.
         }
 
-    @property
-    def initial_state(self) -> float:
-        return 0.0
-
     @abstractmethod
     def coefficients(self, step: int) -> Coefficients:
-        """For the step with this number, counted from 1."""
+        """Return the numbers that the update kernel needs. Embeddings call it in each step.
+
+        Args:
+            step: The number of the step, counted from 1.
+
+        Returns:
+            The step size, `eps` and the rates of the averages, as far as the rule has them.
+        """
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Collective. Applies the gradients since the last step, and discards them."""
+        """Apply each embedding's gradient since its last step, and discard it.
+
+        With a group it is collective, also on a rank that had no batch.
+
+        Args:
+            closure: A function that computes the loss and calls `backward`. It runs first.
+
+        Returns:
+            What `closure` returned, or None.
+
+        Raises:
+            OSError: If a table's working file fails. Some rows may then have taken the step.
+        """
         loss = closure and torch.enable_grad()(closure)()
         self._step_all()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradient of each embedding.
+
+        Args:
+            set_to_none: If False, the next step counts even without a new gradient, as in torch.
+        """
         for embedding in self.embeddings:
             embedding.zero_grad(set_to_none)
 
     @untraced
     def state_dict(self) -> dict[str, Any]:
-        """As torch's optimizer of this kind gives it. Its tensors are like the embedding's own."""
+        """Return the settings and the state, in the form of torch's optimizer of this kind.
+
+        Returns:
+            A dict whose tensors follow the tables as they train, like an embedding's `weight`.
+        """
         state = {
             i: {"step": own.steps} | {name: own.get(name) for name in self.state_names}
             for i, own in enumerate(embedding.state_tensors for embedding in self.embeddings)
@@ -111,7 +131,10 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
 
     @untraced
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Collective. Takes the state dict of this or of torch's optimizer of the same kind.
+        """Restore the settings and the state. With a group it is collective.
+
+        Args:
+            state_dict: The state dict of this or of torch's optimizer of the same kind.
 
         Raises:
             ValueError: If it is of another kind of optimizer, or of other tables.
@@ -141,9 +164,9 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
 
     def _checked_state(self, table: StateTensors, entry: Mapping[str, Any]) -> dict[str, Any]:
         state = {name: own for name, own in entry.items() if name != "step" and own is not None}
-        # One with no state fits a table that has none yet, or has had it from a checkpoint.
-        is_needless = not entry and (table.is_as_in_a_checkpoint or not table.steps)
-        if state.keys() != set(self.state_names) and not is_needless:
+        # The state may be missing if the table has taken no step, or has come from a checkpoint.
+        may_be_missing = not entry and (table.checkpoint_ids or not table.steps)
+        if state.keys() != set(self.state_names) and not may_be_missing:
             raise ValueError(
                 f"fs.{type(self).__name__} needs the state {list(self.state_names)}, but the state "
                 f"dict has {list(state)}"
@@ -154,7 +177,26 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
 
 
 class SparseSGD(SparseOptimizer):
-    """`torch.optim.SGD` without momentum or weight decay, which would touch every row."""
+    """`torch.optim.SGD` for the embeddings that are built with it. It keeps no state.
+
+    It has no momentum or weight decay, which would change every row in every step.
+
+    Args:
+        lr: The learning rate.
+
+    Raises:
+        ValueError: If `lr` is negative or not finite.
+        TypeError: If a setting is not a number, as when it is given `model.parameters()`.
+
+    Example:
+        >>> optimizer = fs.SparseSGD(lr=0.1)
+        >>> embedding = fs.Embedding(3, 2, optimizer, std=0)
+        >>> (2 * embedding([1])).sum().backward()
+        >>> optimizer.step()
+        >>> embedding([0, 1]).detach()
+        tensor([[ 0.0000,  0.0000],
+                [-0.2000, -0.2000]])
+    """
 
     rule = "sgd"
 
@@ -166,7 +208,29 @@ class SparseSGD(SparseOptimizer):
 
 
 class SparseAdagrad(SparseOptimizer):
-    """`torch.optim.Adagrad` on sparse gradients."""
+    """`torch.optim.Adagrad` for the embeddings that are built with it.
+
+    It keeps a sum of squared gradients for each value, so a table takes twice its own size.
+
+    Args:
+        lr: The learning rate.
+        lr_decay: Step `n` uses the learning rate `lr / (1 + (n - 1) * lr_decay)`.
+        initial_accumulator_value: The value that each sum starts from.
+        eps: What is added to the root of the sum before dividing by it.
+
+    Raises:
+        ValueError: If a setting is negative or not finite.
+        TypeError: If a setting is not a number, as when it is given `model.parameters()`.
+
+    Example:
+        >>> optimizer = fs.SparseAdagrad(lr=0.1)
+        >>> embedding = fs.Embedding(3, 2, optimizer, std=0)
+        >>> (2 * embedding([1])).sum().backward()
+        >>> optimizer.step()
+        >>> embedding([0, 1]).detach()
+        tensor([[ 0.0000,  0.0000],
+                [-0.1000, -0.1000]])
+    """
 
     rule = "adagrad"
     state_names = ("sum",)
@@ -183,17 +247,36 @@ class SparseAdagrad(SparseOptimizer):
             lr=lr, lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value, eps=eps
         )
 
-    @property
-    def initial_state(self) -> float:
-        return float(self.settings["initial_accumulator_value"])
-
     def coefficients(self, step: int) -> Coefficients:
         now = self.param_groups[0]
         return Coefficients(now["lr"] / (1 + (step - 1) * now["lr_decay"]), now["eps"])
 
 
 class SparseAdam(SparseOptimizer):
-    """`torch.optim.SparseAdam`: bias is corrected by the table's step count, not by a row's."""
+    """`torch.optim.SparseAdam` for the embeddings that are built with it.
+
+    It keeps two averages for each value, so a table takes three times its own size. A step changes
+    only the rows that have a gradient. As in torch, the bias correction uses the table's step
+    count, and not a row's.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: What is added to the root of the second average before dividing by it.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, or a beta is not below 1.
+        TypeError: If a setting is not a number, as when it is given `model.parameters()`.
+
+    Example:
+        >>> optimizer = fs.SparseAdam(lr=0.1)
+        >>> embedding = fs.Embedding(3, 2, optimizer, std=0)
+        >>> (2 * embedding([1])).sum().backward()
+        >>> optimizer.step()
+        >>> embedding([0, 1]).detach()
+        tensor([[ 0.0000,  0.0000],
+                [-0.1000, -0.1000]])
+    """
 
     rule = "adam"
     state_names = ("exp_avg", "exp_avg_sq")

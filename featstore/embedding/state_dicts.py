@@ -1,6 +1,8 @@
 """An embedding's rows and optimizer state as the tensors of a state dict.
 
 As in torch, those tensors are the table itself: they follow its steps, and edits to them count.
+A table in this rank's memory gives out that memory. Any other gives out a proxy, which copies the
+table to a mapped file, its *snapshot*, when the values are first needed.
 """
 
 from __future__ import annotations
@@ -16,20 +18,25 @@ from torch import Tensor
 from featstore.cache.table import ClosedError
 from featstore.distributed.channel import Channel
 from featstore.dtypes import Ids
+from featstore.embedding.proxy import TensorProxy
 from featstore.embedding.rows import OwnRows
-from featstore.embedding.stand_in import StandIn
 from featstore.embedding.start import STATE, WEIGHT
 from featstore.runtime.device import CPU
 
+OLD_STEPS_KEY = "_extra_state"
+"""The state dicts of release 0.2.0 have no weight, but only the step count under this key."""
+
 
 class StateTensors:
-    """Hands out tensors by name, "weight" or one of the optimizer's, and takes them back.
+    """Gives out an embedding's tensors by name, and takes them back.
 
-    Where a checkpoint has the rows already, a tensor can be a *reference* instead: that
-    checkpoint's id, as an int64 with no dimensions.
+    A name is "weight" or one of the optimizer's, such as "exp_avg". In the state dicts that are
+    saved with a checkpoint, each such tensor is replaced by a *reference*: the checkpoint's id, as
+    an int64 with no dimensions.
 
     Attributes:
-        steps: the optimizer steps that had a gradient.
+        steps: The number of optimizer steps that had a gradient.
+        checkpoint_ids: The checkpoints that hold the rows as they are now.
     """
 
     def __init__(
@@ -38,42 +45,41 @@ class StateTensors:
         self.mark_changed(steps=0)
         self._rows, self._channel, self._state_names = rows, channel, state_names
         self._shape = num_rows, rows.width
-        self._is_spread = len(set(channel.gather("Embedding", rows.span))) > 1
+        self._is_partitioned = len(set(channel.gather("Embedding", rows.span))) > 1
         self._is_closed = False
-        self._stand_ins: MutableMapping[int, StandIn] = weakref.WeakValueDictionary()
+        self._proxies: MutableMapping[int, TensorProxy] = weakref.WeakValueDictionary()
         self._snapshots: dict[str, tuple[Tensor, int]] = {}
-        """Files that stand-ins have copied a table to, and their versions at that time."""
-
-    @property
-    def is_as_in_a_checkpoint(self) -> bool:
-        return bool(self._checkpoints)
+        """Each snapshot with the version that it began with. Torch raises that on every edit."""
 
     def mark_changed(self, steps: int, is_assigned: bool = False) -> None:
+        """Notes that the rows no longer match any checkpoint."""
         self.steps, self._is_assigned = steps, is_assigned
-        self._checkpoints: set[int] = set()
-        """The ids of those that have the rows as they are now."""
+        self.checkpoint_ids: set[int] = set()
         self._saved_as: int | None = None
 
     def mark_saved(self, checkpoint_id: int) -> None:
-        self._checkpoints.add(checkpoint_id)
+        self.checkpoint_ids.add(checkpoint_id)
         self._saved_as = checkpoint_id
 
-    def mark_loaded(self, checkpoint_id: int, steps: int) -> None:
-        self.mark_changed(steps)
-        self._checkpoints.add(checkpoint_id)
-
     def get(self, name: str) -> Tensor:
-        if self._rows.pager is None and not self._is_spread:
+        if self._rows.pager is None and not self._is_partitioned:
             return self._column(name, self._rows.home)
-        stand_in: _TableStandIn = _TableStandIn.blank(self._shape, CPU)
-        stand_in.owner, stand_in.column = self, name
-        self._stand_ins[id(stand_in)] = stand_in
-        return stand_in
+        proxy: _TableProxy = _TableProxy.create(self._shape, CPU)
+        proxy.owner, proxy.column = self, name
+        self._proxies[id(proxy)] = proxy
+        return proxy
 
     def check(self, name: str, given: Any) -> None:
-        """Raises unless `restore` can take `given`, which may be a reference to a checkpoint."""
-        if _is_reference(given):
-            if int(given) not in self._checkpoints:
+        """Raises `ValueError` unless `restore` can take `given`, which may be a reference."""
+        if _is_reference(given) and name.endswith(OLD_STEPS_KEY):
+            if not ((self.checkpoint_ids or self._is_assigned) and int(given) == self.steps):
+                raise ValueError(
+                    f"{name} holds no rows, only the step count {int(given)}. Restore them with "
+                    "load() or assign() first; or to keep them as they are, delete this key and "
+                    "pass strict=False"
+                )
+        elif _is_reference(given):
+            if int(given) not in self.checkpoint_ids:
                 raise ValueError(
                     f"{name} holds no rows: the embedding's save() put them in a checkpoint, so "
                     "restore them from that one with load() first"
@@ -83,17 +89,11 @@ class StateTensors:
         elif given.shape != self._shape:
             raise ValueError(f"{name} has shape {tuple(given.shape)}, not {self._shape}")
 
-    def check_step_count(self, name: str, steps: Tensor) -> None:
-        """Like `check`, for the state dicts of release 0.2.0, which have only this count."""
-        if not ((self._checkpoints or self._is_assigned) and int(steps) == self.steps):
-            raise ValueError(
-                f"{name} holds no rows, only the step count {int(steps)}. Restore them with load() "
-                "or assign() first; or to keep them as they are, delete this key and pass "
-                "strict=False"
-            )
-
     def restore(self, given: Mapping[str, Tensor]) -> None:
-        """Collective, if it gets any rows. Takes checked tensors: the weight, or all the state."""
+        """Copies in checked tensors: either the weight, or all of the optimizer's state.
+
+        It is collective, unless they are all references or the table's own tensors.
+        """
         new = {n: t for n, t in given.items() if not (_is_reference(t) or self._is_own(t, n))}
         if not new:
             return
@@ -105,11 +105,11 @@ class StateTensors:
                 self._column(name, lambda _: out).copy_(tensor.detach()[rows[0] : rows[-1] + 1])
 
         self.mark_changed(self.steps)
-        self._channel.together("load_state_dict", lambda: None)  # No rank is still reading.
+        self._channel.together("load_state_dict", lambda: None)  # Waits for ranks that still read.
         self._channel.together("load_state_dict", lambda: self._rows.fill(take, only=table))
 
     def apply_edits(self) -> None:
-        """Before the table is used: takes in any edits to its snapshots, and lets go of them."""
+        """Copies any edited snapshot back to the table, and forgets all snapshots."""
         while self._snapshots:
             table, (snapshot, version) = next(iter(self._snapshots.items()))
             if snapshot._version != version:
@@ -118,10 +118,10 @@ class StateTensors:
             del self._snapshots[table]
 
     def with_references(self, value: Any, checkpoint_id: int) -> Any:
-        """For `save`: `value`, with references in place of the rows that are saved anyway."""
+        """Returns `value` with references in place of the tensors that a checkpoint holds."""
 
         def replace(item: Any) -> Any:
-            if isinstance(item, _TableStandIn) and item.owner is not self:
+            if isinstance(item, _TableProxy) and item.owner is not self:
                 item.owner.apply_edits()
                 saved_as = item.owner._saved_as
                 return item if saved_as is None else torch.tensor(saved_as, device=CPU)
@@ -129,16 +129,16 @@ class StateTensors:
                 is_own = any(self._is_own(item, name) for name in (WEIGHT, *self._state_names))
                 return torch.tensor(checkpoint_id, device=CPU) if is_own else item
             if isinstance(item, dict):
-                changed = copy.copy(item)  # Which keeps a state dict's metadata.
+                changed = copy.copy(item)  # A copy keeps a state dict's `_metadata`.
                 dict.update(changed, {key: replace(inner) for key, inner in item.items()})
                 return changed
             return type(item)(map(replace, item)) if type(item) in (list, tuple) else item
 
         return replace(value)
 
-    def resolve(self, name: str, is_private: bool = False) -> Tensor:
-        """A stand-in's rows, in a file. Unless `is_private`, the table takes edits from it."""
-        if self._is_spread:
+    def materialize(self, name: str, is_private: bool = False) -> Tensor:
+        """Returns a proxy's values in a mapped file. Edits reach the table unless `is_private`."""
+        if self._is_partitioned:
             raise RuntimeError(
                 "this rank has only its share of the fs.Embedding, so a state dict cannot carry "
                 "the rows. Call the embedding's save(path, extra=...) on every rank, and give the "
@@ -151,11 +151,11 @@ class StateTensors:
         return rows.clone() if is_private else rows
 
     def close(self) -> None:
-        """State dicts that are still around keep their rows, unless a checkpoint has those."""
+        """Takes snapshots for the proxies that are still alive, unless a checkpoint has them."""
         self.apply_edits()
-        if not self._is_spread and not self._checkpoints:
-            for stand_in in list(self._stand_ins.values()):
-                stand_in.resolve("close")
+        if not self._is_partitioned and not self.checkpoint_ids:
+            for proxy in list(self._proxies.values()):
+                proxy.materialize("close")
         self._is_closed = True
 
     def _snapshot(self, table: str) -> Tensor:
@@ -167,42 +167,51 @@ class StateTensors:
         return self._snapshots[table][0]
 
     def _column(self, name: str, table_of: Callable[[str], Tensor]) -> Tensor:
+        """Picks a named tensor. The optimizer's tensors are the columns of one table, `STATE`."""
         if name == WEIGHT:
             return table_of(WEIGHT)
         return table_of(STATE)[:, self._state_names.index(name)]
 
     def _is_own(self, tensor: Tensor, name: str) -> bool:
-        if isinstance(tensor, _TableStandIn):
+        """Returns whether `tensor` is what `get(name)` gives, and not a copy of it."""
+        if isinstance(tensor, _TableProxy):
             return tensor.owner is self and tensor.column == name
-        if self._rows.pager is not None or self._is_spread or tensor.layout != torch.strided:
+        if self._rows.pager is not None or self._is_partitioned or tensor.layout != torch.strided:
             return False
         own = self.get(name)
         return type(tensor) is Tensor and tensor.device == own.device and tensor.is_set_to(own)
 
 
-class _TableStandIn(StandIn):
-    """Rows that are on disk or on other ranks. None is read until something needs their values."""
+class _TableProxy(TensorProxy):
+    """A tensor of a state dict, for rows that are on disk or on other ranks."""
 
-    known: ClassVar[set[str]] = StandIn.known | {"shape", "size", "ndim", "dim", "numel", "__len__"}
+    without_values: ClassVar[set[str]] = TensorProxy.without_values | {
+        "shape",
+        "size",
+        "ndim",
+        "dim",
+        "numel",
+        "__len__",
+    }
     owner: StateTensors
     column: str
 
-    def resolve(self, operation: str) -> Tensor:
-        return self.owner.resolve(self.column)
+    def materialize(self, operation: str) -> Tensor:
+        return self.owner.materialize(self.column)
 
     def numpy(self, **options: Any) -> Any:
-        rows = self.resolve("numpy").numpy()
-        rows.flags.writeable = False  # The table would never hear of an edit.
+        rows = self.materialize("numpy").numpy()
+        rows.flags.writeable = False  # An edit through NumPy would not raise the version.
         return rows
 
     def cpu(self, *args: Any, **options: Any) -> Tensor:
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.resolve("save").__reduce_ex__(protocol)
+        return self.materialize("save").__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.owner.resolve(self.column, is_private=True)
+        return self.owner.materialize(self.column, is_private=True)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.column} of an fs.Embedding, of shape {tuple(self.shape)}>"

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import featstore as fs
-from featstore.embedding import checkpoint, manifest
+from featstore.embedding import checkpoint
 from tests.support.groups import last_ranks
 from tests.support.ranks import run_ranks
 from tests.support.training import OPTIMIZERS, ROWS, WIDTH, make, rows_of, train
@@ -179,18 +179,20 @@ def test_saves_to_one_folder_take_turns(four_ranks, tmp_path):
 
 @pytest.mark.parametrize("table", ["weight", "state"])
 def test_a_manifest_that_leaves_rows_out_is_refused(saved, table):
-    description, parts = manifest.Manifest.read(saved[0])
+    manifest = checkpoint.Manifest.read(saved[0])
+    parts = manifest.parts
     parts.remove([part for part in parts if part.table == table][1])
-    manifest.Manifest(description, parts).publish(saved[0], saved[0].parent)
+    manifest.publish(saved[0], saved[0].parent)
     with pytest.raises(fs.CheckpointError, match=f"each {table} row once"):
         make("adam").load(saved[0])
 
 
 def test_a_part_of_another_shape_than_the_manifests_is_refused(saved):
-    description, parts = manifest.Manifest.read(saved[0])
+    manifest = checkpoint.Manifest.read(saved[0])
+    parts = manifest.parts
     weight, state = (next(p for p in parts if p.table == name) for name in ("weight", "state"))
     parts[parts.index(weight)] = state._replace(table="weight")
-    manifest.Manifest(description, parts).publish(saved[0], saved[0].parent)
+    manifest.publish(saved[0], saved[0].parent)
     with pytest.raises(fs.CheckpointError, match="but the manifest says"):
         make("adam").load(saved[0])
 
@@ -233,7 +235,7 @@ def die_while_saving(rank, folder, victim, survived_syncs):
         if rank == victim and next(calls) == survived_syncs:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    checkpoint.sync_path = manifest.sync_path = sync_or_die
+    checkpoint.sync_path = sync_or_die
     with make("adam", seed=9, group=dist.group.WORLD) as embedding:
         embedding.save(folder, extra={"epoch": 8})
 

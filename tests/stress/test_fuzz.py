@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import featstore as fs
 from featstore.datasets import DatasetError
-from featstore.embedding.manifest import NAME, CheckpointError
+from featstore.embedding.checkpoint import MANIFEST_NAME, CheckpointError
 from featstore.runtime.limits import parse_bytes
 from tests.datasets import files
 from tests.device.test_allocator import CUDA, OFF, ON, Torch
@@ -158,7 +158,7 @@ def checkpoint(tmp_path_factory):
 
 
 def check_manifest(folder, text, rows):
-    files.write(folder / NAME, text)
+    files.write(folder / MANIFEST_NAME, text)
     paths = outcome(CheckpointError, folder, fs.checkpoint_files, folder)
     assert paths is None or torch.equal(fs.Feature(paths).read(), rows)
 
@@ -169,7 +169,7 @@ def check_manifest(folder, text, rows):
 @given(edits([b"", b"\0", b"\xff", b"1", b"-", b'"', b"[", b"}", b",", b" "]))
 def test_a_damaged_manifest(fresh, checkpoint, changes):
     folder = shutil.copytree(checkpoint[0], fresh() / "copy")
-    check_manifest(folder, edited((folder / NAME).read_bytes(), changes), checkpoint[1])
+    check_manifest(folder, edited((folder / MANIFEST_NAME).read_bytes(), changes), checkpoint[1])
 
 
 @pytest.mark.slow
@@ -177,9 +177,9 @@ def test_a_damaged_manifest(fresh, checkpoint, changes):
 @given(st.data())
 def test_a_manifest_that_another_program_got_wrong(fresh, checkpoint, data):
     folder = shutil.copytree(checkpoint[0], fresh() / "copy")
-    fields = json.loads((folder / NAME).read_text())
+    fields = json.loads((folder / MANIFEST_NAME).read_text())
     del fields["crc32"]
-    change_one_value(fields, data, ["weight", "state", "extra", NAME])
+    change_one_value(fields, data, ["weight", "state", "extra", MANIFEST_NAME])
     fields["crc32"] = zlib.crc32(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
     check_manifest(folder, json.dumps(fields), checkpoint[1])
 
