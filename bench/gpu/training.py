@@ -74,7 +74,7 @@ def time_epochs(
     from bench.contenders.timing import passes
     from bench.gpu.torch_tiers import TorchTiers
     from bench.model import Trainer
-    from featstore.runtime.threads import OrderedMap
+    from featstore.runtime.threads import ThreadGroup, Workers
 
     data = load(toy, scale)
     path = data.path("features")
@@ -92,8 +92,12 @@ def time_epochs(
             tiers = TorchTiers(path, profile, cpu_cache, gpu_cache, device.torch_device)
             del profile
             loader.set_epoch(0)
-            running = OrderedMap(tiers.fetch, passes(loader), threads=4, depth=5)
-            batches = iter(running)
+
+            def fetched():
+                with ThreadGroup(Workers()) as group:
+                    yield from group.map("worker", tiers.fetch, passes(loader), threads=4, depth=5)
+
+            batches = running = fetched()
         else:
             store = fs.FeatureStore({"feat": path}, cpu_cache=cpu_cache, gpu_cache=gpu_cache)
             pipe = pipe.fetch_feature(store, ["feat"], aggregate=aggregate).copy_to("cuda")

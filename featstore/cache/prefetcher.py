@@ -239,13 +239,14 @@ def prefetch(
             flat = {kind: flat_ids(as_integers(own, "ids")) for kind, own in by_type.items()}
             first = next(iter(by_type.values()), None)
             yield batch, flat, first.device if isinstance(first, torch.Tensor) else CPU
-            card.adopt_thread()  # Any thread may ask for the next batch.
+            if threading.current_thread() is not caller:
+                card.adopt_thread()  # To a new thread, "cuda" would mean the first card.
 
     def upcoming(first: int, digest: Callable[[IdsOf], R], threads: ThreadGroup) -> Iterator[R]:
         for _, flat, _ in replay.peek_from(first):
             yield digest(partial(_ids_of, flat))
 
-    replay = Replay(with_ids())
+    replay, caller = Replay(with_ids()), threading.current_thread()
     # The first batch's ids tell where the rows will be wanted.
     device = next((device for _, _, device in replay.peek_from(0)), CPU)
     prefetcher = Prefetcher(partial(caches_on, device), ahead, is_training=False)

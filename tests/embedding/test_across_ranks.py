@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import featstore as fs
-from featstore.embedding import readers
+from featstore.cache import prefetcher
 from tests.support.groups import hosts_of, last_ranks, random_partition
 from tests.support.tables import random_ids
 from tests.support.training import OPTIMIZERS, ROWS, assert_close, make, rows_of, train, train_torch
@@ -84,12 +84,12 @@ def test_prefetching_warms_rows_and_state_at_their_owners(four_ranks, tmp_path):
 
 
 def prefetch_beside_a_card(rank, folder):
-    adopted = set()
+    adopted = {threading.get_ident()}
     card = mock.Mock(adopt_thread=lambda: adopted.add(threading.get_ident()))
     on_the_card = (threading.get_ident() in adopted for _ in range(3))
     with (
         make("sgd", cpu_cache=0, directory=folder, group=dist.group.WORLD) as embedding,
-        mock.patch.object(readers, "callers_device", return_value=card),
+        mock.patch.object(prefetcher, "callers_device", return_value=card),
     ):
         return list(embedding.prefetch(on_the_card, lambda batch: [0]))
 

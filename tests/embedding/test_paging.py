@@ -97,7 +97,7 @@ def test_a_failed_transfer_is_raised_and_loses_no_update(monkeypatch, owner, nam
         for ids in batches[80:]:
             step(embedding, ids)
         assert_counts(embedding, batches)
-        assert embedding._rows.pager._ring.leased == 0
+        assert embedding._rows.on_disk._ring.leased == 0
 
 
 def test_interrupts_as_slots_are_taken_lose_no_update_and_no_slot():
@@ -108,7 +108,7 @@ def test_interrupts_as_slots_are_taken_lose_no_update_and_no_slot():
     reserve = ClockCache.reserve
     with counting() as embedding:
         step(embedding, ids := torch.arange(3000))
-        pager = embedding._rows.pager
+        pager = embedding._rows.on_disk
         held = pager.hold(np.arange(2900, 3000))
         for _ in range(3):
             with (
@@ -157,7 +157,7 @@ def test_a_prefetch_that_is_left_early_or_overfull_gives_its_slots_back():
             assert_counts(embedding, [torch.arange(0)])
             if number == 2:
                 break
-        assert embedding._rows.pager._ring.leased == 0
+        assert embedding._rows.on_disk._ring.leased == 0
 
 
 def test_a_forked_child_cannot_touch_its_parents_file():
