@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from featstore_kernels.intrinsics import (
     copy_bytes,
@@ -13,6 +13,9 @@ from featstore_kernels.intrinsics import (
     stream_64_bytes,
 )
 from featstore_kernels.threads import Team, TeamKernel, claim_next
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LINE = 64
 """The bytes in a line of the CPU's cache."""

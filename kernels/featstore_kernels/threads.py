@@ -20,7 +20,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import numba
-import torch
 from numba import types
 
 from featstore_kernels.intrinsics import (
@@ -52,7 +51,15 @@ def limit_threads(count: int) -> None:
 
 
 def team_size() -> int:
-    return getattr(_limits, "threads", None) or torch.get_num_threads()
+    return getattr(_limits, "threads", None) or int(_torch().get_num_threads())
+
+
+@functools.cache
+def _torch() -> Any:
+    """Imports torch at first use, so that converting a dataset need not load it."""
+    import torch
+
+    return torch
 
 
 def limit_programs(most: int | None) -> None:
@@ -162,11 +169,11 @@ def spare_forked_children() -> None:
     if (pause := _openmp_function("omp_pause_resource_all")) is not None:
         os.register_at_fork(before=lambda: pause(_SOFT_PAUSE))  # The next call starts a new team.
     else:
-        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+        os.register_at_fork(after_in_child=lambda: _torch().set_num_threads(1))
 
 
 def _openmp_function(name: str) -> Any:
-    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
+    return getattr(ctypes.CDLL(_torch()._C.__file__), name, None)
 
 
 @functools.cache
