@@ -1,31 +1,28 @@
 """A disk, CPU and GPU feature store for training graph neural networks."""
 
-from featstore.program import IS_COMMAND
-
-if not IS_COMMAND:
-    from featstore.aggregation import Aggregated
-    from featstore.datasets import open_dataset
-    from featstore.distributed.channel import RankLostError
-    from featstore.distributed.graph import share_graph
-    from featstore.distributed.partition import split_by_capacity
-    from featstore.distributed.sampler import DistributedItemSampler
-    from featstore.embedding.manifest import CheckpointError
-    from featstore.embedding.module import Embedding
-    from featstore.embedding.optimizers import SparseAdagrad, SparseAdam, SparseSGD
-    from featstore.embedding.sources import checkpoint_files, wholegraph_files
-    from featstore.feature import Feature
-    from featstore.monitor import MemoryMonitor
-    from featstore.pipeline.loader import DataLoader
-    from featstore.pipeline.pipe import ItemSampler
-    from featstore.runtime.allocator import enable_expandable_segments
-    from featstore.sampling.graph import Graph
-    from featstore.sampling.items import HeteroItemSet, ItemSet
-    from featstore.sampling.links import add_reverse_edges, exclude_seed_edges
-    from featstore.sampling.minibatch import MiniBatch
-    from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph
-    from featstore.stats import Stats
-    from featstore.storage.files import RawFile
-    from featstore.store import FeatureStore
+from featstore.aggregation import Aggregated
+from featstore.datasets import open_dataset
+from featstore.distributed.channel import RankLostError
+from featstore.distributed.graph import share_graph
+from featstore.distributed.partition import split_by_capacity
+from featstore.distributed.sampler import DistributedItemSampler
+from featstore.embedding.manifest import CheckpointError
+from featstore.embedding.module import Embedding
+from featstore.embedding.optimizers import SparseAdagrad, SparseAdam, SparseSGD
+from featstore.embedding.sources import checkpoint_files, wholegraph_files
+from featstore.feature import Feature
+from featstore.monitor import MemoryMonitor
+from featstore.pipeline.loader import DataLoader
+from featstore.pipeline.pipe import ItemSampler
+from featstore.runtime.allocator import enable_expandable_segments
+from featstore.sampling.graph import Graph
+from featstore.sampling.items import HeteroItemSet, ItemSet
+from featstore.sampling.links import add_reverse_edges, exclude_seed_edges
+from featstore.sampling.minibatch import MiniBatch
+from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph
+from featstore.stats import Stats
+from featstore.storage.files import RawFile
+from featstore.store import FeatureStore
 
 __version__ = "0.2.0"
 __all__ = [

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
-    """A line for each row. The columns numbered in `right` align right, and the others left."""
+    """Returns a line for each row. Columns numbered in `right` align right, and others left."""
     columns = []
     for number, column in enumerate(zip(*rows, strict=True)):
         cells = list(map(printable, column))
@@ -16,5 +16,5 @@ def aligned(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from users and their files, and a terminal would obey control characters."""
+    """Escapes control characters, which names from users' files may have and a terminal obeys."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -6,33 +6,24 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
-_COMMANDS = {
-    "convert": "Turn a dataset, or files of edges, features and labels, into an OnDiskDataset.",
-    "info": "Describe a dataset: its graph, features and tasks. Text is read, to count its rows.",
-    "plan": "Sample a dataset, and show the hit rate and disk traffic of each cache budget.",
-    "doctor": "Say which fast paths this machine has, and how to get the others.",
-    "top": "Print the table of a running job's live page.",
-}
-"""Each is a module here. Only the one that is named is imported, as some need torch."""
+from featstore.cli import convert, doctor, info, plan, top
+
+_COMMANDS = {"convert": convert, "info": info, "plan": plan, "doctor": doctor, "top": top}
+"""Each module has `configure(parser)` and `run(args)`, and its docstring is its help."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command with these arguments, or the process's own, and returns its exit status."""
     parser = argparse.ArgumentParser(prog="featstore")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    argv = sys.argv[1:] if argv is None else argv
-    named = next((word for word in argv if word in _COMMANDS), None)
-    for name, text in _COMMANDS.items():
-        options = commands.add_parser(name, help=text, description=text)
-        if name == named:
-            module = import_module(f"{__name__}.{name}")
-            module.configure(options)
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)
     # A job that is told to stop should remove its unfinished output, as it does after Ctrl-C.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        module.run(args)
+        _COMMANDS[args.command].run(args)
     except (ValueError, OSError) as error:
         print(f"featstore {args.command}: {_one_line(error)}", file=sys.stderr)
         return 1

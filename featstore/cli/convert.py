@@ -1,4 +1,4 @@
-"""`featstore convert`."""
+"""Turn a dataset, or files of edges, features and labels, into an OnDiskDataset."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from featstore.cli import info
-from featstore.datasets.layout import SET_NAMES, TypeName
+from featstore.datasets.convert import Options, convert
+from featstore.datasets.spec import SET_NAMES, TypeName
+from featstore.datasets.tabular.input_file import InputFile
+from featstore.datasets.tabular.raw_files import FileOptions
 from featstore.runtime.limits import parse_bytes
-
-if TYPE_CHECKING:
-    from featstore.datasets.loose import Files
 
 T = TypeVar("T")
 _SETS = dict(zip(("train", "valid", "test"), SET_NAMES, strict=True))
@@ -53,9 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     }.items():
         files.add_argument(f"--{name}", action="append", default=[], metavar="FILE", help=text)
     add = files.add_argument
-    add(
-        "--num-nodes", action="append", default=[], metavar="N", help="ids are 0 to N-1 as they are"
-    )
+    add("--num-nodes", action="append", default=[], metavar="N", help="ids are 0 to N-1, as given")
     add("--edge-columns", nargs=2, metavar=("SRC", "DST"), help="names, or positions from 1")
     add("--label-column", metavar="COLUMN", help="a name, a position from 1, or -1 for the last")
     add("--regression", action="store_true", help="labels are quantities, even if they are whole")
@@ -65,9 +63,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from featstore.datasets.convert import convert
-    from featstore.datasets.writer import Options
-
     options = Options(
         undirected=args.undirected,
         self_loops=args.self_loops,
@@ -82,22 +77,18 @@ def run(args: argparse.Namespace) -> None:
     if not 0 <= args.seed < 2**63:
         raise ValueError("--seed must be from 0 to 2**63 - 1")
     files = _files(args)
-    if args.dataset and files != type(files)({}):
+    if args.dataset and files != FileOptions({}):
         raise ValueError("the options that describe files go with --edges, not with a dataset")
     try:
         convert(args.dataset or files, args.out, options, print)
     except OSError as error:
-        error.filename = error.filename or (
-            error.errno and str(args.out)
-        )  # A full disk names none.
+        if error.errno and not error.filename:  # The error for a full disk names no file.
+            error.filename = str(args.out)
         raise
     print(f"\n{info.describe(args.out)}")
 
 
-def _files(args: argparse.Namespace) -> Files:
-    from featstore.datasets.loose import Files
-    from featstore.datasets.sources import Source
-
+def _files(args: argparse.Namespace) -> FileOptions:
     def by_type(option: str, parse: Callable[[str], T]) -> dict[TypeName, T]:
         values: dict[TypeName, T] = {}
         for text in getattr(args, option):
@@ -108,14 +99,14 @@ def _files(args: argparse.Namespace) -> Files:
             values[type_name] = parse(value if is_typed else text)
         return values
 
-    return Files(
-        edges=by_type("edges", Source.parse),
-        features=by_type("features", Source.parse),
-        labels=by_type("labels", Source.parse),
-        node_ids=by_type("node_ids", Source.parse),
+    return FileOptions(
+        edges=by_type("edges", InputFile.parse),
+        features=by_type("features", InputFile.parse),
+        labels=by_type("labels", InputFile.parse),
+        node_ids=by_type("node_ids", InputFile.parse),
         num_nodes=by_type("num_nodes", _count),
         sets={
-            name: by_type(key, Source.parse) for key, name in _SETS.items() if getattr(args, key)
+            name: by_type(key, InputFile.parse) for key, name in _SETS.items() if getattr(args, key)
         },
         edge_columns=args.edge_columns and tuple(args.edge_columns),
         label_column=args.label_column,

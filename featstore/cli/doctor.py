@@ -1,4 +1,4 @@
-"""`featstore doctor`."""
+"""Say which fast paths this machine has, and how to get the others."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch
 from featstore.runtime import limits
 from featstore.storage.files import LARGEST_SECTOR, FileShard, RawFile, open_file
 from featstore.terminal import aligned
+from featstore_kernels.disk import uring
 
 HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _ENOUGH_FILES = 1024
@@ -23,7 +24,7 @@ class Finding(NamedTuple):
     is_good: bool
     detail: str
     remedy: str = ""
-    """Shown only if it is not good."""
+    """What to do about it, which is shown only if the finding is not good."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -74,10 +75,8 @@ def _triton() -> Finding:
 
 
 def _io_uring() -> Finding:
-    from featstore_kernels.disk.uring import Ring
-
     try:
-        Ring()
+        uring.Ring()
     except OSError as error:
         remedy = (
             "It needs Linux 5.6, the sysctl kernel.io_uring_disabled=0 and, in a container, a "
@@ -107,7 +106,7 @@ def _direct_reads(path: Path) -> Finding:
 
 
 def _sector(path: Path) -> int:
-    """What the store would align its reads of this file to: 1 if they cannot be direct."""
+    """Returns what the store would align its reads of this file to, or 1 if they are not direct."""
     shard = open_file(str(path) if path.suffix == ".npy" else RawFile(path, torch.uint8), False)
     shard.close()
     return shard.sector if isinstance(shard, FileShard) else 1

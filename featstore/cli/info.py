@@ -1,4 +1,4 @@
-"""`featstore info`."""
+"""Describe a dataset: its graph, features and tasks. Text is read, to count its rows."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import argparse
 import math
 from pathlib import Path
 
-from featstore.datasets.arrays import ArrayFile
+from featstore.datasets.array_files import ArrayFile
 from featstore.datasets.derived import DerivedCache
-from featstore.datasets.formats import read_layout
-from featstore.datasets.layout import FeatureLayout, TaskLayout, TypeName
-from featstore.datasets.tables import Table, progress
+from featstore.datasets.formats import read_spec
+from featstore.datasets.spec import FeatureSpec, TaskSpec, TypeName
 from featstore.runtime.limits import format_bytes
 from featstore.terminal import aligned
 
@@ -26,54 +25,50 @@ def run(args: argparse.Namespace) -> None:
 
 
 def describe(folder: Path) -> str:
-    layout = read_layout(folder)
-    rows = [("dataset", _shown(layout.name))]
-    rows += [(_named("nodes", name), f"{count:,}") for name, count in layout.num_nodes.items()]
-    counts = {"node": layout.num_nodes, "edge": {n: _count(t) for n, t in layout.edges.items()}}
+    spec = read_spec(folder)
+    rows = [("dataset", _shown(spec.name))]
+    rows += [(_named("nodes", name), f"{count:,}") for name, count in spec.num_nodes.items()]
+    counts = {"node": spec.num_nodes, "edge": {n: t.count_rows() for n, t in spec.edges.items()}}
     for name, count in counts["edge"].items():
-        mirrored = f", which open as {2 * count:,} directed ones" * layout.stores_one_direction
+        mirrored = f", which open as {2 * count:,} directed ones" * spec.stores_one_direction
         rows.append((_named("edges", name), f"{count:,}{mirrored}"))
-    for feature in layout.features:
+    for feature in spec.features:
         expected = counts.get(feature.domain, {}).get(feature.type)
         what = _named(f"{feature.domain} feature", feature.type, feature.name)
         rows.append((what, _feature(feature, expected)))
         if isinstance(feature.table, ArrayFile):
-            layout.check_rows(feature, feature.table.shape[0], counts["edge"])
-    for task in layout.tasks:
+            spec.check_rows(feature, feature.table.shape[0], counts["edge"])
+    for task in spec.tasks:
         rows += _task(task)
-    rows += [("note", _shown(note)) for note in layout.notes]
+    rows += [("note", _shown(note)) for note in spec.notes]
     if (cache := DerivedCache(folder).folder).is_dir():
         size = sum(file.stat().st_size for file in cache.glob("[!.]*/*"))
         rows.append(("derived files", f"{format_bytes(size)} in {cache}"))
     return aligned(rows)
 
 
-def _feature(feature: FeatureLayout, expected_rows: int | None) -> str:
+def _feature(feature: FeatureSpec, expected_rows: int | None) -> str:
     array = feature.table
     if isinstance(array, ArrayFile):
         shape, dtype = array.shape, array.dtype
     else:
         first = next(array.chunks())
-        shape, dtype = (expected_rows or _count(array), *first.shape[1:]), first.dtype
+        shape, dtype = (expected_rows or array.count_rows(), *first.shape[1:]), first.dtype
     size = format_bytes(math.prod(shape) * dtype.itemsize)
     return f"{' x '.join(f'{n:,}' for n in shape)} {dtype}, {size}"
 
 
-def _task(task: TaskLayout) -> list[tuple[str, str]]:
+def _task(task: TaskSpec) -> list[tuple[str, str]]:
     rows = [("task", _shown(task.metadata.get("name", "unnamed")))]
     details = ((key, value) for key, value in task.metadata.items() if value is not None)
     rows += [(f"  {_shown(key)}", _shown(value)) for key, value in details if key != "name"]
     for set_name, by_type in task.sets.items():
         for type_name, items in by_type.items():
             names = ", ".join(_shown(name) for name, _ in items)
-            rows.append((_named(f"  {set_name}", type_name), f"{_count(items[0][1]):,} ({names})"))
+            rows.append(
+                (_named(f"  {set_name}", type_name), f"{items[0][1].count_rows():,} ({names})")
+            )
     return rows
-
-
-def _count(table: Table) -> int:
-    if isinstance(table, ArrayFile):
-        return table.shape[0]
-    return sum(map(len, progress(table.chunks(), f"counting {table.files[0].name}")))
 
 
 def _named(what: str, *names: TypeName) -> str:
@@ -81,6 +76,6 @@ def _named(what: str, *names: TypeName) -> str:
 
 
 def _shown(value: object) -> str:
-    """Text from a dataset's files, cut to a line."""
+    """Returns a value from a dataset's files as text that fits on a line."""
     text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."

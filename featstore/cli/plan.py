@@ -1,4 +1,4 @@
-"""`featstore plan`."""
+"""Sample a dataset, and show the hit rate and disk traffic of each cache budget."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from featstore.cache.placement import (
 )
 from featstore.cache.table import Table
 from featstore.datasets.dataset import Dataset, open_dataset
-from featstore.datasets.tables import progress
+from featstore.datasets.lazy_array import progress
 from featstore.pipeline.pipe import ItemSampler
 from featstore.runtime.device import CPU
 from featstore.runtime.limits import format_bytes, parse_bytes
@@ -32,12 +32,12 @@ from featstore.storage.source import Source
 from featstore.store import FeatureKey, FeatureStore
 from featstore.terminal import aligned
 
-_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1)
-_FOR_EVER = 1 << 30
+_BUDGET_FRACTIONS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1)
+_LONGEST_STAY_IN_BATCHES = 1 << 30
 
 
 class Forecast(NamedTuple):
-    """For one budget, per batch."""
+    """What one budget is expected to give. The disk's bytes and seconds are for one batch."""
 
     budget: int
     hit_rate: float
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     with dataset.feature as store:
         profiles, batches = _sample(dataset, args.task, list(map(int, words)), args.batch_size)
         total = sum(store[key].shape.numel() * store[key].dtype.itemsize for key in profiles)
-        budgets = budgets or [math.ceil(share * total) for share in _SHARES]
+        budgets = budgets or [math.ceil(share * total) for share in _BUDGET_FRACTIONS]
         forecasts = [_forecast(store, profiles, budget, batches) for budget in budgets]
 
     relations = dataset.graph.relations.values()
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
 def _sample(
     dataset: Dataset, task: int, fanouts: list[int], batch_size: int
 ) -> tuple[dict[FeatureKey, Profile], int]:
-    """How often batches ask for each row, and the number of batches in an epoch."""
+    """Returns how often batches ask for each row, and the number of batches in an epoch."""
     store = dataset.feature
     keys = [key for key in store if key.domain == "node"]
     if not keys:
@@ -126,7 +126,7 @@ def _forecast(
             source, cost = table.source, table.disk_cost
             placement = place(profile, table.capacity, source.row_bytes, cost)
             ring = int(table.capacity.slots_with(hot := placement.hot_rows)) - hot
-            misses, sharing = _ring_at_work(profile, hot, ring)
+            misses, sharing = _estimate_misses(profile, hot, ring)
             sweep = min(placement.batches_per_sweep * sharing, batches, MOST_BATCHES_AHEAD)
             one_pass = misses * sweep, source.row_bytes, source.num_rows * source.row_bytes
             missed += misses
@@ -135,19 +135,27 @@ def _forecast(
     return Forecast(budget, max(1 - missed / max(requested, 1), 0), size, seconds)
 
 
-def _ring_at_work(profile: Profile, hot: int, ring: int) -> tuple[float, float]:
-    """The rows of a batch that are in no slot, and how many batches use a row during its stay."""
+def _estimate_misses(profile: Profile, hot: int, ring: int) -> tuple[float, float]:
+    """Estimates a batch's rows that are not cached, and how many batches use a cached cold row.
+
+    `hot` slots keep their rows for good, and `ring` slots evict theirs.
+    """
     bounds = np.append(hot, profile.hot_counts[profile.hot_counts > hot])
     rows = np.append(np.diff(bounds), max(_unseen_rows(profile), 1))
     uses = -np.diff(profile.misses(bounds), append=0)
     # Che's approximation: a row stays until as many others as fill the ring have been asked for.
     rates = uses / rows
-    stay = bisect.bisect(range(1, _FOR_EVER), ring, key=lambda n: rows @ -np.expm1(-rates * n))
+    stay = bisect.bisect(
+        range(1, _LONGEST_STAY_IN_BATCHES), ring, key=lambda n: rows @ -np.expm1(-rates * n)
+    )
     return float(uses @ np.exp(-rates * stay)), max(float(uses.sum()) * stay / max(ring, 1), 1)
 
 
 def _unseen_rows(profile: Profile) -> float:
-    """Chao's estimate: the rows that only later batches ask for are as rare as the rarest seen."""
+    """Estimates how many rows only later batches will ask for.
+
+    This is Chao's estimator, which takes them to be as rare as the rarest rows that were seen.
+    """
     hot, misses = profile.hot_counts, profile.miss_counts
     others = profile.num_rows - hot[-1]
     if len(hot) < 2 or misses[-2] <= misses[-1]:
@@ -156,7 +164,7 @@ def _unseen_rows(profile: Profile) -> float:
 
 
 def _padding(source: Source) -> int:
-    """The bytes that rounding a request out to whole sectors adds, on average."""
+    """Returns the bytes that rounding a request out to whole sectors adds, on average."""
     files = [shard for shard in source.shards if isinstance(shard, FileShard)]
     paddings = (f.sector - math.gcd(f.sector, f.row_bytes, f.data_offset) for f in files)
     return max(paddings, default=0)

@@ -1,4 +1,4 @@
-"""`featstore top`."""
+"""Print the table of a running job's live page."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import time
 import urllib.parse
 import urllib.request
 
-from featstore.monitor.dashboard import REPORT_SECONDS
+from featstore.monitor.live import REPORT_SECONDS
 from featstore.monitor.records import WorkerStats
-from featstore.monitor.table import format_report
+from featstore.monitor.report import format_report
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 

@@ -1,67 +1,96 @@
-"""A conversion, from reading its inputs to putting the finished folder in place."""
+"""Converts a dataset, or a user's own files, into an OnDiskDataset that is ready to sample."""
 
 from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from featstore.datasets import graphs, ondisk
-from featstore.datasets.formats import read_layout
-from featstore.datasets.layout import (
-    Layout,
-    label,
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+
+from featstore.datasets import graphs
+from featstore.datasets.array_files import ArrayFile, write_npy
+from featstore.datasets.derived import BUNDLED, entry_name
+from featstore.datasets.formats import ondisk, read_spec
+from featstore.datasets.graphs import mark_unpaired_edges, marked_rows, missing_loops, reverse
+from featstore.datasets.lazy_array import Array, DatasetError, cast, progress
+from featstore.datasets.memory_limit import MemoryLimit
+from featstore.datasets.spec import (
+    DatasetSpec,
+    FeatureSpec,
+    TaskSpec,
+    TypeName,
+    check_lengths,
+    end_types,
+    file_stem,
 )
-from featstore.datasets.limit import MemoryLimit
-from featstore.datasets.splits import cuts_of, split
-from featstore.datasets.tables import DatasetError
-from featstore.datasets.writer import Options, Writer
+from featstore.datasets.splits import SplitFractions, split, split_bounds
+from featstore.datasets.tabular.raw_files import FileOptions, RawFilesReader
+from featstore.ids import index_dtype
 from featstore.storage.atomic import Draft, drafting
-
-if TYPE_CHECKING:
-    from featstore.datasets.loose import Files
 
 DEFAULT_SPLIT = (0.6, 0.2, 0.2)
 
 
+@dataclass(frozen=True)
+class Options:
+    """The options of `featstore convert` that apply to any input, under the same names."""
+
+    undirected: bool | None = None
+    self_loops: bool = False
+    dtype: str | None = None
+    split: SplitFractions | None = None
+    seed: int = 0
+    memory_limit: int | None = None
+    overwrite: bool = False
+
+
 def convert(
-    source: Path | Files,
+    source: Path | FileOptions,
     out: Path,
     options: Options | None = None,
     report: Callable[[str], None] = lambda line: None,
 ) -> None:
-    """`out` appears whole or not at all. `report` is told how the files were understood."""
+    """Writes the folder `out`, which appears whole or not at all.
+
+    `report` is called with each line that tells the user how the files were understood.
+    """
     options, out = options or Options(), out.resolve()
     limit = MemoryLimit(options.memory_limit)
     with drafting(out) as draft:
         _check_replaceable(out, source, options.overwrite)
-        cuts = cuts_of(options.split or DEFAULT_SPLIT)
+        bounds = split_bounds(options.split or DEFAULT_SPLIT)
         is_split = options.split is not None
         if isinstance(source, Path):
-            layout = read_layout(source)
-            for note in layout.notes:
+            spec = read_spec(source)
+            for note in spec.notes:
                 report(note)
             for path in source.glob("node-ids*.parquet"):
                 shutil.copyfile(path, draft.folder / path.name)
         else:
             if is_split and source.sets:
                 raise DatasetError("give either --split or files of ids for the sets, not both")
-            layout = _read_files(source, draft, limit, report)
-            is_split |= bool(layout.tasks) and not source.sets
+            spec = _read_files(source, draft, limit, report)
+            is_split |= bool(spec.tasks) and not source.sets
         if is_split:
-            layout = split(layout, cuts, options.seed, draft.scratch)
+            spec = split(spec, bounds, options.seed, draft.scratch)
         if options.undirected:
-            layout = graphs.with_reverse_relations(layout)
-        files = [file for table in layout.tables() for file in table.files]
+            spec = graphs.with_reverse_relations(spec)
+        files = [file for table in spec.tables() for file in table.files]
         _check_outside(out, files)
-        Writer(layout, options, limit, draft).write()
+        _Writer(spec, options, limit, draft).write()
         _check_replaceable(out, source, options.overwrite)
         draft.publish()
 
 
-def _check_replaceable(out: Path, source: Path | Files, overwrite: bool) -> None:
+def _check_replaceable(out: Path, source: Path | FileOptions, overwrite: bool) -> None:
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         if not overwrite:
             raise DatasetError(f"{out}: already exists; choose another --out, or say --overwrite")
@@ -83,17 +112,133 @@ def _check_outside(out: Path, inputs: list[Path]) -> None:
 
 
 def _read_files(
-    files: Files, draft: Draft, limit: MemoryLimit, report: Callable[[str], None]
-) -> Layout:
-    import pyarrow as pa
-    from pyarrow.parquet import write_table
-
-    from featstore.datasets.loose import LooseFiles
-
-    loose = LooseFiles(files, limit, report)
-    for node_type, nodes in loose.nodes.items():
+    files: FileOptions, draft: Draft, limit: MemoryLimit, report: Callable[[str], None]
+) -> DatasetSpec:
+    reader = RawFilesReader(files, limit, report)
+    for node_type, nodes in reader.nodes.items():
         if nodes.ids:
-            name = f"node-{label('ids', node_type)}.parquet"
-            write_table(pa.table({"id": nodes.ids.originals()}), draft.folder / name)
+            name = f"node-{file_stem('ids', node_type)}.parquet"
+            pq.write_table(pa.table({"id": nodes.ids.originals()}), draft.folder / name)
             report(f"{draft.target / name} holds the original id of each node")
-    return loose.layout(draft.target.name)
+    return reader.spec(draft.target.name)
+
+
+class _Writer:
+    """Writes a dataset's arrays into a draft folder, and the metadata.yaml that names them."""
+
+    def __init__(
+        self, spec: DatasetSpec, options: Options, limit: MemoryLimit, draft: Draft
+    ) -> None:
+        self._spec, self._options, self._limit, self._draft = spec, options, limit, draft
+        self._edge_counts: dict[TypeName, int] = {}
+        self._reversed: dict[TypeName, Array | None] = {}
+        """For each edge type that gains reverses, the bits that say which edges get one."""
+
+    def write(self) -> None:
+        spec = self._spec
+        for feature in spec.features:  # A wrong length should not show only after hours of work.
+            if isinstance(feature.table, ArrayFile):
+                spec.check_rows(feature, feature.table.shape[0], {})
+        graph: dict[str, Any] = {
+            "nodes": [_typed(name, {"num": count}) for name, count in spec.num_nodes.items()],
+            "edges": [self._edges(edge_type) for edge_type in spec.edges],
+        }
+        if in_graph := [self._feature(f) for f in spec.features if f.in_graph]:
+            graph["feature_data"] = in_graph
+        metadata = {
+            "dataset_name": spec.name,
+            "featstore": {"version": ondisk.FORMAT_VERSION},
+            "graph": graph,
+            "feature_data": [self._feature(f) for f in spec.features if not f.in_graph],
+            "tasks": [self._task(i, task) for i, task in enumerate(spec.tasks)],
+        }
+        text = yaml.safe_dump(metadata, sort_keys=False)
+        (self._draft.folder / ondisk.METADATA).write_text(text)
+        self._bundle_graph()
+
+    def _bundle_graph(self) -> None:
+        """Builds the CSC now, so that the first `open_dataset` does not have to."""
+        folder, limit = self._draft.folder, self._limit
+        spec = ondisk.read(folder)
+        for edge_type in spec.edges:
+            what, files, build = graphs.csc_recipe(spec, edge_type, None, False, limit)
+            entry = folder / BUNDLED / entry_name(folder, what, files)
+            entry.mkdir(parents=True)
+            build(entry, self._draft.scratch)
+            if edge_type in self._reversed:  # Opening it as undirected would build the same graph.
+                what, files, _ = graphs.csc_recipe(spec, edge_type, True, False, limit)
+                with suppress(OSError):  # Not every file system has links.
+                    entry.with_name(entry_name(folder, what, files)).symlink_to(entry.name)
+
+    def _edges(self, edge_type: TypeName) -> dict[str, Any]:
+        spec, limit, scratch = self._spec, self._limit, self._draft.scratch
+        edges = graphs.checked_edges(spec, edge_type)
+        reverses = graphs.reverses_for(spec, edge_type, self._options.undirected)
+        loops = self._options.self_loops and len(set(end_types(edge_type))) == 1
+        if loops and spec.has_edge_features(edge_type):
+            raise DatasetError(
+                f"{edges}: its edges have features, which --self-loops cannot invent"
+            )
+        added: list[Iterator[Array]] = []
+        if loops or reverses != "none":
+            edges = parsed = graphs.save_edges(edges, scratch / "edges.npy")
+            self._edge_counts[edge_type] = parsed.shape[0]
+            if reverses != "none":
+                bits = (
+                    mark_unpaired_edges(parsed, scratch, limit) if reverses == "missing" else None
+                )
+                self._reversed[edge_type] = bits
+                added.append(map(reverse, marked_rows(parsed, bits)))
+            if loops:
+                added.append(missing_loops(parsed, spec.end_counts(edge_type)[0], limit))
+        # GraphBolt numbers all types of nodes together, in the dtype of the edges.
+        dtype = index_dtype(sum(spec.num_nodes.values()))
+        chunks = (chunk.astype(dtype, copy=False) for chunk in chain(edges.chunks(), *added))
+        path = f"{file_stem('edges', edge_type)}.npy"
+        count = write_npy(self._draft.folder / path, progress(chunks, path), transpose=True)
+        self._edge_counts.setdefault(edge_type, count)
+        (scratch / "edges.npy").unlink(missing_ok=True)
+        return _typed(edge_type, {"format": "numpy", "path": path})
+
+    def _feature(self, feature: FeatureSpec) -> dict[str, Any]:
+        table, dtype = feature.rows(), self._options.dtype
+        dtype = dtype if feature.domain == "node" and not feature.in_graph else None
+        # --dtype leaves alone integer features such as years, but not `feat`.
+        if dtype and (feature.name == "feat" or next(table.chunks()).dtype.kind == "f"):
+            table = cast(table, dtype)
+
+        def chunks() -> Iterator[Array]:
+            rows = 0
+            for chunk in table.chunks():
+                rows += len(chunk)
+                yield chunk
+            self._spec.check_rows(feature, rows, self._edge_counts)
+            if feature.domain == "edge" and feature.type in self._reversed:
+                yield from marked_rows(table, self._reversed[feature.type])
+
+        path = f"{'graph-features' if feature.in_graph else 'features'}/{feature.file_stem}.npy"
+        total = self._spec.num_nodes[feature.type] if feature.domain == "node" else None
+        write_npy(self._draft.folder / path, progress(chunks(), path, total))
+        entry = {"domain": feature.domain, "name": feature.name, "format": "numpy", "path": path}
+        return {**_typed(feature.type, entry), "in_memory": feature.in_graph, **feature.metadata}
+
+    def _task(self, index: int, task: TaskSpec) -> dict[str, Any]:
+        folder, labels = self._draft.folder, []
+        sets: dict[str, list[dict[str, Any]]] = {name: [] for name in task.sets}
+        for set_name, by_type in task.sets.items():
+            for type_name, items in by_type.items():
+                data, lengths = [], []
+                for i, (name, table) in enumerate(self._spec.checked_items(items, type_name)):
+                    path = f"tasks/{file_stem(index, set_name, type_name, name or i)}.npy"
+                    lengths.append(write_npy(folder / path, table.chunks()))
+                    data.append({"name": name, "format": "numpy", "path": path})
+                    if name == "labels":
+                        labels.append(ArrayFile(folder / path).chunks())
+                check_lengths(items, lengths)
+                sets[set_name].append(_typed(type_name, {"data": data}))
+        return {**task.complete_metadata(chain(*labels)), **sets}
+
+
+def _typed(type_name: TypeName, entry: dict[str, Any]) -> dict[str, Any]:
+    """Adds the key `type` if there is one. Even a null would make GraphBolt see a typed graph."""
+    return entry if type_name is None else {"type": type_name, **entry}

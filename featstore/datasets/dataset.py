@@ -1,4 +1,4 @@
-"""`open_dataset`: a graph, a feature store and tasks, out of a folder as it is."""
+"""Opens a dataset's folder where it is, as a graph, a feature store and tasks."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ import torch
 import torch.distributed as dist
 
 from featstore.datasets import graphs
-from featstore.datasets.arrays import ArrayFile, write_npy
+from featstore.datasets.array_files import ArrayFile, write_npy
 from featstore.datasets.derived import DerivedCache
-from featstore.datasets.formats import read_layout
-from featstore.datasets.layout import (
+from featstore.datasets.formats import read_spec
+from featstore.datasets.lazy_array import Array, LazyArray, progress
+from featstore.datasets.memory_limit import MemoryLimit
+from featstore.datasets.spec import (
     SET_NAMES,
-    FeatureLayout,
+    DatasetSpec,
+    FeatureSpec,
     Items,
-    Layout,
-    TaskLayout,
+    TaskSpec,
     TypeName,
     check_lengths,
-    label,
+    file_stem,
 )
-from featstore.datasets.limit import MemoryLimit
-from featstore.datasets.tables import Array, Table, progress
 from featstore.distributed.graph import share_graph
 from featstore.distributed.partition import Partition
 from featstore.feature import Feature
@@ -48,7 +48,14 @@ _GRAPH_SHARE = 0.4
 
 @dataclass(frozen=True)
 class Task:
-    """A set that the dataset lacks is None."""
+    """One learning task of a dataset.
+
+    Args:
+        metadata: What the dataset says about the task, such as `name` and `num_classes`.
+        train_set: The training items, usually `seeds` and `labels`, or None if there are none.
+        validation_set: The validation items, or None.
+        test_set: The test items, or None.
+    """
 
     metadata: dict[str, Any]
     train_set: ItemSet | HeteroItemSet | None
@@ -58,6 +65,16 @@ class Task:
 
 @dataclass(frozen=True)
 class Dataset:
+    """A graph with its features and tasks, as `open_dataset` returns it.
+
+    Args:
+        dataset_name: The name in the dataset's metadata, or else that of its folder.
+        graph: The topology, ready to sample.
+        feature: The store of all node, edge and graph features.
+        tasks: The learning tasks, in the dataset's order.
+        all_nodes_set: Every node as a seed, for inference.
+    """
+
     dataset_name: str
     graph: Graph
     feature: FeatureStore
@@ -82,59 +99,89 @@ def open_dataset(
 
     Args:
         path: The dataset's folder.
-        cpu_cache, gpu_cache, device: Those of the `FeatureStore`.
+        cpu_cache: The features' budget of host memory: bytes, text such as "8GiB", or "auto".
+        gpu_cache: Their budget of GPU memory, in the same form.
+        device: Where the features' rows are returned, as for `FeatureStore`.
         undirected: True gives every edge a reverse, unless it has one. False keeps the edges as
             listed. None mirrors only the OGB datasets that list each undirected edge once.
-        edge_ids: Number sampled edges by their row in the source even if they have no features.
-        cache_dir: Where to keep what is derived, such as the graph. The default is
+        edge_ids: Whether to number edges by their row in the source even if they have no features.
+        cache_dir: Where to keep derived files, such as the graph. The default is
             `$FEATSTORE_CACHE_DIR`, or else `~/.cache/featstore/datasets`.
-        group, partition, read_group_size: Those of `FeatureStore.distribute`. With a group the
-            call is collective, and each host holds the graph once.
+        group: The ranks that open the dataset together. With a group the call is collective, the
+            features are distributed, and each host holds the graph once.
+        partition: Which rank owns which rows, as for `FeatureStore.distribute`.
+        read_group_size: How many ranks divide one copy of the features, as for that method.
+
+    Returns:
+        The dataset's graph, feature store and tasks.
+
+    Raises:
+        FileNotFoundError: If `path` does not exist.
+        DatasetError: If the folder is in no known format, or its files are wrong.
+        ValueError: If `partition` or `read_group_size` is given without a group.
+        OSError: If the derived files cannot be written.
+
+    Example:
+        >>> from pathlib import Path
+        >>> Path("toy").mkdir()
+        >>> np.save("toy/edges.npy", [[0, 1, 2], [1, 2, 3]])
+        >>> np.save("toy/feat.npy", np.eye(4, dtype=np.float32))
+        >>> _ = Path("toy/metadata.yaml").write_text(
+        ...     "{graph: {nodes: [{num: 4}], edges: [{format: numpy, path: edges.npy}]},"
+        ...     " feature_data: [{domain: node, name: feat, format: numpy, path: feat.npy}]}"
+        ... )
+        >>> dataset = fs.open_dataset("toy", undirected=True, cache_dir="derived")
+        >>> dataset.graph.num_nodes, dataset.graph.num_edges
+        (4, 6)
+        >>> dataset.feature["feat"].read([2])
+        tensor([[0., 0., 1., 0.]])
     """
     if group is None and not (partition is None and read_group_size is None):
         raise ValueError("partition and read_group_size need a group")
     folder = Path(path).expanduser().absolute()
-    layout = read_layout(folder)
+    spec = read_spec(folder)
     if undirected:
-        layout = graphs.with_reverse_relations(layout)
-    opener = _Opener(layout, DerivedCache(folder, cache_dir))
+        spec = graphs.with_reverse_relations(spec)
+    opener = _Opener(spec, DerivedCache(folder, cache_dir))
     # Unpacking a file keeps one core busy, so the features take another while the graph is built.
     with ThreadPoolExecutor(1, thread_name_prefix="featstore-convert") as pool:
-        coming: Iterator[ArrayFile] = map(opener.stored, layout.features)
+        pending: Iterator[ArrayFile] = map(opener.feature_file, spec.features)
         try:
             with suppress(RuntimeError):  # No pool starts once the main thread has ended.
-                coming = pool.map(opener.stored, layout.features)
+                pending = pool.map(opener.feature_file, spec.features)
             graph = opener.graph(undirected, edge_ids, group)
-            tasks = [opener.task(index, task) for index, task in enumerate(layout.tasks)]
-            arrays = list(coming)
+            tasks = [opener.task(index, task) for index, task in enumerate(spec.tasks)]
+            arrays = list(pending)
         finally:
-            opener.is_over.set()
+            opener.cancelled.set()
     # Where the graph and the store have a feature of one name, the store's comes later and wins.
-    opened = [(f, opener.feature(f, a)) for f, a in zip(layout.features, arrays, strict=True)]
+    opened = [(f, opener.feature(f, a)) for f, a in zip(spec.features, arrays, strict=True)]
     features = {(f.domain, f.type, f.name): feature for f, feature in opened}
     weights = [(f, feature) for f, feature in opened if f.domain == "edge" and f.in_graph]
     for name in {f.name for f, _ in weights}:
         graph.add_edge_weights(name, {f.type: rows for f, rows in weights if f.name == name})
     store = FeatureStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
-    all_nodes = {name: ItemSet(count, names="seeds") for name, count in layout.num_nodes.items()}
+    all_nodes = {name: ItemSet(count, names="seeds") for name, count in spec.num_nodes.items()}
     if group is not None:
         store.distribute(group, partition, read_group_size)
-    return Dataset(layout.name, graph, store, tasks, _by_type(all_nodes))
+    return Dataset(spec.name, graph, store, tasks, _by_type(all_nodes))
 
 
 class _Opener:
-    def __init__(self, layout: Layout, cache: DerivedCache) -> None:
-        self._layout, self._cache = layout, cache
+    """Builds the parts of a `Dataset`, and keeps in the cache what has to be derived for them."""
+
+    def __init__(self, spec: DatasetSpec, cache: DerivedCache) -> None:
+        self._spec, self._cache = spec, cache
         self._edge_counts: dict[TypeName, int] = {}
-        self.is_over = threading.Event()
-        """Stops a table that another thread is saving."""
+        self.cancelled = threading.Event()
+        """Setting this stops another thread that is saving a table."""
 
     def graph(
         self, undirected: bool | None, keep_ids: bool, group: dist.ProcessGroup | None
     ) -> Graph:
-        layout, arrays = self._layout, {}
-        for edge_type in layout.edges:
-            recipe = graphs.csc_recipe(layout, edge_type, undirected, keep_ids, MemoryLimit())
+        spec, arrays = self._spec, {}
+        for edge_type in spec.edges:
+            recipe = graphs.csc_recipe(spec, edge_type, undirected, keep_ids, MemoryLimit())
             entry = self._cache.get(*recipe)
             self._edge_counts[edge_type] = graphs.source_edge_count(entry)
             arrays[edge_type] = graphs.mapped_csc(entry)
@@ -146,49 +193,54 @@ class _Opener:
         if size <= _GRAPH_SHARE * available_memory() / local_ranks():
             # The graph copies a plain array onto huge pages, where sampling is faster.
             arrays = {name: [np.asarray(part) for part in parts] for name, parts in arrays.items()}
-        counts: Any = self._layout.num_nodes
+        counts: Any = self._spec.num_nodes
         return Graph.from_csc(arrays, num_nodes=counts)
 
-    def stored(self, feature: FeatureLayout) -> ArrayFile:
+    def feature_file(self, feature: FeatureSpec) -> ArrayFile:
+        """Returns a file that a `Feature` can read: the dataset's own, or a converted copy."""
         array = feature.table
-        if isinstance(array, ArrayFile) and array.is_plain and len(array.shape) > 1:
+        if isinstance(array, ArrayFile) and array.is_usable_in_place and len(array.shape) > 1:
             return array
-        return self._saved(feature.label + "-in_graph" * feature.in_graph, feature.rows())
+        return self._save(feature.file_stem + "-in_graph" * feature.in_graph, feature.rows())
 
-    def feature(self, feature: FeatureLayout, array: ArrayFile) -> Feature:
-        self._layout.check_rows(feature, array.shape[0], self._edge_counts)
+    def feature(self, feature: FeatureSpec, array: ArrayFile) -> Feature:
+        self._spec.check_rows(feature, array.shape[0], self._edge_counts)
         source = RawFile(array.path, array.dtype, array.shape[1:]) if array.is_raw else array.path
         return Feature(source, metadata=feature.metadata)
 
-    def task(self, index: int, task: TaskLayout) -> Task:
+    def task(self, index: int, task: TaskSpec) -> Task:
         sets, labels = {}, []
         for set_name, by_type in task.sets.items():
             item_sets = {}
             for type_name, items in by_type.items():
-                arrays = self._items(label("task", index, set_name, type_name), items, type_name)
+                arrays = self._items(
+                    file_stem("task", index, set_name, type_name), items, type_name
+                )
                 names = [name for name, _ in items if name]
                 labels += [a for (n, _), a in zip(items, arrays, strict=True) if n == "labels"]
                 item_sets[type_name] = ItemSet(tuple(arrays), names or None)
             sets[set_name] = _by_type(item_sets)
-        return Task(task.settled_metadata(labels), *(sets.get(name) for name in SET_NAMES))
+        return Task(task.complete_metadata(labels), *(sets.get(name) for name in SET_NAMES))
 
     def _items(self, what: str, items: Items, type_name: TypeName) -> list[Array]:
-        stored: Items = [
-            (name, table if isinstance(table, ArrayFile) else self._saved(f"{what}-{i}", table))
+        files: Items = [
+            (name, table if isinstance(table, ArrayFile) else self._save(f"{what}-{i}", table))
             for i, (name, table) in enumerate(items)
         ]
-        arrays = [table.read() for _, table in self._layout.checked(stored, type_name)]
+        arrays = [table.read() for _, table in self._spec.checked_items(files, type_name)]
         check_lengths(items, list(map(len, arrays)))
         return arrays
 
-    def _saved(self, what: str, table: Table) -> ArrayFile:
-        def unless_over(start: int, chunk: Array) -> Array:
-            if self.is_over.is_set():
+    def _save(self, what: str, table: LazyArray) -> ArrayFile:
+        """Returns the table as a .npy file in the cache."""
+
+        def unless_cancelled(start: int, chunk: Array) -> Array:
+            if self.cancelled.is_set():
                 raise CancelledError
             return chunk
 
         def build(folder: Path, scratch: Path) -> None:
-            chunks = table.map(unless_over).chunks()
+            chunks = table.map(unless_cancelled).chunks()
             write_npy(folder / "rows.npy", progress(chunks, f"reading {table.files[0].name}"))
 
         return ArrayFile(self._cache.get(what, table.files, build) / "rows.npy")

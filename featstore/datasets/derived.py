@@ -1,4 +1,4 @@
-"""The cache of what has to be computed from a dataset's files: built once, shared by all ranks."""
+"""The cache of files that are computed from a dataset's own, once for all ranks."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from featstore.datasets.tables import DatasetError
+from featstore.datasets.lazy_array import DatasetError
 from featstore.storage.atomic import drafting
 from featstore.storage.cache_folder import cache_folder
 
 FORMAT_VERSION = 1
-"""Part of every entry's name. Raise it whenever the same files would give a different entry."""
+"""Every entry's name has this. Raise it whenever the same files would give a different entry."""
 BUNDLED = "derived"
 """The folder of entries that `featstore convert` leaves inside its output."""
 
 
 def entry_name(dataset: Path, what: str, files: Iterable[Path]) -> str:
-    """Changes when a file's size or time does, but not when the dataset is moved."""
+    """Returns a name that changes with a file's size or time, but not if the dataset moves."""
     stamps = [(os.path.relpath(f, dataset), (s := f.stat()).st_size, s.st_mtime_ns) for f in files]
     return f"{what}.v{FORMAT_VERSION}.{_digest(stamps)}"
 
@@ -32,7 +32,10 @@ class DerivedCache:
         self.folder = cache_folder(root, "datasets") / f"{real.name}-{_digest(str(real))}"
 
     def get(self, what: str, files: Iterable[Path], build: Callable[[Path, Path], object]) -> Path:
-        """The entry's folder, which `build(folder, scratch)` fills unless it is up to date."""
+        """Returns the folder of the entry `what`, which is made from `files`.
+
+        Unless the entry is up to date, `build(folder, scratch)` is called to fill it.
+        """
         files = list(files)
         name = entry_name(self._dataset, what, files)
         entry = self.folder / name

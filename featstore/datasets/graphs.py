@@ -1,39 +1,45 @@
-"""From a layout's edges to the graph that is sampled."""
+"""Turns edge lists of any length into CSC, and finds the reverses and loops that they lack."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from featstore.datasets.arrays import ArrayFile, write_npy
-from featstore.datasets.layout import Layout, TypeName, ends, label
-from featstore.datasets.limit import MemoryLimit
-from featstore.datasets.tables import Array, Table, node_ids, progress
+from featstore.datasets.array_files import ArrayFile, NpyWriter, write_npy
+from featstore.datasets.lazy_array import Array, LazyArray, ahead, chunk_ranges, node_ids, progress
+from featstore.datasets.memory_limit import MemoryLimit
+from featstore.datasets.sort import sort_records
+from featstore.datasets.spec import DatasetSpec, TypeName, end_types, file_stem
+from featstore.ids import index_dtype
+from featstore_kernels.intrinsics import kernel
+from featstore_kernels.random import random_bits
 
 Reverses = Literal["none", "missing", "all"]
-"""Which edges are joined by their reverse."""
+"""Which edges get a reverse added."""
+_PAIRING_SEED = -1
+"""No split has this seed. If one did, its training edges would crowd into a few sort keys."""
 
 
-def reverses_for(layout: Layout, edge_type: TypeName, undirected: bool | None) -> Reverses:
-    if undirected is False or len(set(ends(edge_type))) == 2:
+def reverses_for(spec: DatasetSpec, edge_type: TypeName, undirected: bool | None) -> Reverses:
+    if undirected is False or len(set(end_types(edge_type))) == 2:
         return "none"
-    if layout.stores_one_direction:
+    if spec.stores_one_direction:
         return "all"
     return "missing" if undirected else "none"
 
 
-def with_reverse_relations(layout: Layout) -> Layout:
+def with_reverse_relations(spec: DatasetSpec) -> DatasetSpec:
     """Gives each relation between two node types a reverse, unless one is named as such."""
-    edges, features = dict(layout.edges), list(layout.features)
-    for edge_type, table in layout.edges.items():
-        source, destination = ends(edge_type)
+    edges, features = dict(spec.edges), list(spec.features)
+    for edge_type, table in spec.edges.items():
+        source, destination = end_types(edge_type)
         if edge_type is None or source == destination:
             continue
         relation = edge_type.split(":")[1]
@@ -44,70 +50,188 @@ def with_reverse_relations(layout: Layout) -> Layout:
             edges[reverse_type] = table.map(lambda _, rows: rows[:, ::-1].copy())
             features += [
                 replace(feature, type=reverse_type)
-                for feature in layout.features
+                for feature in spec.features
                 if (feature.domain, feature.type) == ("edge", edge_type)
             ]
-    return replace(layout, edges=edges, features=features)
+    return replace(spec, edges=edges, features=features)
 
 
 def csc_recipe(
-    layout: Layout, edge_type: TypeName, undirected: bool | None, keep_ids: bool, limit: MemoryLimit
+    spec: DatasetSpec,
+    edge_type: TypeName,
+    undirected: bool | None,
+    keep_ids: bool,
+    limit: MemoryLimit,
 ) -> tuple[str, tuple[Path, ...], Callable[[Path, Path], None]]:
-    """The arguments of `DerivedCache.get` for one edge type's graph."""
-    edges, shape = checked_edges(layout, edge_type), layout.end_counts(edge_type)
-    reverses = reverses_for(layout, edge_type, undirected)
-    keep_ids = keep_ids or layout.has_edge_features(edge_type)
-    what = label("csc", edge_type, *shape, f"{reverses}_reversed", "ids" if keep_ids else None)
-    return what, edges.files, partial(_build_csc, edges, shape, reverses, keep_ids, limit)
+    """Returns the arguments of `DerivedCache.get` for the CSC of one edge type.
+
+    An added reverse has the id of its edge, and so shares its features.
+    """
+    given, shape = checked_edges(spec, edge_type), spec.end_counts(edge_type)
+    reverses = reverses_for(spec, edge_type, undirected)
+    keep_ids = keep_ids or spec.has_edge_features(edge_type)
+
+    def build(folder: Path, scratch: Path) -> None:
+        edges, saved, bits = given, None, None
+        if keep_ids or reverses != "none":
+            saved = save_edges(given, scratch / "edges.npy")
+            bits = mark_unpaired_edges(saved, scratch, limit) if reverses == "missing" else None
+            edges = _with_ids(saved) if keep_ids else saved
+        added = () if reverses == "none" else map(reverse, marked_rows(edges, bits))
+        chunks = progress(chain(edges.chunks(), added), "sorting edges")
+        written = write_csc(folder, chunks, shape, scratch, limit)
+        counts = {"source_edges": saved.count_rows() if saved else written}
+        (folder / "counts.json").write_text(json.dumps(counts))
+
+    what = file_stem("csc", edge_type, *shape, f"{reverses}_reversed", "ids" if keep_ids else None)
+    return what, given.files, build
 
 
-def checked_edges(layout: Layout, edge_type: TypeName) -> Table:
-    return node_ids(layout.edges[edge_type], *layout.end_counts(edge_type))
+def checked_edges(spec: DatasetSpec, edge_type: TypeName) -> LazyArray:
+    return node_ids(spec.edges[edge_type], *spec.end_counts(edge_type))
 
 
-def parsed_edges(edges: Table, path: Path) -> ArrayFile:
-    """Saves edges that will be read more than once."""
+def save_edges(edges: LazyArray, path: Path) -> ArrayFile:
+    """Saves edges that will be read more than once, so that they are parsed only once."""
     write_npy(path, progress(edges.chunks(), f"reading {edges.files[0].name}"))
     return ArrayFile(path)
 
 
-def _build_csc(
-    edges: Table,
-    shape: tuple[int, int],
-    reverses: Reverses,
-    keep_ids: bool,
-    limit: MemoryLimit,
-    folder: Path,
-    scratch: Path,
-) -> None:
-    """Fills a cache entry. An added reverse has the id of its edge, and so shares its features."""
-    from featstore.datasets.edges import marked, reverse, unpaired, with_ids, write_csc
-
-    given = 0
-
-    def counted(start: int, chunk: Array) -> Array:
-        nonlocal given
-        given = start + len(chunk)
-        return chunk
-
-    edges = edges.map(counted)
-    bits = None
-    if keep_ids or reverses != "none":
-        edges = parsed = parsed_edges(edges, scratch / "edges.npy")
-        bits = unpaired(parsed, scratch, limit) if reverses == "missing" else None
-        edges = with_ids(parsed) if keep_ids else parsed
-    added = () if reverses == "none" else map(reverse, marked(edges, bits))
-    write_csc(
-        folder, progress(chain(edges.chunks(), added), "sorting edges"), shape, scratch, limit
-    )
-    (folder / "counts.json").write_text(json.dumps({"source_edges": given}))
-
-
 def mapped_csc(entry: Path) -> list[Array]:
-    """indptr, indices and, if they were kept, edge_ids."""
+    """Maps a cache entry's indptr, indices and, if they were kept, edge_ids."""
     files = [entry / "indptr.npy", entry / "indices.npy", *entry.glob("edge_ids.npy")]
     return [np.load(ArrayFile(file).path, mmap_mode="r") for file in files]
 
 
 def source_edge_count(entry: Path) -> int:
     return int(json.loads((entry / "counts.json").read_text())["source_edges"])
+
+
+def write_csc(
+    folder: Path, edges: Iterable[Array], shape: tuple[int, int], scratch: Path, limit: MemoryLimit
+) -> int:
+    """Writes the CSC of rows of (source, destination[, edge id]), and returns their number."""
+    blocks = ahead(sort_records(map(reverse, edges), range(shape[1]), scratch, limit))
+    with ExitStack() as stack:
+        indptr = stack.enter_context(NpyWriter(folder / "indptr.npy"))
+        indices = stack.enter_context(NpyWriter(folder / "indices.npy"))
+        edge_ids = None
+        indptr.append(np.zeros(1, np.int64))
+        for offsets, records in progress(blocks, "writing the graph", rows=lambda b: len(b[1])):
+            indptr.append(indices.rows + offsets[1:])
+            indices.append(records[:, 1].astype(index_dtype(shape[0])))
+            if records.shape[1] == 3:
+                edge_ids = edge_ids or stack.enter_context(NpyWriter(folder / "edge_ids.npy"))
+                edge_ids.append(records[:, 2])
+    return indices.rows
+
+
+def reverse(edges: Array) -> Array:
+    records = edges.copy()
+    _swap_ends(records)
+    return records
+
+
+@kernel
+def _swap_ends(edges: Array) -> None:
+    for i in range(len(edges)):
+        edges[i, 0], edges[i, 1] = edges[i, 1], edges[i, 0]
+
+
+def _with_ids(edges: ArrayFile) -> LazyArray:
+    """Adds each edge's row number as a third column."""
+    dtype = index_dtype(edges.shape[0])
+    return edges.map(
+        lambda start, rows: np.column_stack(
+            [rows, np.arange(start, start + len(rows), dtype=dtype)]
+        )
+    )
+
+
+def mark_unpaired_edges(edges: ArrayFile, scratch: Path, limit: MemoryLimit) -> Array:
+    """Returns a bit for each edge, set if it has no reverse. Repeats pair off in order."""
+    count = edges.shape[0]
+    limit.reserve(count // 8, f"{edges}: pairing {count:,} edges")
+    bits = np.zeros(count // 8 + 1, np.uint8)
+    # An edge and its reverse get the same key, which few others share.
+    num_keys = count // 2 + 1
+    keyed = (_keyed_by_pair(chunk, num_keys) for chunk in _with_ids(edges).chunks())
+    shown = progress(keyed, "pairing edges", count)
+    for offsets, records in sort_records(shown, range(num_keys), scratch, limit):
+        _mark_unpaired(offsets, records, bits)
+    return bits
+
+
+def marked_rows(table: LazyArray, bits: Array | None) -> Iterator[Array]:
+    """Yields the rows whose bit is set, or all rows if `bits` is None."""
+    for start, chunk in table.enumerate_chunks():
+        if bits is not None:
+            packed = bits[start // 8 : (start + len(chunk)) // 8 + 1]
+            mask = np.unpackbits(packed, bitorder="little")
+            chunk = chunk[mask[start % 8 :][: len(chunk)].view(bool)]
+        yield chunk
+
+
+def missing_loops(edges: LazyArray, num_nodes: int, limit: MemoryLimit) -> Iterator[Array]:
+    """Yields an edge from each node to itself, unless `edges` has one."""
+    limit.check(num_nodes, f"finding the loops of {num_nodes:,} nodes")
+    missing = np.ones(num_nodes, bool)
+    for chunk in edges.chunks():
+        missing[chunk[chunk[:, 0] == chunk[:, 1], 0]] = False
+    for start, stop in chunk_ranges(num_nodes, 16):
+        nodes = (start + np.flatnonzero(missing[start:stop])).astype(chunk.dtype)
+        yield np.stack([nodes, nodes], axis=1)
+
+
+def random_per_pair(edges: Array, seed: int, ordered: bool) -> Array:
+    """Returns a uniform number for each edge.
+
+    An edge's repeats get the same number and, unless `ordered`, so does its reverse.
+    """
+    draws = np.empty(len(edges), np.float64)
+    _draw_for_pairs(edges, seed, ordered, draws)
+    return draws
+
+
+@kernel
+def _draw_for_pairs(edges: Array, seed: int, ordered: bool, draws: Array) -> None:
+    for i in range(len(edges)):
+        first, second = edges[i, 0], edges[i, 1]
+        if first > second and not ordered:
+            first, second = second, first
+        draws[i] = (random_bits(random_bits(seed, first), second) >> np.uint64(11)) * 2.0**-53
+
+
+def _keyed_by_pair(edges: Array, num_keys: int) -> Array:
+    keys = random_per_pair(edges, _PAIRING_SEED, ordered=False) * num_keys
+    return np.column_stack([keys.astype(edges.dtype), edges])
+
+
+@kernel
+def _mark_unpaired(offsets: Array, records: Array, bits: Array) -> None:
+    """Takes sorted rows of (key, source, destination, edge id), and sets a visited key to -1."""
+    for key in range(len(offsets) - 1):
+        stop = offsets[key + 1]
+        for i in range(offsets[key], stop):
+            source, destination = records[i, 1], records[i, 2]
+            if records[i, 0] < 0 or source == destination:
+                continue
+            surplus = 0
+            for j in range(i, stop):
+                surplus += _direction(records, j, source, destination)
+            # The last edges of the commoner direction are the ones left over.
+            for j in range(stop - 1, i - 1, -1):
+                direction = _direction(records, j, source, destination)
+                if direction:
+                    records[j, 0] = -1
+                if direction * surplus > 0:
+                    surplus -= direction
+                    bits[records[j, 3] >> 3] |= 1 << (records[j, 3] & 7)
+
+
+@kernel
+def _direction(records: Array, i: int, source: int, destination: int) -> int:
+    """Returns 1 if record `i` is this edge, -1 if it is the reverse, and 0 otherwise."""
+    forward = records[i, 1] == source and records[i, 2] == destination
+    backward = records[i, 1] == destination and records[i, 2] == source
+    return int(forward) - int(backward)

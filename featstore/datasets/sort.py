@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from featstore.datasets.limit import MemoryLimit
-from featstore.datasets.tables import Array, ahead
+from featstore.datasets.lazy_array import Array, ahead
+from featstore.datasets.memory_limit import MemoryLimit
 from featstore_kernels.intrinsics import kernel
 
 _BIN_BITS = 9

@@ -9,42 +9,43 @@ from pathlib import Path
 
 import numpy as np
 
-from featstore.datasets.edges import pair_draws
-from featstore.datasets.graphs import checked_edges, parsed_edges
-from featstore.datasets.layout import (
+from featstore.datasets.graphs import checked_edges, random_per_pair, save_edges
+from featstore.datasets.lazy_array import Array, ComputedArray, DatasetError, LazyArray, MemoryArray
+from featstore.datasets.spec import (
     SET_NAMES,
-    FeatureLayout,
+    DatasetSpec,
+    FeatureSpec,
     Items,
-    Layout,
-    TaskLayout,
+    TaskSpec,
     TypeName,
     check_lengths,
-    ends,
+    end_types,
 )
-from featstore.datasets.tables import Array, Computed, DatasetError, InMemory, Table
 
-Shares = tuple[float, float, float]
-
-
-def cuts_of(shares: Shares) -> list[float]:
-    # Rounded, so that shares such as 0.7, 0.2 and 0.1 reach 1.
-    cuts = [round(cut, 9) for cut in accumulate(shares, initial=0.0)]
-    if not (all(share >= 0 for share in shares) and 0 < cuts[-1] <= 1):
-        raise DatasetError(f"--split takes three shares that add up to at most 1, not {shares}")
-    return cuts
+SplitFractions = tuple[float, float, float]
 
 
-def split(layout: Layout, cuts: list[float], seed: int, scratch: Path) -> Layout:
-    """Deals out the nodes of every node task again or, where there is no task, the edges."""
-    if not layout.tasks:
-        return _split_edges(layout, cuts, seed, scratch)
-    tasks = [_split_nodes(task, cuts, seed) for task in layout.tasks]
+def split_bounds(fractions: SplitFractions) -> list[float]:
+    """Returns the four numbers between 0 and 1 at which the three sets start and end."""
+    # Without rounding, 0.7, 0.2 and 0.1 would not add up to 1.
+    bounds = [round(cut, 9) for cut in accumulate(fractions, initial=0.0)]
+    if not (all(rows_of_set >= 0 for rows_of_set in fractions) and 0 < bounds[-1] <= 1):
+        raise DatasetError(f"--split takes three shares that add up to at most 1, not {fractions}")
+    return bounds
+
+
+def split(spec: DatasetSpec, bounds: list[float], seed: int, scratch: Path) -> DatasetSpec:
+    """Splits the nodes of every node task afresh or, where there is no task, the edges."""
+    if not spec.tasks:
+        return _split_edges(spec, bounds, seed, scratch)
+    tasks = [_split_nodes(task, bounds, seed) for task in spec.tasks]
     if not any(tasks):
         raise DatasetError("--split cannot deal out link tasks again: the graph depends on them")
-    return replace(layout, tasks=[new or old for new, old in zip(tasks, layout.tasks, strict=True)])
+    return replace(spec, tasks=[new or old for new, old in zip(tasks, spec.tasks, strict=True)])
 
 
-def _split_nodes(task: TaskLayout, cuts: list[float], seed: int) -> TaskLayout | None:
+def _split_nodes(task: TaskSpec, bounds: list[float], seed: int) -> TaskSpec | None:
+    """Returns the task with new sets, or None if it is a link task."""
     sets: dict[str, dict[TypeName, Items]] = {}
     for node_type in dict.fromkeys(name for by_type in task.sets.values() for name in by_type):
         parts = [by_type[node_type] for by_type in task.sets.values() if node_type in by_type]
@@ -58,47 +59,48 @@ def _split_nodes(task: TaskLayout, cuts: list[float], seed: int) -> TaskLayout |
                 columns[name].append(table.read())
             check_lengths(items, [len(column[-1]) for column in columns.values()])
         pooled = {name: np.concatenate(column) for name, column in columns.items()}
-        # By id, so that neither the order of the files nor a node listed twice matters.
+        # Nodes go by id, so that neither the files' order nor a node listed twice matters.
         order = np.unique(pooled["seeds"], return_index=True)[1]
         draws = np.random.default_rng(seed).permutation(len(order))
-        for set_name, (low, high) in zip(SET_NAMES, pairwise(cuts), strict=True):
+        for set_name, (low, high) in zip(SET_NAMES, pairwise(bounds), strict=True):
             chosen = order[np.sort(draws[round(low * len(order)) : round(high * len(order))])]
             if high > low:
                 sets.setdefault(set_name, {})[node_type] = [
-                    (name, InMemory(pooled[name][chosen], table.files[0]))
+                    (name, MemoryArray(pooled[name][chosen], table.files[0]))
                     for name, table in parts[0]
                 ]
-    return TaskLayout({key: value for key, value in task.metadata.items() if key != "split"}, sets)
+    return TaskSpec({key: value for key, value in task.metadata.items() if key != "split"}, sets)
 
 
-def _split_edges(layout: Layout, cuts: list[float], seed: int, scratch: Path) -> Layout:
-    """Only training edges stay in the graph. An edge's repeats and its reverse go where it goes."""
-    if len(layout.edges) != 1:
+def _split_edges(spec: DatasetSpec, bounds: list[float], seed: int, scratch: Path) -> DatasetSpec:
+    """Keeps only training edges in the graph. An edge's repeats and reverse join its set."""
+    if len(spec.edges) != 1:
         raise DatasetError("--split needs labels, or a graph with one type of edge")
-    (edge_type,) = layout.edges
-    edges = parsed_edges(checked_edges(layout, edge_type), scratch / "unsplit.npy")
-    ordered = len(set(ends(edge_type))) == 2
+    (edge_type,) = spec.edges
+    edges = save_edges(checked_edges(spec, edge_type), scratch / "unsplit.npy")
+    ordered = len(set(end_types(edge_type))) == 2
 
-    def share(table: Table, index: int, feature: FeatureLayout | None = None) -> Table:
+    def rows_of_set(table: LazyArray, index: int, feature: FeatureSpec | None = None) -> LazyArray:
         def chunks() -> Iterator[Array]:
             start, chunk = 0, np.empty(0)
-            for start, chunk in table.numbered():
+            for start, chunk in table.enumerate_chunks():
                 pairs = edges.rows(start, start + len(chunk))
                 if len(pairs) == len(chunk):
-                    draws = pair_draws(pairs, seed, ordered)
-                    yield chunk[(cuts[index] <= draws) & (draws < cuts[index + 1])]
+                    draws = random_per_pair(pairs, seed, ordered)
+                    yield chunk[(bounds[index] <= draws) & (draws < bounds[index + 1])]
             if feature:
-                layout.check_rows(feature, start + len(chunk), {edge_type: edges.shape[0]})
+                spec.check_rows(feature, start + len(chunk), {edge_type: edges.shape[0]})
 
-        return Computed(chunks, table)
+        return ComputedArray(chunks, table)
 
     features = [
-        replace(f, table=share(f.table, 0, f)) if f.domain == "edge" else f for f in layout.features
+        replace(f, table=rows_of_set(f.table, 0, f)) if f.domain == "edge" else f
+        for f in spec.features
     ]
     sets: dict[str, dict[TypeName, Items]] = {
-        name: {edge_type: [("seeds", share(edges, i))]}
+        name: {edge_type: [("seeds", rows_of_set(edges, i))]}
         for i, name in enumerate(SET_NAMES)
-        if cuts[i + 1] > cuts[i]
+        if bounds[i + 1] > bounds[i]
     }
-    task = TaskLayout({"name": "link_prediction"}, sets)
-    return replace(layout, edges={edge_type: share(edges, 0)}, features=features, tasks=[task])
+    task = TaskSpec({"name": "link_prediction"}, sets)
+    return replace(spec, edges={edge_type: rows_of_set(edges, 0)}, features=features, tasks=[task])

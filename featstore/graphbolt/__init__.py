@@ -1,16 +1,19 @@
 """GraphBolt's names over featstore: `import featstore.graphbolt as gb`. It needs no DGL."""
 
-from featstore.graphbolt.datasets import BuiltinDataset, OnDiskDataset
-from featstore.graphbolt.features import (
+from featstore.graphbolt.data import (
+    BuiltinDataset,
     CPUCachedFeature,
     DiskBasedFeature,
     Feature,
     GPUCachedFeature,
+    OnDiskDataset,
     TorchBasedFeature,
     cpu_cached_feature,
+    expand_indptr,
+    from_dglgraph,
+    fused_csc_sampling_graph,
     gpu_cached_feature,
 )
-from featstore.graphbolt.graphs import expand_indptr, from_dglgraph, fused_csc_sampling_graph
 from featstore.graphbolt.stages import (
     CopyTo,
     DataLoader,

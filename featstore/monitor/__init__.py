@@ -1,9 +1,6 @@
 """Where the memory and the time go, on every rank."""
 
-from featstore.program import IS_COMMAND
-
-if not IS_COMMAND:
-    from featstore.monitor.monitor import MemoryMonitor
-    from featstore.monitor.records import FeatureUsage, Gauge, GpuStats, Traffic, WorkerStats
+from featstore.monitor.monitor import MemoryMonitor
+from featstore.monitor.records import FeatureUsage, Gauge, GpuStats, Traffic, WorkerStats
 
 __all__ = ["FeatureUsage", "Gauge", "GpuStats", "MemoryMonitor", "Traffic", "WorkerStats"]

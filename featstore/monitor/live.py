@@ -1,4 +1,4 @@
-"""A rank's part in the live page: it sends its record once a second, and the first starts it.
+"""Sends a rank's record to the live page once a second. The first rank also starts its server.
 
 Records travel over a socket of their own, so nothing in the background touches a process group.
 """
@@ -18,17 +18,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from featstore.monitor.dashboard import LOOPBACK, REPORT_SECONDS
-from featstore.monitor.probe import Probe
-from featstore.monitor.ranks import Ranks
+from featstore.monitor.probe import ProcessProbe
+from featstore.monitor.ranks import RankGroup
 from featstore.monitor.records import Status
 
+REPORT_SECONDS = 1.0
+"""How often each rank sends its record."""
+LOOPBACK = "127.0.0.1"
+_SERVER_SCRIPT = Path(__file__).parent / "dashboard" / "server.py"
 _SOCKET_TIMEOUT_SECONDS = 2.0
 _MOST_FEATURES = 100
 
 
 class LivePage:
-    def __init__(self, probe: Probe, ranks: Ranks, port: int, stall_seconds: float) -> None:
+    def __init__(
+        self, probe: ProcessProbe, ranks: RankGroup, port: int, stall_seconds: float
+    ) -> None:
         self._probe = probe
         self._pid = os.getpid()
         self._server: subprocess.Popen[str] | None = None
@@ -46,7 +51,7 @@ class LivePage:
                 stall_seconds=stall_seconds,
             )
         reply = ranks.gather(reply)[0]
-        if "error" in reply:  # Raised on every rank, so that none is left waiting for the others.
+        if "error" in reply:  # Every rank raises, so that none is left waiting for the others.
             self._stop_server()
             raise OSError(f"cannot serve the live page on port {port}: {reply['error']}")
 
@@ -66,16 +71,10 @@ class LivePage:
             self._stop_server()
 
     def _start_server(self, **settings: Any) -> dict[str, Any]:
-        """The server is a process, so that it answers even when this one is stopped or busy.
-
-        It imports `dashboard` as a top-level package, without featstore and so without torch.
-        """
-        folder = Path(__file__).parent
+        """Starts the server in a process, so that it answers when this one is stopped or busy."""
         try:
             self._server = subprocess.Popen(
-                [sys.executable, "-S", "-m", "dashboard.server"],
-                cwd=folder,
-                env={**os.environ, "PYTHONPATH": str(folder)},
+                [sys.executable, "-S", _SERVER_SCRIPT],  # -S: it needs no site packages.
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

@@ -1,32 +1,42 @@
-"""The public face of monitoring."""
+"""`MemoryMonitor`, through which users reach all of this package."""
 
 from __future__ import annotations
 
 import operator
 import threading
-from typing import TYPE_CHECKING
 
-from featstore.monitor.probe import Probe
-from featstore.monitor.ranks import Ranks
+from torch.distributed import ProcessGroup
+
+from featstore.monitor.live import LivePage
+from featstore.monitor.probe import ProcessProbe
+from featstore.monitor.ranks import RankGroup
 from featstore.monitor.records import WorkerStats
-from featstore.monitor.table import format_report
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
-    from featstore.monitor.live import LivePage
+from featstore.monitor.report import format_report
 
 
 class MemoryMonitor:
     """Reports where each rank's memory goes, and which rank holds the most.
 
-    It finds this process's features and loaders by itself. Methods marked *collective* must be
+    It finds this process's features and loaders by itself. A method that is *collective* must be
     called by every rank of the group, at the same point.
 
     Args:
-        dist_aggregate_batch_interval: every so many steps, `step()` is collective and adds the
-            statistics over ranks. With `None` it never communicates.
-        group: the ranks to cover. By default all, or this process if there is no process group.
+        dist_aggregate_batch_interval: Every so many steps, `step` is collective and adds the
+            statistics over ranks. With None it never communicates.
+        group: The ranks to cover. By default all, or this process if there is no process group.
+
+    Raises:
+        ValueError: If the interval is below 1.
+        TypeError: If the interval is not an integer, or this rank is not in `group`.
+
+    Example:
+        >>> monitor = fs.MemoryMonitor(dist_aggregate_batch_interval=2)
+        >>> monitor.step()["memory/current_host_mem"] > 0
+        True
+        >>> monitor.step()["memory/peak_host_mem_max_rank"]
+        0
+        >>> [worker.steps for worker in monitor.workers()]
+        [2]
     """
 
     def __init__(
@@ -38,14 +48,18 @@ class MemoryMonitor:
                 f"dist_aggregate_batch_interval must be at least 1, or None; got {interval}"
             )
         self._interval = interval
-        self._ranks = Ranks(group)
-        self._probe = Probe(self._ranks)
+        self._ranks = RankGroup(group)
+        self._probe = ProcessProbe(self._ranks)
         self._page: LivePage | None = None
 
     def step(self) -> dict[str, float]:
-        """Count a batch, and return this rank's memory in decimal GB as a flat dict.
+        """Counts a batch, and measures this rank's memory.
 
         Between very quick steps a reading is reused. That loses no peak of host or CUDA memory.
+
+        Returns:
+            A new flat dict of sizes in decimal GB, under keys such as `memory/peak_host_mem`. Every
+            `dist_aggregate_batch_interval` steps, it also has the keys that `aggregate` adds.
         """
         probe = self._probe
         probe.steps += 1
@@ -55,34 +69,53 @@ class MemoryMonitor:
         return self._aggregate(proportional=False)
 
     def aggregate(self) -> dict[str, float]:
-        """Collective. Fresh metrics, each with `_avg`, `_min`, `_max`, `_sum` and `_max_rank`."""
+        """Measures memory afresh, and compares the ranks. It is collective.
+
+        Returns:
+            This rank's metrics as from `step`, and each one's `_avg`, `_min`, `_max`, `_sum` and
+            `_max_rank` over the ranks. `memory/host_total_mem` is what this host's ranks hold.
+        """
         return self._aggregate(proportional=True)
 
     def workers(self) -> list[WorkerStats]:
-        """Collective. A fresh record of each rank, in the group's order."""
+        """Gathers a fresh record of each rank. It is collective.
+
+        Returns:
+            The records, in the group's order.
+        """
         self._probe.refresh()
         return self._ranks.gather(self._probe.worker())
 
     def report(self) -> str:
-        """Collective. A printable summary of all ranks, the same on each."""
+        """Summarises all ranks. It is collective.
+
+        Returns:
+            Tables to print, which are the same on each rank.
+        """
         return format_report(self.workers())
 
     def reset_peaks(self) -> None:
-        """Restart this rank's `peak_*` from now; `lifetime_peak_*` is kept.
+        """Restarts this rank's `peak_*` metrics from now, and keeps `lifetime_peak_*`.
 
         This clears the process's own counters: torch's CUDA peaks and Linux's peak resident size.
         """
         self._probe.reset_peaks()
 
     def serve(self, port: int = 0, *, stall_seconds: float = 10.0) -> str:
-        """Collective. Start the live page on the first rank's loopback, and return its URL.
+        """Starts the live page on the first rank's loopback interface. It is collective.
 
         Args:
-            port: 0 picks a free one.
-            stall_seconds: how long a rank may make no progress before it is marked.
-        """
-        from featstore.monitor.live import LivePage
+            port: The page's port. 0 picks a free one.
+            stall_seconds: How long a rank may make no progress before the page marks it.
 
+        Returns:
+            The page's URL.
+
+        Raises:
+            OSError: On every rank, if the server cannot start, as when the port is taken.
+            RuntimeError: If this monitor is serving already.
+            ValueError: If `port` is out of range, or `stall_seconds` is not positive.
+        """
         if self._page is not None:
             raise RuntimeError(f"this monitor is already serving at {self._page.url}")
         if not 0 <= operator.index(port) <= 65535:
@@ -93,7 +126,7 @@ class MemoryMonitor:
         return self._page.url
 
     def close(self) -> None:
-        """Leave the live page; on the first rank, stop it. Exiting does the same."""
+        """Leaves the live page and, on the first rank, stops it. Exiting does the same."""
         if self._page is not None:
             self._page.close()
             self._page = None

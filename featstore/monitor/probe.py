@@ -1,4 +1,4 @@
-"""Everything that one process can tell about itself."""
+"""Collects one process's memory, traffic and progress into metrics and a `WorkerStats`."""
 
 from __future__ import annotations
 
@@ -10,22 +10,24 @@ import sysconfig
 import threading
 import time
 import traceback
+import weakref
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from featstore.monitor import cuda, host
-from featstore.monitor.ledger import Ledger
-from featstore.monitor.meter import Meter, Reading
-from featstore.monitor.ranks import RETRIES_KEY, Ranks
-from featstore.monitor.records import Traffic, WorkerStats
+from featstore.monitor import memory
+from featstore.monitor.memory import Meter, Reading
+from featstore.monitor.ranks import RETRIES_KEY, RankGroup
+from featstore.monitor.records import FeatureUsage, Traffic, WorkerStats
+from featstore.runtime import registry
 from featstore.runtime.limits import total_memory
+from featstore.stats import LoaderStats, Stats
 
 RECENT_SECONDS = 5.0
 _TIME_SHARE = 0.0005
 _SLOW_STEP_SECONDS = 0.05
-_CHECKPOINT_SECONDS = 0.5
+_SNAPSHOT_SECONDS = 0.5
 _LIBRARIES = (
     "<frozen ",
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
@@ -33,41 +35,43 @@ _LIBRARIES = (
 )
 
 
-class _Checkpoint(NamedTuple):
+class _Snapshot(NamedTuple):
     traffic: Traffic
     cpu_seconds: float
 
 
-class Probe:
-    def __init__(self, ranks: Ranks) -> None:
+class ProcessProbe:
+    """Measures this process, for the training thread and for the live page's thread."""
+
+    def __init__(self, ranks: RankGroup) -> None:
         self.steps = 0
         self.training_thread = threading.get_ident()
         self._ranks = ranks
         self._capacity_bytes = total_memory()
-        self._allocator = allocator = cuda.Allocator()
-        self._ledger = Ledger()
-        self._process = Meter(lambda: host.read_resident() | allocator.read(), _TIME_SHARE)
-        self._quick_meters = (self._process, Meter(self._ledger.read, _TIME_SHARE))
+        self._allocator = allocator = memory.CudaAllocator()
+        self._usage = _UsageTotals()
+        self._process = Meter(lambda: memory.read_resident() | allocator.read(), _TIME_SHARE)
+        self._quick_meters = (self._process, Meter(self._usage.read, _TIME_SHARE))
         self._proportional = Meter(self._read_proportional, _TIME_SHARE)
         self._meters = (*self._quick_meters, self._proportional)
         self._metrics: dict[str, float] = {}
         self._due = self._last_asked = 0.0
 
         self._lock = threading.Lock()
-        self._start = self._checkpoint()
-        self._checkpoints = deque([self._start])
+        self._start = self._snapshot()
+        self._snapshots = deque([self._start])
         self._progress = _progress(self.steps, Traffic())
         self._progress_time = time.monotonic()
 
     def refresh(self, *, proportional: bool = True) -> None:
-        """Read now, due or not. Only the proportional size is slow enough to leave out."""
+        """Takes readings now, due or not. The proportional size is slow, and can be left out."""
         for meter in self._meters if proportional else self._quick_meters:
             meter.refresh()
         self._due = 0.0
 
     def reset_peaks(self) -> None:
         self.refresh(proportional=False)  # The lifetime peaks keep what is about to be cleared.
-        host.reset_peak()
+        memory.reset_resident_peak()
         self._allocator.reset_peaks()
         for meter in self._meters:
             meter.refresh(reset_peaks=True)
@@ -75,13 +79,13 @@ class Probe:
 
     def metrics(self) -> dict[str, float]:
         now = time.monotonic()
-        if now - self._last_asked >= _SLOW_STEP_SECONDS:  # It can pay for a reading of its own.
+        if now - self._last_asked >= _SLOW_STEP_SECONDS:  # A slow step can afford a reading.
             self._process.due = self._due = 0.0
         self._last_asked = now
-        # Most steps come with cold caches and nothing due, so that path touches very little.
+        # In most steps no reading is due and the CPU's caches are cold, so they do very little.
         if now >= self._due:
             self._metrics = {}
-            self._check_proportional()
+            self._hurry_proportional_if_stale()
             for meter in self._meters:
                 meter.refresh_if_due()
                 self._metrics.update(meter.metrics)
@@ -92,10 +96,10 @@ class Probe:
 
     def worker(self) -> WorkerStats:
         self.refresh(proportional=False)
-        self._check_proportional()
+        self._hurry_proportional_if_stale()
         self._proportional.refresh_if_due()
         with self._lock:
-            now = self._checkpoint()
+            now = self._snapshot()
             earlier = self._start_of_recent(now)
             total = now.traffic - self._start.traffic
             idle_seconds = self._idle_seconds(total)
@@ -114,31 +118,31 @@ class Probe:
             host_capacity_bytes=self._capacity_bytes,
             memory={kind: gauge for meter in self._meters for kind, gauge in meter.gauges.items()},
             alloc_retries=self._allocator.retries,
-            gpus=cuda.read_gpus(self._allocator.devices),
-            features=self._ledger.features(),
+            gpus=memory.read_gpus(self._allocator.devices),
+            features=self._usage.features(),
             total=total,
             recent=recent,
         )
 
     def _read_proportional(self) -> dict[str, Reading]:
-        self._resident_then = self._process.gauges["host"].current_bytes
-        return host.read_proportional()
+        self._resident_at_last_proportional = self._process.gauges["host"].current_bytes
+        return memory.read_proportional()
 
-    def _check_proportional(self) -> None:
+    def _hurry_proportional_if_stale(self) -> None:
         resident = self._process.gauges["host"].current_bytes
-        if not math.isclose(resident, self._resident_then, rel_tol=0.1):
+        if not math.isclose(resident, self._resident_at_last_proportional, rel_tol=0.1):
             self._proportional.hurry()
 
-    def _checkpoint(self) -> _Checkpoint:
-        traffic = replace(self._ledger.traffic(), seconds=time.monotonic())
-        return _Checkpoint(traffic, time.process_time())
+    def _snapshot(self) -> _Snapshot:
+        traffic = replace(self._usage.traffic(), seconds=time.monotonic())
+        return _Snapshot(traffic, time.process_time())
 
-    def _start_of_recent(self, now: _Checkpoint) -> _Checkpoint:
-        """The newest checkpoint that is at least `RECENT_SECONDS` old, or else the first."""
-        kept = self._checkpoints
+    def _start_of_recent(self, now: _Snapshot) -> _Snapshot:
+        """Returns the newest snapshot that is at least `RECENT_SECONDS` old, or else the first."""
+        kept = self._snapshots
         while len(kept) > 1 and now.traffic.seconds - kept[1].traffic.seconds >= RECENT_SECONDS:
             kept.popleft()
-        if now.traffic.seconds - kept[-1].traffic.seconds >= _CHECKPOINT_SECONDS:
+        if now.traffic.seconds - kept[-1].traffic.seconds >= _SNAPSHOT_SECONDS:
             kept.append(now)
         return kept[0]
 
@@ -155,7 +159,7 @@ def _progress(steps: int, total: Traffic) -> int:
 
 
 def _location(thread: int) -> str | None:
-    """The thread's innermost line outside installed libraries, or else its innermost line."""
+    """Names the thread's innermost line outside installed libraries, or else its innermost."""
     top = sys._current_frames().get(thread)
     if top is None:
         return None
@@ -163,3 +167,68 @@ def _location(thread: int) -> str | None:
     own = (entry for entry in stack if not entry[0].co_filename.startswith(_LIBRARIES))
     code, line = next(own, stack[0])
     return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
+
+
+class _UsageTotals:
+    """Sums the statistics of the process's features and loaders, their owners, which come and go.
+
+    An owner's memory counts while it lives. Its traffic stays counted, up to the last `read`.
+    """
+
+    def __init__(self) -> None:
+        self._living: dict[int, tuple[weakref.ref[object], Stats | LoaderStats]] = {}
+        self._features: list[tuple[str, Stats]] = []
+        # The traffic of dead owners, and the statistics of living ones. They are one attribute, so
+        # that another thread never counts an owner twice.
+        self._counts: tuple[Traffic, list[Stats | LoaderStats]] = (Traffic(), [])
+
+    def read(self) -> dict[str, Reading]:
+        features = [(feature, feature.stats()) for feature in registry.features.alive()]
+        loaders = [(loader, loader.stats()) for loader in registry.loaders.alive()]
+        self._record([*features, *loaders])
+        self._features = [(feature.name, stats) for feature, stats in features]
+
+        parts = [stats for _, stats in features]
+        held = {
+            f"{tier}_tier": sum(getattr(stats, tier).memory_bytes for stats in parts)
+            for tier in ("gpu", "cpu")
+        }
+        held["pinned"] = sum(stats.pinned_bytes for stats in parts) + memory.pinned_by_torch()
+        held["buffer"] = sum(stats.output_bytes + stats.staging_floor_bytes for stats in parts)
+        # Scratch belongs to a graph, and every loader over that graph reports all of it.
+        held["buffer"] += max((stats.scratch_bytes for _, stats in loaders), default=0)
+        return {kind: Reading(size) for kind, size in held.items()}
+
+    def traffic(self) -> Traffic:
+        retired, living = self._counts
+        return sum(map(_traffic, living), retired)
+
+    def features(self) -> list[FeatureUsage]:
+        return [
+            FeatureUsage(
+                name,
+                memory_bytes={tier: part.memory_bytes for tier, part in stats.tiers.items()},
+                budget_bytes={tier: part.budget_bytes for tier, part in stats.tiers.items()},
+                rows_served=_traffic(stats).rows_served,
+                rows_read_ahead=stats.prefetched_rows,
+            )
+            for name, stats in self._features
+        ]
+
+    def _record(self, owners: list[tuple[object, Stats | LoaderStats]]) -> None:
+        retired, listed = self._counts[0], {id(owner) for owner, _ in owners}
+        for key, (owner, last_stats) in self._living.items():
+            if key not in listed or owner() is None:  # A dead owner's id may have been reused.
+                retired += _traffic(last_stats)
+        self._living = {id(owner): (weakref.ref(owner), stats) for owner, stats in owners}
+        self._counts = retired, [stats for _, stats in owners]
+
+
+def _traffic(stats: Stats | LoaderStats) -> Traffic:
+    if isinstance(stats, LoaderStats):
+        return Traffic(batches=stats.batches, wait_seconds=stats.wait_seconds)
+    return Traffic(
+        rows_served={tier: part.hits for tier, part in stats.tiers.items()},
+        rows_read_ahead=stats.prefetched_rows,
+        disk_read_bytes=stats.disk_bytes_read,
+    )

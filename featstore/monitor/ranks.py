@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from featstore.monitor.meter import METRIC_KEYS, summarize
+from featstore.monitor.memory import METRIC_KEYS, summarize
 
 T = TypeVar("T")
 
@@ -22,8 +22,8 @@ HOST_TOTAL_KEY = "memory/host_total_mem"
 _KEYS = [*(key for keys in METRIC_KEYS.values() for key in keys), RETRIES_KEY]
 
 
-class Ranks:
-    """A process group. `None` is the default group while there is one, else this process alone."""
+class RankGroup:
+    """A process group. None means the default group while there is one, or else this process."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
@@ -57,7 +57,7 @@ class Ranks:
         return values
 
     def aggregate(self, metrics: dict[str, float]) -> dict[str, float]:
-        """Each metric's statistics over the ranks that have it, from one collective."""
+        """Returns each metric's statistics over the ranks that have it, from one collective."""
         row = [self.rank, _host_id(), *(metrics.get(key, math.nan) for key in _KEYS)]
         ranks, hosts, *columns = self._gather_row(row).T
         by_key = dict(zip(_KEYS, columns, strict=True))
@@ -93,5 +93,5 @@ def _distributed() -> bool:
 
 @functools.cache
 def _host_id() -> int:
-    """48 bits, which a float64 carries exactly."""
+    """Returns a hash of the host's name in 48 bits, which a float64 carries exactly."""
     return int.from_bytes(hashlib.sha256(socket.gethostname().encode()).digest()[:6], "big")

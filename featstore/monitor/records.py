@@ -12,31 +12,54 @@ TIERS = ("gpu", "cpu", "disk")
 
 @dataclass(frozen=True)
 class Gauge:
-    """One kind of memory."""
+    """The size of one kind of memory.
+
+    Args:
+        current_bytes: The size at the last reading.
+        peak_bytes: The largest size since `MemoryMonitor.reset_peaks`.
+        lifetime_peak_bytes: The largest size since the start.
+    """
 
     current_bytes: int
     peak_bytes: int
-    """Since the last reset."""
     lifetime_peak_bytes: int
 
 
 @dataclass(frozen=True)
 class GpuStats:
+    """One GPU, as NVML describes it. What NVML does not tell is None.
+
+    Args:
+        uuid: The card's UUID.
+        name: The card's model.
+        utilization_percent: The share of recent time in which a kernel was running.
+        memory_used_bytes: The memory that all processes on the card use.
+        memory_total_bytes: The card's memory.
+        process_memory_bytes: The memory that this process uses, its CUDA context included.
+    """
+
     uuid: str
     name: str | None = None
     utilization_percent: float | None = None
     memory_used_bytes: int | None = None
-    """By every process on the card."""
     memory_total_bytes: int | None = None
     process_memory_bytes: int | None = None
-    """By this process, its CUDA context included."""
 
 
 @dataclass(frozen=True)
 class FeatureUsage:
+    """One feature's memory and reads. Each dict has the keys "gpu", "cpu" and "disk".
+
+    Args:
+        name: The feature's name.
+        memory_bytes: What each tier holds.
+        budget_bytes: What each tier may hold.
+        rows_served: How many requested rows each tier has served.
+        rows_read_ahead: How many rows were read from disk before they were requested.
+    """
+
     name: str
     memory_bytes: dict[str, int]
-    """By tier, as are the next two."""
     budget_bytes: dict[str, int]
     rows_served: dict[str, int]
     rows_read_ahead: int
@@ -44,17 +67,23 @@ class FeatureUsage:
 
 @dataclass(frozen=True)
 class Traffic:
-    """The work of a process's features and loaders over a span of time."""
+    """The work of a process's features and loaders over a span of time.
+
+    Args:
+        seconds: The length of the span.
+        batches: How many batches the loaders yielded.
+        rows_served: How many requested rows each tier served.
+        disk_read_bytes: The bytes that were read from disk.
+        wait_seconds: How long training waited for batches, by the stage that held them up.
+        rows_read_ahead: How many rows came from disk in time. The CPU tier serves those.
+    """
 
     seconds: float = 0.0
     batches: int = 0
     rows_served: dict[str, int] = field(default_factory=dict)
-    """By tier."""
     disk_read_bytes: int = 0
     wait_seconds: dict[str, float] = field(default_factory=dict)
-    """How long training waited for batches, by the stage that held them up."""
     rows_read_ahead: int = 0
-    """Rows that the lookahead brought from disk in time. They are served by the CPU tier."""
 
     def __add__(self, other: Traffic) -> Traffic:
         return self._plus(1, other)
@@ -78,32 +107,56 @@ class Traffic:
 
 @dataclass(frozen=True)
 class WorkerStats:
+    """One rank's memory, traffic and progress. What is unknown is None.
+
+    Args:
+        rank: The global rank.
+        host: The name of its host.
+        pid: Its process id.
+        status: "running", or on the live page also "stalled", "waiting", "unresponsive", "lost"
+            or "exited".
+        steps: How often it has called `MemoryMonitor.step`.
+        idle_seconds: The time since a step, a batch or a read was last seen.
+        location: The line of the user's code that its training thread is in, if it is idle.
+        collectives: How many collectives it has entered. If all ranks are idle, one that has
+            entered fewer is the cause.
+        cpu_percent: Its recent use of the CPU, where 100 is one core.
+        host_capacity_bytes: The host's memory, or its container's limit.
+        memory: A gauge for each kind of memory, such as "host" or "allocated".
+        alloc_retries: How often torch's CUDA allocator has had to empty its cache and try again.
+        gpus: The cards that it has allocated on.
+        features: Its living features.
+        total: Its work since the monitor was made, with that of dead features and loaders.
+        recent: Its work in the last few seconds, or since the record before if that is older.
+    """
+
     rank: int
     host: str
     pid: int
     status: Status
     steps: int
     idle_seconds: float
-    """Since a step, a batch or a read was last seen."""
     location: str | None
-    """The line of the user's code that an idle training thread is in."""
     collectives: int | None
-    """How many this rank has entered. When all are idle, one that is behind is the cause."""
     cpu_percent: float | None
-    """100 is one core."""
     host_capacity_bytes: int
     memory: dict[str, Gauge]
     alloc_retries: int | None
     gpus: list[GpuStats]
     features: list[FeatureUsage]
     total: Traffic
-    """Since the monitor was made, features and loaders that have died included."""
     recent: Traffic
-    """Over the last few seconds, or since the record before if that is older."""
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> WorkerStats:
-        """The inverse of `dataclasses.asdict`."""
+        """Rebuilds a record from JSON. It is the inverse of `dataclasses.asdict`.
+
+        Args:
+            record: One of the `workers` that the live page's `/api/workers` returns.
+
+        Returns:
+            The record, with its nested records.
+        """
         nested: dict[str, Any] = {
             "memory": {kind: Gauge(**gauge) for kind, gauge in record["memory"].items()},
             "gpus": [GpuStats(**gpu) for gpu in record["gpus"]],

@@ -11,7 +11,10 @@ from pathlib import Path
 
 
 class Draft:
-    """The hidden folder beside `target` in which one process at a time prepares it."""
+    """A hidden folder beside `target`, in which one process at a time prepares its new contents.
+
+    The result is written to `folder`, and temporary files to `scratch`.
+    """
 
     def __init__(self, target: Path) -> None:
         self.target = target
@@ -28,15 +31,16 @@ class Draft:
         sync_path(self.target.parent)
 
     def clear(self) -> None:
+        """Removes the draft's files. If `publish` was interrupted, it puts the old target back."""
         if self._old.exists() and not self.target.exists() and self.folder.exists():
-            self._old.rename(self.target)  # Stopped between the two renames.
+            self._old.rename(self.target)  # The writer stopped between the two renames.
         for folder in (self.folder, self.scratch, self._old):
             shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
 def drafting(target: Path) -> Iterator[Draft]:
-    """Waits for other writers of `target`, and removes what a killed one left."""
+    """Yields an empty draft, once other writers of `target` are done, and removes it afterwards."""
     draft = Draft(target)
     with _locked(draft.root):
         draft.clear()
@@ -50,7 +54,7 @@ def drafting(target: Path) -> Iterator[Draft]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The kernel drops the lock if its holder dies. A holder that finishes removes the folder."""
+    """Locks `folder`, and removes it afterwards. The kernel drops the lock if its holder dies."""
     path = folder / "lock"
     while True:
         try:
@@ -74,6 +78,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _still_named(descriptor: int, path: Path) -> bool:
+    """Whether `path` still names this open file, which the lock's last holder may have removed."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except FileNotFoundError:
@@ -81,6 +86,7 @@ def _still_named(descriptor: int, path: Path) -> bool:
 
 
 def sync_path(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

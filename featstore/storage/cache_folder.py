@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def cache_folder(chosen: str | os.PathLike[str] | None, default_subfolder: str = "") -> Path:
-    """The folder that the user chose, in an argument or the environment, or else the default."""
+    """Returns the folder that an argument or the environment chooses, or else the default."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     chosen = chosen or os.environ.get("FEATSTORE_CACHE_DIR")
     return Path(chosen or Path(home, "featstore", default_subfolder)).expanduser().absolute()

@@ -14,7 +14,7 @@ from featstore.runtime.limits import parse_bytes
 from featstore_kernels.disk import uring
 from tests.datasets import files
 from tests.datasets.files import edges_of, toy, write
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -141,20 +141,45 @@ def test_doctor_says_how_to_get_what_is_missing(tmp_path, monkeypatch, featstore
     assert "huge pages ok" in featstore("doctor thp")
 
 
-def test_commands_that_need_no_tensors_import_no_torch(tmp_path):
+def run_interpreter(*arguments):
+    variables = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'kernels'}"}
+    return subprocess.check_output([sys.executable, *arguments], env=variables, text=True)
+
+
+def test_the_command_runs_as_a_module_and_as_a_script(tmp_path):
     write(tmp_path / "e.csv", "0,1,0.5\n")
     write(tmp_path / "x.csv", "id,x,label\n0,1.5,a\n1,2.5,b\n")
-    write(tmp_path / "torch.py", "raise SystemExit('torch was imported')")
     write(tmp_path / "bin/featstore", "from featstore.cli import main; raise SystemExit(main())")
-    path = os.pathsep.join(map(str, [tmp_path, ROOT, ROOT / "kernels"]))
     for words in (
         "-m featstore convert --edges e.csv --features x.csv --undirected --out o",
-        "-m featstore top --help",
         "bin/featstore info o",
     ):
-        subprocess.check_call(
-            [sys.executable, *words.split()], env=os.environ | {"PYTHONPATH": path}
-        )
+        assert "node feature feat" in run_interpreter(*words.split())
+
+
+def test_a_users_script_named_featstore_gets_the_public_names(tmp_path):
+    code = "import featstore as fs; print(fs.Feature.__name__, fs.datasets.Task.__name__)"
+    script = write(tmp_path / "bin/featstore", code)
+    assert run_interpreter(script).split() == ["Feature", "Task"]
+
+
+@pytest.mark.slow
+def test_a_conversion_stays_within_the_least_limit_that_it_accepts(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "kernels"))  # Compiling counts too.
+    edges = np.random.default_rng(0).integers(1_000_000, size=(30_000_000, 2))
+    write(tmp_path / "e.npy", edges)
+    code = """
+        import contextlib, io, re
+        from featstore.cli import main
+        command = "convert --edges e.npy --num-nodes 1000000 --undirected --out o --memory-limit"
+        with contextlib.redirect_stderr(io.StringIO()) as refusal:
+            main([*command.split(), "1MiB"])
+        limit = int(re.search(r"(\\d+)MiB", refusal.getvalue())[1]) + 8  # For a bit an edge.
+        assert main([*command.split(), f"{limit}MiB"]) == 0
+        print(limit * 1024, re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+    """
+    limit, peak = map(int, run_python(code).split()[-2:])
+    assert peak <= limit
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 import pytest
 
-from featstore.datasets import limit, tables
+from featstore.datasets import lazy_array, memory_limit
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +13,6 @@ def cache_folder(tmp_path, monkeypatch):
 def piece_sizes(request, monkeypatch):
     """Makes small files cross the boundaries that large ones do."""
     if request.param == "in pieces":
-        monkeypatch.setattr(tables, "CHUNK_BYTES", 100)
-        monkeypatch.setattr("featstore.datasets.text.BLOCK_BYTES", 200)
-        monkeypatch.setattr(limit, "_LARGEST_RUN", 1024)
+        monkeypatch.setattr(lazy_array, "CHUNK_BYTES", 100)
+        monkeypatch.setattr("featstore.datasets.tabular.text_file.BLOCK_BYTES", 200)
+        monkeypatch.setattr(memory_limit, "_LARGEST_RUN", 1024)

@@ -7,6 +7,8 @@ import numpy as np
 import yaml
 
 from featstore.datasets.convert import Options, convert
+from featstore.datasets.tabular.input_file import InputFile
+from featstore.datasets.tabular.raw_files import FileOptions
 
 SETS = ("train_set", "validation_set", "test_set")
 
@@ -25,17 +27,14 @@ def write(path, content):
 
 
 def convert_files(out, options=None, sets=None, **given):
-    from featstore.datasets.loose import Files
-    from featstore.datasets.sources import Source
-
     files = {
-        name: {None: Source.parse(str(value))}
+        name: {None: InputFile.parse(str(value))}
         if name in ("edges", "features", "labels", "node_ids")
         else value
         for name, value in given.items()
     }
-    sets = {name: {None: Source(path)} for name, path in (sets or {}).items()}
-    convert(Files(**files, sets=sets), out, Options(**(options or {})))
+    sets = {name: {None: InputFile(path)} for name, path in (sets or {}).items()}
+    convert(FileOptions(**files, sets=sets), out, Options(**(options or {})))
     return read_converted(out)
 
 

@@ -6,9 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from featstore.datasets import DatasetError
-from featstore.datasets.arrays import ArrayFile, write_npy
-from featstore.datasets.edges import marked, unpaired, write_csc
-from featstore.datasets.limit import MemoryLimit
+from featstore.datasets.array_files import ArrayFile, write_npy
+from featstore.datasets.graphs import mark_unpaired_edges, marked_rows, write_csc
+from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.sort import sort_records
 
 quick = settings(
@@ -45,7 +45,9 @@ def test_csc_is_a_stable_sort_by_destination(tmp_path, piece_sizes, graph):
 def test_only_missing_reverses_are_added(tmp_path, piece_sizes, graph):
     write_npy(tmp_path / "e.npy", [graph[1]])
     edges = ArrayFile(tmp_path / "e.npy")
-    found = np.concatenate(list(marked(edges, unpaired(edges, tmp_path, MemoryLimit()))))
+    found = np.concatenate(
+        list(marked_rows(edges, mark_unpaired_edges(edges, tmp_path, MemoryLimit())))
+    )
     forward, backward = (Counter(map(tuple, e.tolist())) for e in (graph[1], graph[1][:, ::-1]))
     assert Counter(map(tuple, found.tolist())) == forward - backward
 

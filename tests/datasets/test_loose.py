@@ -8,8 +8,8 @@ import pytest
 import scipy.sparse
 
 from featstore.datasets import DatasetError
-from featstore.datasets.ids import IdMap
-from featstore.datasets.limit import MemoryLimit
+from featstore.datasets.memory_limit import MemoryLimit
+from featstore.datasets.tabular.node_ids import IdMap
 from tests.datasets.files import convert_files, labels_of, toy, write
 
 GRAPH = toy()

@@ -9,11 +9,12 @@ import pytest
 import torch
 import yaml
 
-from featstore.datasets import DatasetError, dataset, igb, open_dataset
+from featstore.datasets import DatasetError, dataset, open_dataset
 from featstore.datasets.convert import Options, convert
 from featstore.datasets.derived import DerivedCache
-from featstore.datasets.layout import FeatureLayout
-from featstore.datasets.tables import Computed
+from featstore.datasets.formats import igb
+from featstore.datasets.lazy_array import ComputedArray
+from featstore.datasets.spec import FeatureSpec
 from tests.datasets import files
 from tests.datasets.files import edges_of, toy, write, write_ondisk
 
@@ -255,7 +256,7 @@ def test_a_bad_graph_stops_the_features_that_are_read_beside_it(
         while True:
             yield GRAPH.features[:0]
 
-    monkeypatch.setattr(FeatureLayout, "rows", lambda self: Computed(endless, self.table))
+    monkeypatch.setattr(FeatureSpec, "rows", lambda self: ComputedArray(endless, self.table))
     with pytest.raises(DatasetError, match="there is no node 9999"):
         open_dataset(folder)
     assert not list(cache_folder.glob("*/*"))

@@ -5,8 +5,8 @@ import torch
 import featstore as fs
 from featstore.datasets import open_dataset
 from featstore.datasets.convert import Options, convert
-from featstore.datasets.loose import Files
-from featstore.datasets.sources import Source
+from featstore.datasets.tabular.input_file import InputFile
+from featstore.datasets.tabular.raw_files import FileOptions
 from tests.datasets.files import convert_files, edges_of
 
 
@@ -57,10 +57,13 @@ def test_collegemsg(real_data, tmp_path):
 
 def test_acm(real_data, tmp_path):
     acm = real_data / "acm"
-    files = Files(
-        {"paper:by:author": Source(acm / "pa.txt"), "paper:on:subject": Source(acm / "ps.txt")},
-        features={"paper": Source(acm / "p_feat.npz")},
-        labels={"paper": Source(acm / "labels.npy")},
+    files = FileOptions(
+        {
+            "paper:by:author": InputFile(acm / "pa.txt"),
+            "paper:on:subject": InputFile(acm / "ps.txt"),
+        },
+        features={"paper": InputFile(acm / "p_feat.npz")},
+        labels={"paper": InputFile(acm / "labels.npy")},
     )
     convert(files, tmp_path / "acm", Options(undirected=True, dtype="float16"))
     data = open_dataset(tmp_path / "acm")

@@ -34,12 +34,12 @@ def open_page(url):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([*redirect, *command], **pipes) as process:
             try:
-                yield Page(process, url)
+                yield PageHandler(process, url)
             finally:
                 process.terminate()
 
 
-class Page:
+class PageHandler:
     def __init__(self, process, url):
         self._process, self._ids, self._session, self._events = process, itertools.count(), {}, []
         target = self.call("Target.createTarget", url="about:blank")

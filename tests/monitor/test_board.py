@@ -3,21 +3,21 @@ from dataclasses import asdict, replace
 import pytest
 
 from featstore.monitor import MemoryMonitor, Traffic, WorkerStats
-from featstore.monitor.dashboard.board import HISTORY_POINTS, Board
-from featstore.monitor.table import format_report
+from featstore.monitor.dashboard.server import HISTORY_POINTS, JobState
+from featstore.monitor.report import format_report
 
 
 class Job:
     def __init__(self):
         self.now = 0.0
-        self.board = Board(stall_seconds=10, clock=lambda: self.now)
+        self.state = JobState(stall_seconds=10, clock=lambda: self.now)
         self.record = asdict(MemoryMonitor().workers()[0])
 
     def post(self, rank, **fields):
-        self.board.post(self.record | {"rank": rank, **fields})
+        self.state.post(self.record | {"rank": rank, **fields})
 
     def statuses(self):
-        return [worker["status"] for worker in self.board.view()["workers"]]
+        return [worker["status"] for worker in self.state.view()["workers"]]
 
 
 @pytest.fixture
@@ -54,8 +54,8 @@ def test_a_silent_rank_is_marked_until_it_is_back(job):
 def test_a_rank_that_hangs_up_without_a_goodbye_is_lost(job):
     job.post(0, status="exited")
     job.post(1)
-    job.board.hang_up(0)
-    job.board.hang_up(1)
+    job.state.mark_disconnected(0)
+    job.state.mark_disconnected(1)
     job.now = 100
     assert job.statuses() == ["exited", "lost"]
 
@@ -63,8 +63,8 @@ def test_a_rank_that_hangs_up_without_a_goodbye_is_lost(job):
 def test_history_is_bounded_and_can_be_fetched_in_parts(job):
     for job.now in range(1, 3 * HISTORY_POINTS + 1):
         job.post(0)
-    assert len(job.board.view(history_since=0)["history"][0]) == HISTORY_POINTS
-    news = job.board.view(history_since=job.now - 2)["history"][0]
+    assert len(job.state.view(history_since=0)["history"][0]) == HISTORY_POINTS
+    news = job.state.view(history_since=job.now - 2)["history"][0]
     assert [point["time_seconds"] for point in news] == [job.now - 1, job.now]
 
 

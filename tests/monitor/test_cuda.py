@@ -7,7 +7,7 @@ import pynvml
 import pytest
 import torch
 
-from featstore.monitor import GpuStats, MemoryMonitor, cuda
+from featstore.monitor import GpuStats, MemoryMonitor, memory
 
 STATS = ("allocated_bytes", "active_bytes", "inactive_split_bytes", "reserved_bytes")
 
@@ -53,9 +53,9 @@ def resets(monkeypatch):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(pynvml, name, fake)
-    cuda._nvml.cache_clear()
+    memory._nvml.cache_clear()
     yield resets
-    cuda._nvml.cache_clear()
+    memory._nvml.cache_clear()
 
 
 def gpus():

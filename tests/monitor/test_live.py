@@ -32,7 +32,8 @@ def get(url, path, **headers):
 
 
 def server_of(pid):
-    [server] = [p for p in psutil.Process(pid).children() if "dashboard.server" in p.cmdline()]
+    children = psutil.Process(pid).children()
+    [server] = [child for child in children if "dashboard/server.py" in " ".join(child.cmdline())]
     return server
 
 
@@ -47,6 +48,10 @@ def test_it_listens_on_loopback_and_answers_only_to_local_names(url):
         assert get(url, "/api/workers", Host=host)[0] == 200
     for host in ("other.example", "localhost.other.example", "127.0.0.1.other.example:80", ""):
         assert get(url, "/api/workers", Host=host)[0] == get(url, "/", Host=host)[0] == 403
+
+
+def test_the_server_is_small(url):
+    assert server_of(os.getpid()).memory_info().rss < 50 * 10**6
 
 
 def test_only_the_pages_own_files_are_served(url):

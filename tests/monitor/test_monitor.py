@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.monitor import MemoryMonitor, WorkerStats, host, probe
-from featstore.monitor.meter import Meter, Reading
+from featstore.monitor import MemoryMonitor, WorkerStats, memory, probe
+from featstore.monitor.memory import Meter, Reading
 from featstore.runtime import registry
 from featstore.stats import TierStats
 from tests.monitor.doubles import FakeFeature, FakeLoader
@@ -46,7 +46,7 @@ def test_a_slow_step_gets_a_fresh_peak_even_when_none_is_due(monkeypatch):
 
 
 def test_a_reset_keeps_a_spike_that_no_step_saw():
-    host.reset_peak()
+    memory.reset_resident_peak()
     monitor = MemoryMonitor()
     spike(0.2)
     monitor.reset_peaks()
@@ -56,11 +56,11 @@ def test_a_reset_keeps_a_spike_that_no_step_saw():
 
 def test_monitoring_leaves_the_kernels_peak_and_cuda_alone():
     spike(0.2)
-    peak, initialized = host.read_resident()["host"].peak_bytes, torch.cuda.is_initialized()
+    peak, initialized = memory.read_resident()["host"].peak_bytes, torch.cuda.is_initialized()
     monitor = MemoryMonitor(1)
     monitor.step()
     monitor.report()
-    assert host.read_resident()["host"].peak_bytes >= peak
+    assert memory.read_resident()["host"].peak_bytes >= peak
     assert torch.cuda.is_initialized() == initialized
 
 
@@ -173,8 +173,8 @@ def test_the_proportional_size_is_read_sooner_once_the_resident_size_has_moved(m
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(time, "thread_time", lambda: now[0])
-    monkeypatch.setattr(host, "read_resident", lambda: {"host": Reading(resident[0])})
-    monkeypatch.setattr(host, "read_proportional", read_proportional)
+    monkeypatch.setattr(memory, "read_resident", lambda: {"host": Reading(resident[0])})
+    monkeypatch.setattr(memory, "read_proportional", read_proportional)
     monitor = MemoryMonitor()
     monitor.step()
     for size, expected in [(1.05, 1.0), (2.0, 2.0)]:

@@ -1,4 +1,7 @@
-"""Moves features between a store and PyG's `Data` or `HeteroData`."""
+"""Translates between a store's features and the attributes of PyG's `Data` or `HeteroData`.
+
+PyG keeps the attributes of each node type and edge type in an object that it calls a storage.
+"""
 
 from __future__ import annotations
 
@@ -11,43 +14,59 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from featstore.feature import Feature
-from featstore.interop.pyg.names import our_type, part_of, pyg_edge_type
 from featstore.sampling.foreign import count_by_features, count_pyg_nodes
 from featstore.sampling.graph import Graph
+from featstore.sampling.types import Kind, etype_str_to_tuple, etype_tuple_to_str
 from featstore.store import FeatureKey, FeatureStore
 
 
-class _Borrowing(FeatureStore):
+def our_type(kind: Any) -> Kind:
+    """Returns a type as we write it: PyG's edge types are tuples, and ours "src:rel:dst"."""
+    return etype_tuple_to_str(kind) if isinstance(kind, tuple) else kind
+
+
+def pyg_edge_type(kind: Kind) -> Any:
+    return None if kind is None else etype_str_to_tuple(kind)
+
+
+def storage_of(data: Any, kind: Any) -> Any:
+    """Returns what holds the attributes of one of PyG's types. A `Data` holds its own."""
+    return data if kind is None else data[kind]
+
+
+class _BorrowingStore(FeatureStore):
     def borrow(self, key: FeatureKey, feature: Any) -> None:
-        """Holds a feature, and leaves it its name and its budget."""
+        """Adds a feature without changing its name or its budget."""
         self._replace(key, feature)
 
 
 def take_features(data: Any, graph: Graph, domains: Mapping[str, str]) -> FeatureStore:
-    """Moves what we gather out of `data`: features, and the wide tensors of nodes."""
-    store = _Borrowing()
-    for part in data.stores:
-        kind = our_type(part._key)
+    """Moves features, and nodes' tensors of several values a row, out of `data` into a store."""
+    store = _BorrowingStore()
+    for storage in data.stores:
+        kind = our_type(storage._key)
         if kind not in graph.node_counts and kind not in graph.relations:
             continue
-        for name, value in list(part.items()):
+        for name, value in list(storage.items()):
             if isinstance(value, Feature):
                 if kind is None:
-                    counts = part.num_nodes, graph.total_num_edges
+                    counts = storage.num_nodes, graph.total_num_edges
                     domain = domains.get(name) or domain_of(name, value, *counts)
                 else:
                     domain = "node" if kind in graph.node_counts else "edge"
                 store.borrow(FeatureKey(domain, kind, name), value)
-            elif _is_wide(value) and part.is_node_attr(name) and not data.__cat_dim__(name, value):
+            elif (
+                _is_wide(value) and storage.is_node_attr(name) and not data.__cat_dim__(name, value)
+            ):
                 store["node", kind, name] = value
             else:
                 continue
-            del part[name]
+            del storage[name]
     return store
 
 
 def domain_of(name: str, feature: Feature, nodes: int, edges: int) -> str:
-    """PyG's rule for a tensor in a `Data`: its length decides, and only in a tie its name."""
+    """Returns "node" or "edge" by PyG's rule: the length decides, and in a tie the name."""
     counts = {"node": nodes, "edge": edges}
     fitting = [domain for domain, count in counts.items() if count == len(feature)]
     if not fitting:
@@ -57,10 +76,10 @@ def domain_of(name: str, feature: Feature, nodes: int, edges: int) -> str:
 
 def set_node_counts(data: Any) -> None:
     """Tells PyG the numbers that only features know, so that it finds the nodes' tensors too."""
-    for part in data.node_stores:
-        if (count := count_by_features(part)) is not None:
-            part.num_nodes = count
-            vars(part).pop("_cached_attr", None)  # What PyG made of the attributes by its guess.
+    for storage in data.node_stores:
+        if (count := count_by_features(storage)) is not None:
+            storage.num_nodes = count
+            vars(storage).pop("_cached_attr", None)  # PyG sorted them by a guessed count.
 
 
 def _is_wide(value: Any) -> bool:
@@ -69,7 +88,7 @@ def _is_wide(value: Any) -> bool:
 
 
 def attribute_names(store: FeatureStore) -> dict[FeatureKey, str]:
-    """The attribute that each feature becomes. In a `Data`, nodes and edges cannot share one."""
+    """Names the attribute that each feature becomes. A `Data`'s nodes and edges cannot share one."""
     names = {key: key.name for key in store if key.domain in ("node", "edge")}
     untyped = [key for key in names if key.type is None]
     for key in untyped:
@@ -85,24 +104,31 @@ def as_data(store: FeatureStore, graph: Graph) -> Any:
         if not isinstance(store[key], Feature):
             raise TypeError(f"{key.name} is not an fs.Feature; use PyG's NodeLoader for it")
         kind = key.type if key.domain == "node" else pyg_edge_type(key.type)
-        part_of(data, kind)[name] = store[key]
+        storage_of(data, kind)[name] = store[key]
     return data
 
 
-def completed(data: Any, graph: Graph) -> Any:
-    """A shallow copy that has what PyG's filter looks for, whatever else is taken out of it."""
+def with_graph_structure(data: Any, graph: Graph) -> Any:
+    """Returns a shallow copy with `num_nodes` and an `edge_index` for each of the graph's types.
+
+    PyG needs those to tell the attributes of nodes from those of edges.
+    """
     data = copy.copy(data)
-    for part in data.stores:  # What PyG took for a node attribute before it knew their number.
-        vars(part).pop("_cached_attr", None)
+    for storage in data.stores:  # PyG may have guessed which attributes are the nodes'.
+        vars(storage).pop("_cached_attr", None)
     for kind, count in graph.node_counts.items():
         # A graph that was built from the edges alone lacks the last nodes if they have none.
-        part = data._store if kind is None else data[kind]
-        part.num_nodes = count_pyg_nodes(part) if "x" in part or "num_nodes" in part else count
-    for part in (part_of(data, pyg_edge_type(kind)) for kind in graph.relations):
-        if "edge_index" not in part:
-            part.edge_index = torch.empty(2, 0, dtype=torch.int64)
+        storage = data._store if kind is None else data[kind]
+        storage.num_nodes = (
+            count_pyg_nodes(storage) if "x" in storage or "num_nodes" in storage else count
+        )
+    for storage in (storage_of(data, pyg_edge_type(kind)) for kind in graph.relations):
+        if "edge_index" not in storage:
+            storage.edge_index = torch.empty(2, 0, dtype=torch.int64)
     return data
 
 
 def attributes(data: Any) -> dict[tuple[Any, str], Any]:
-    return {(part._key, name): value for part in data.stores for name, value in part.items()}
+    return {
+        (storage._key, name): value for storage in data.stores for name, value in storage.items()
+    }

@@ -12,7 +12,7 @@ from torch_geometric import data as pyg
 from featstore import store as ours
 from featstore.feature import Feature
 from featstore.ids import index_dtype
-from featstore.interop.pyg.names import our_type, pyg_edge_type
+from featstore.interop.pyg.data import our_type, pyg_edge_type
 from featstore.sampling.adjacency import Adjacency, two_rows
 from featstore.sampling.graph import Graph
 from featstore.sampling.sorting import copied, sort_by_column, taken
@@ -30,9 +30,13 @@ class _Attr(pyg.TensorAttr):
 
 
 class FeatureStore(pyg.FeatureStore):
-    """A group is a node type, an edge type, or None for the nodes of an untyped graph.
+    """An `fs.FeatureStore` behind PyG's `FeatureStore` interface.
 
-    With `index=None`, `put_tensor` takes a whole table: a tensor, a path or an `fs.Feature`.
+    A `group_name` is a node type, an edge type, or None for the nodes of an untyped graph. With
+    `index=None`, `put_tensor` takes a whole table: a tensor, a path or an `fs.Feature`.
+
+    Args:
+        store: The features, which stay available as `store`. By default, a new empty store.
     """
 
     def __init__(self, store: ours.FeatureStore | None = None) -> None:
@@ -40,6 +44,11 @@ class FeatureStore(pyg.FeatureStore):
         self.store = ours.FeatureStore() if store is None else store
 
     def get_all_tensor_attrs(self) -> list[Any]:
+        """Lists the features, except for an untyped graph's edge features.
+
+        Returns:
+            A new `TensorAttr` for each.
+        """
         # Loaders write into these, so they are new each time. PyG would index an untyped graph's
         # edge features by node.
         return [
@@ -49,13 +58,22 @@ class FeatureStore(pyg.FeatureStore):
         ]
 
     def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
-        """Keeps the rows that `index` leaves out, which PyG's own would drop.
+        """Writes rows of a feature, and keeps those that `index` leaves out, which PyG would drop.
 
         With `index=None`, a feature that writes to a file gets all its rows written. Any other
         is replaced.
 
+        Args:
+            tensor: The new rows.
+            *args: A `TensorAttr`, or its `group_name`, `attr_name` and `index`.
+            **kwargs: The same fields by name.
+
+        Returns:
+            True.
+
         Raises:
-            ValueError: If that file's table does not have the shape of `tensor`.
+            ValueError: If all rows of a file are written, and `tensor` does not have its shape.
+            KeyError: If only some rows are given of a feature that does not exist.
         """
         attr = self._tensor_attr_cls.cast(*args, **kwargs)
         is_whole = attr.is_fully_specified() and attr.index is None and _key(attr) in self.store
@@ -102,13 +120,24 @@ class FeatureStore(pyg.FeatureStore):
 
 
 class GraphStore(pyg.GraphStore):
-    """Holds an `fs.Graph` as `graph`. Edges come back in any layout; in COO, by edge id."""
+    """An `fs.Graph` behind PyG's `GraphStore` interface.
+
+    Edges can be put and got in any layout. In COO, they come back in the order of their ids.
+
+    Args:
+        graph: The graph, which stays available as `graph`. By default, an empty one.
+    """
 
     def __init__(self, graph: Graph | None = None) -> None:
         super().__init__()
         self.graph = Graph({}, {}) if graph is None else graph
 
     def get_all_edge_attrs(self) -> list[Any]:
+        """Lists the edge types.
+
+        Returns:
+            An `EdgeAttr` for each, with the layout COO and its size.
+        """
         return [
             pyg.EdgeAttr(pyg_edge_type(kind), "coo", size=self._size(kind))
             for kind in self.graph.relations
@@ -142,7 +171,7 @@ class GraphStore(pyg.GraphStore):
     def _edge_to_layout(
         self, attr: Any, layout: Any, store: bool = False
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Also each edge's place in COO. PyG's own would sort our columns to COO, and back."""
+        """Returns the edges, and each one's position in COO. PyG would sort to COO and back."""
         self.graph.check_files()
         kind = our_type(attr.edge_type)
         edges, (sources, targets) = self.graph.relations[kind], self._size(kind)
@@ -184,7 +213,7 @@ def _ids(index: Any, count: int) -> Tensor:
 
 
 def _places_by_id(edges: Adjacency) -> Any:
-    """Where each edge comes in the order of the ids, which may have gaps and repeats."""
+    """Returns each edge's position in the order of the ids, which may have gaps and repeats."""
     ids, count = edges.edge_ids, len(edges.indices)
     if ids is None:
         return np.arange(count)

@@ -1,15 +1,16 @@
-"""Tells the formats of dataset folders apart."""
+"""Readers of the formats that datasets are published in."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from featstore.datasets import igb, ogb, ondisk
-from featstore.datasets.layout import Layout
-from featstore.datasets.tables import DatasetError
+from featstore.datasets.formats import igb, ogb, ondisk
+from featstore.datasets.lazy_array import DatasetError
+from featstore.datasets.spec import DatasetSpec
 
 
-def read_layout(folder: Path) -> Layout:
+def read_spec(folder: Path) -> DatasetSpec:
+    """Recognises the folder's format, and describes the dataset. It reads no large file."""
     if not folder.exists():
         raise FileNotFoundError(f"{folder} does not exist")
     if (folder / ondisk.METADATA).is_file():

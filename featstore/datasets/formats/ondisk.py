@@ -7,30 +7,30 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
-from featstore.datasets.arrays import ArrayFile, edge_array
-from featstore.datasets.csv_file import CsvFile
-from featstore.datasets.layout import (
+from featstore.datasets.array_files import ArrayFile, CsvFile, edge_array
+from featstore.datasets.lazy_array import Array, DatasetError, LazyArray
+from featstore.datasets.spec import (
     SET_NAMES,
-    FeatureLayout,
+    DatasetSpec,
+    FeatureSpec,
     Items,
-    Layout,
-    TaskLayout,
+    TaskSpec,
     TypeName,
-    ends,
+    end_types,
 )
-from featstore.datasets.tables import Array, DatasetError, Table
 from featstore.ids import MOST_ROWS
 
 METADATA = "metadata.yaml"
 FORMAT_VERSION = 1
-"""Of what `featstore convert` adds to GraphBolt's format, under the key `featstore`."""
+"""The version of what `featstore convert` adds to GraphBolt's format."""
 _FEATURE_KEYS = {"domain", "type", "name", "format", "path", "in_memory"}
 _OLD_ITEM_NAMES: dict[str | None, str] = {"seed_nodes": "seeds", "node_pairs": "seeds"}
 
 
 class _Entry:
-    """A mapping in metadata.yaml, which knows its own place there."""
+    """A mapping in metadata.yaml. Its errors say where in the file it is."""
 
     def __init__(self, fields: object, file: Path, place: str = "") -> None:
         self.file, self._place = file, place
@@ -74,13 +74,11 @@ class _Entry:
         return ArrayFile(self.path())
 
 
-def read(folder: Path) -> Layout:
-    import yaml
-
+def read(folder: Path) -> DatasetSpec:
     file = folder / METADATA
     try:
         fields = yaml.safe_load(file.read_bytes())
-    except (yaml.YAMLError, ValueError, RecursionError) as error:  # The second for a bad date.
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # ValueError: a bad date.
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         raise DatasetError(f"{file}{place}: not YAML: {getattr(error, 'problem', error)}") from None
@@ -103,57 +101,59 @@ def read(folder: Path) -> Layout:
         if num_nodes[node_type] > MOST_ROWS:
             raise entry.error(f"'num' can be {MOST_ROWS:,} at most")
 
-    edges: dict[TypeName, Table] = {}
+    edges: dict[TypeName, LazyArray] = {}
     for entry in graph.entries("edges", optional=False):
         edge_type = entry.get("type", str, optional=None in num_nodes)
         if edge_type in edges:
             raise entry.error("each entry needs a 'type' of its own")
-        if not set(ends(edge_type)) <= set(num_nodes) or (edge_type or "::").count(":") != 2:
+        if not set(end_types(edge_type)) <= set(num_nodes) or (edge_type or "::").count(":") != 2:
             raise entry.error(f"{edge_type!r} is not source:relation:destination of known types")
         edges[edge_type] = _edges(entry)
     if not edges:
         raise graph.error("'edges' is empty")
 
     types: dict[str, set[TypeName]] = {"node": set(num_nodes), "edge": set(edges), "graph": {None}}
-    features: dict[tuple[str, bool], FeatureLayout] = {}
+    features: dict[tuple[str, bool], FeatureSpec] = {}
     for parent in (graph, top):
         for entry in parent.entries("feature_data"):
             feature = _feature(entry, types, in_graph=parent is graph)
-            if features.setdefault((feature.label, feature.in_graph), feature) is not feature:
+            if features.setdefault((feature.file_stem, feature.in_graph), feature) is not feature:
                 raise entry.error(f"the feature {feature.name!r} is listed twice")
     tasks = [_task(entry, set(num_nodes)) for entry in top.entries("tasks")]
     name = str(top.fields.get("dataset_name") or folder.resolve().name)
-    return Layout(name, num_nodes, edges, list(features.values()), tasks)
+    return DatasetSpec(name, num_nodes, edges, list(features.values()), tasks)
 
 
-def _edges(entry: _Entry) -> Table:
+def _edges(entry: _Entry) -> LazyArray:
     if entry.get("format", str) != "csv":
         return edge_array(entry.array(), rows_are_edges=False)
     table = CsvFile(entry.path(), np.int64)
 
     def two_columns(start: int, chunk: Array) -> Array:
         if len(chunk) and chunk.shape[1] != 2:
-            raise DatasetError(f"{table.place(0)}: edges need 2 columns, not {chunk.shape[1]}")
+            raise DatasetError(
+                f"{table.describe_row(0)}: edges need 2 columns, not {chunk.shape[1]}"
+            )
         return chunk.reshape(-1, 2)
 
     return table.map(two_columns)
 
 
-def _feature(entry: _Entry, types: dict[str, set[TypeName]], in_graph: bool) -> FeatureLayout:
+def _feature(entry: _Entry, types: dict[str, set[TypeName]], in_graph: bool) -> FeatureSpec:
     if (domain := entry.get("domain", str)) not in types:
         raise entry.error(f"the domain {domain!r} is not one of {list(types)}")
     extra = {key: value for key, value in entry.fields.items() if key not in _FEATURE_KEYS}
     type_name = entry.type_among(types[domain])
-    return FeatureLayout(domain, type_name, entry.get("name", str), entry.array(), extra, in_graph)
+    return FeatureSpec(domain, type_name, entry.get("name", str), entry.array(), extra, in_graph)
 
 
-def _task(task: _Entry, node_types: set[TypeName]) -> TaskLayout:
+def _task(task: _Entry, node_types: set[TypeName]) -> TaskSpec:
     sets: dict[str, dict[TypeName, Items]] = {}
     for set_name in SET_NAMES:
         for entry in task.entries(set_name):
             # A link task may predict a relation that the graph does not hold.
             written = str(entry.fields.get("type"))
-            is_relation = set(ends(written)) <= node_types
+            is_relation = set(end_types(written)) <= node_types
             type_name = entry.type_among(node_types | ({written} if is_relation else set()))
             if type_name in sets.setdefault(set_name, {}):
                 raise entry.error("each entry needs a 'type' of its own")
@@ -165,4 +165,4 @@ def _task(task: _Entry, node_types: set[TypeName]) -> TaskLayout:
             if not (len(names) == len(items) > 0 or (not names and 1 <= len(items) <= 3)):
                 raise entry.error("'data' needs entries, each with a 'name' of its own")
     metadata = {key: value for key, value in task.fields.items() if key not in SET_NAMES}
-    return TaskLayout(metadata, sets)
+    return TaskSpec(metadata, sets)

@@ -1,11 +1,11 @@
-"""Workers' statistics as text, for `report()` and the terminal."""
+"""Formats workers' statistics as text, for `report()` and `featstore top`."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from featstore.monitor.meter import GB, KINDS, summarize
+from featstore.monitor.memory import GB, KINDS, summarize
 from featstore.monitor.records import TIERS, Traffic, WorkerStats
 from featstore.terminal import aligned, printable
 
@@ -46,7 +46,7 @@ def _worker_row(worker: WorkerStats, traffic: Traffic) -> dict[str, str]:
 def _waits(traffic: Traffic) -> str:
     if not (traffic.batches and traffic.seconds):
         return _UNKNOWN
-    # A wait is booked when it ends, so one that began before this span can exceed it.
+    # A wait is counted when it ends, so one that began before this span can exceed it.
     seconds = max(traffic.seconds, sum(traffic.wait_seconds.values()))
     shares = {stage: wait / seconds for stage, wait in traffic.wait_seconds.items()}
     stages = ", ".join(f"{stage} {share:.0%}" for stage, share in shares.items() if share >= 0.005)
@@ -113,7 +113,7 @@ def _stuck_lines(workers: Sequence[WorkerStats]) -> list[str]:
 
 
 def _columns(rows: list[dict[str, str]]) -> str:
-    """Aligned lines under their headings. A heading that starts with "<" aligns left."""
+    """Aligns the rows under their keys, to the right unless a key starts with "<"."""
     if not rows:
         return ""
     headings = [heading.removeprefix("<") for heading in rows[0]]

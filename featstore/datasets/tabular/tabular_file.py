@@ -1,4 +1,4 @@
-"""Files of named columns, whose meaning has to be worked out from a sample of their rows."""
+"""Files of columns, whose meaning has to be guessed from a sample of their rows."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import DTypeLike
 
-from featstore.datasets.tables import Array, DatasetError, Table, cast
+from featstore.datasets.lazy_array import CHUNK_BYTES, Array, DatasetError, LazyArray, ahead, cast
 
 SAMPLE_ROWS = 1000
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "\\N")
@@ -31,22 +32,24 @@ def is_number(text: str) -> bool:
 
 
 def is_saved_index(name: str | None) -> bool:
-    """What pandas calls its index in Parquet, and in text that it has read and saved again."""
+    """Whether pandas gives this name to its index, in Parquet or in text that it saves again."""
     return re.fullmatch(r"__index_level_0__|Unnamed: 0(\.\d+)*", name or "") is not None
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column's position in its file, its name if it has one, and its first values as text."""
+
     index: int
     name: str | None
     sample: Sequence[str]
     is_typed_text: bool = False
-    """The file says that it is text, even if it looks like numbers."""
+    """Whether the file says that the column is text, even if it looks like numbers."""
     holds_lists: bool = False
 
     @cached_property
     def is_text(self) -> bool:
-        """Mostly not numbers. A few words among numbers are mistakes, and are reported as such."""
+        """Whether most values are not numbers. A few words among numbers count as mistakes."""
         values = [value for value in self.sample if value not in MISSING]
         half = (len(values) + 1) // 2
         return len(list(islice(filter(_NUMBER.fullmatch, values), half))) < half
@@ -58,7 +61,7 @@ class Column:
 
     @property
     def words(self) -> set[str]:
-        """Those of its name: `srcNode_id` gives src, node and id."""
+        """The words of the column's name: `srcNode_id` gives src, node and id."""
         return {
             word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", self.name or "")
         }
@@ -67,7 +70,9 @@ class Column:
         return f"column {self.name!r}" if self.name else f"column {self.index + 1}"
 
 
-class Sheet(ABC):
+class TabularFile(ABC):
+    """Text, Parquet or an array, read as batches of Arrow columns."""
+
     path: Path
     columns: list[Column]
 
@@ -75,7 +80,7 @@ class Sheet(ABC):
     def _batches(self, types: dict[int, pa.DataType]) -> Iterator[list[pa.Array]]:
         """Yields these columns, in these types where that is quick, and as stored otherwise."""
 
-    def place(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         return f"{self.path}, row {row}"
 
     def batches(
@@ -85,9 +90,13 @@ class Sheet(ABC):
         complete: bool = True,
         hint: str = "",
     ) -> Iterator[tuple[int, list[pa.Array]]]:
-        """Yields (first row, columns) at least once, in one type or a type for each column.
+        """Yields the number of a batch's first row and its columns, at least once.
 
-        Unless `complete`, values may be missing.
+        Args:
+            columns: The columns to read.
+            kinds: One Arrow type for all of them, or a type for each.
+            complete: Whether a missing value is an error.
+            hint: Advice to add to the error for a value of the wrong type.
         """
         start = 0
         typed = list(zip(columns, cycle(kinds)))
@@ -97,7 +106,7 @@ class Sheet(ABC):
                     arrays[i] = self._converted(arrays[i], kind, start, column, hint)
                 if complete and arrays[i].null_count:
                     row = start + pc.index(arrays[i].is_null(), True).as_py()
-                    raise DatasetError(f"{self.place(row)}: {column} has no value")
+                    raise DatasetError(f"{self.describe_row(row)}: {column} has no value")
             yield start, arrays
             start += len(arrays[0]) if arrays else 0
         if not start:
@@ -105,8 +114,8 @@ class Sheet(ABC):
 
     def numbers(
         self, columns: Sequence[Column], dtype: DTypeLike | None, missing_is_nan: bool = False
-    ) -> Table:
-        """Columns as a matrix. With no dtype: int64 if all are whole, else a float that suits."""
+    ) -> LazyArray:
+        """Returns columns as a matrix. The default dtype is int64 if all are whole, or a float."""
         if dtype is None and all(column.is_whole for column in columns):
             with suppress(DatasetError):
                 for _ in self.batches(columns, pa.int64()):
@@ -124,6 +133,7 @@ class Sheet(ABC):
     def _converted(
         self, array: pa.Array, kind: pa.DataType, start: int, column: Column, hint: str
     ) -> pa.Array:
+        """Converts a batch of one column, or finds by bisection the value to blame."""
         with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             return _convert(array, kind)
         good, bad = 0, len(array)
@@ -137,14 +147,14 @@ class Sheet(ABC):
         value = str(array[good].as_py())[:40]
         wanted = {pa.int64(): "a whole number", pa.float64(): "a number"}.get(kind, "text")
         raise DatasetError(
-            f"{self.place(start + good)}: {value!r} in {column} is not {wanted}{hint}"
+            f"{self.describe_row(start + good)}: {value!r} in {column} is not {wanted}{hint}"
         )
 
 
-class ArraySheet(Sheet):
+class ArrayColumns(TabularFile):
     """The columns of an array."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: LazyArray) -> None:
         self.path, self._table = table.files[0], table
         first = next(table.chunks())[:SAMPLE_ROWS]
         if first.ndim > 2 or first.dtype.kind not in "biufUS":
@@ -159,18 +169,18 @@ class ArraySheet(Sheet):
             columns = np.atleast_2d(chunk.astype(str).T if chunk.dtype.kind == "S" else chunk.T)
             yield [pa.array(columns[i]) for i in types]
 
-    def place(self, row: int) -> str:
-        return self._table.place(row)
+    def describe_row(self, row: int) -> str:
+        return self._table.describe_row(row)
 
 
-def as_ticks(array: pa.Array) -> pa.Array:
-    """Dates and times as the integers that they are stored as. Other values stay as they are."""
+def _times_as_integers(array: pa.Array) -> pa.Array:
+    """Returns dates and times as the integers that they are stored as, and others as they are."""
     if not pa.types.is_temporal(array.type):
         return array
     return array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
 
 
-def is_list(kind: pa.DataType) -> bool:
+def _is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
@@ -178,8 +188,8 @@ def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if kind != pa.string():
-        array = as_ticks(array)
-    if is_list(array.type) and kind == pa.float64():
+        array = _times_as_integers(array)
+    if _is_list(array.type) and kind == pa.float64():
         return array.cast(pa.large_list(kind))
     if kind == pa.string() or array.type not in (pa.string(), pa.large_string()):
         return array.cast(kind)
@@ -196,30 +206,81 @@ def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
     return numbers.cast(kind)
 
 
-class _Numbers(Table):
+class _Numbers(LazyArray):
+    """Columns of numbers as one matrix, in which a column of lists becomes several."""
+
     def __init__(
-        self, sheet: Sheet, columns: Sequence[Column], kind: pa.DataType, missing_is_nan: bool
+        self, file: TabularFile, columns: Sequence[Column], kind: pa.DataType, missing_is_nan: bool
     ) -> None:
-        self.files = (sheet.path,)
-        self._sheet, self._columns, self._kind = sheet, columns, kind
+        self.files = (file.path,)
+        self._file, self._columns, self._kind = file, columns, kind
         self._complete = not missing_is_nan
 
     def chunks(self) -> Iterator[Array]:
         widths: dict[int, int] = {}
-        for start, arrays in self._sheet.batches(
-            self._columns, self._kind, complete=self._complete
-        ):
+        for start, arrays in self._file.batches(self._columns, self._kind, complete=self._complete):
             for i, array in enumerate(arrays):
-                if is_list(array.type):
+                if _is_list(array.type):
                     lengths = pc.list_value_length(array).to_numpy()
                     width = widths.setdefault(i, int(lengths[0]))
                     cause = f"{self._columns[i]} has {{}} values, after rows of {width}"
-                    self.require(lengths == width, start, lengths, cause)
+                    self.check_values(lengths == width, start, lengths, cause)
                     values = array.flatten().to_numpy(zero_copy_only=False)
                     arrays[i] = values.reshape(len(array), width)
                 else:
                     arrays[i] = array.to_numpy(zero_copy_only=False)
             yield np.column_stack(arrays) if arrays else np.empty((0, 0), np.int64)
 
-    def place(self, row: int) -> str:
-        return self._sheet.place(row)
+    def describe_row(self, row: int) -> str:
+        return self._file.describe_row(row)
+
+
+class ParquetFile(TabularFile):
+    """A Parquet file, or a folder of parts in the order of the numbers in their names."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._parts = _parquet_parts(path) if path.is_dir() else [path]
+        if not self._parts:
+            raise DatasetError(f"{path}: is a folder with no .parquet files")
+        first = next(self._read(None, 100), None)
+        if first is None:
+            raise DatasetError(f"{path}: has no rows")
+        self._names = first.schema.names
+        self._rows = max(CHUNK_BYTES * len(first) // max(first.nbytes, 1), 1)
+        self.columns = []
+        for i, (name, values) in enumerate(zip(self._names, first.columns, strict=True)):
+            lists = _is_list(values.type)
+            items = (
+                []
+                if lists
+                else [v for v in _times_as_integers(values).to_pylist() if v is not None]
+            )
+            text = any(isinstance(value, str) for value in items)
+            name = "" if is_saved_index(name) else name
+            self.columns.append(Column(i, name, list(map(str, items)), text, lists))
+        self.columns.sort(key=lambda column: column.name != "")  # pandas puts its index last.
+
+    def _read(self, names: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+        for part in self._parts:
+            try:
+                with pq.ParquetFile(part, buffer_size=1 << 16, pre_buffer=False) as file:
+                    if missing := set(names or ()) - set(file.schema_arrow.names):
+                        raise DatasetError(f"{part}: lacks the column {min(missing)!r}")
+                    yield from file.iter_batches(rows, columns=names)
+            except (pa.ArrowException, OSError) as error:
+                cause = str(error).splitlines()[0]
+                raise DatasetError(f"{part}: not a whole Parquet file ({cause})") from None
+
+    def _batches(self, types: dict[int, pa.DataType]) -> Iterator[list[pa.Array]]:
+        names = [self._names[i] for i in types]
+        for batch in ahead(self._read(names, self._rows)):
+            yield [batch.column(name) for name in names]
+
+
+def _parquet_parts(folder: Path) -> list[Path]:
+    """Lists a folder's parts. Dask writes part.2 and part.10, which sort wrongly as text."""
+    return sorted(
+        folder.glob("[!._]*.parquet"),
+        key=lambda part: (re.sub(r"\d+", lambda digits: digits[0].zfill(40), part.name), part),
+    )

@@ -1,4 +1,7 @@
-"""What a dataset holds and where, whichever format it came in. Making one reads no large file."""
+"""A description of what a dataset holds and where, whichever format it came in.
+
+Each reader in `formats` and `tabular` makes one. `open_dataset` and `convert` then read its arrays.
+"""
 
 from __future__ import annotations
 
@@ -9,53 +12,50 @@ from urllib.parse import quote
 
 import numpy as np
 
-from featstore.datasets.tables import Array, DatasetError, Table, node_ids
+from featstore.datasets.lazy_array import Array, DatasetError, LazyArray, node_ids
+from featstore.dtypes import torch_dtype
 
 TypeName = str | None
 """A node type, or an edge type as "source:relation:destination". None in a graph without types."""
-Items = list[tuple[str | None, Table]]
+Items = list[tuple[str | None, LazyArray]]
+"""The named columns of an item set, such as its seeds and its labels."""
 SET_NAMES = ("train_set", "validation_set", "test_set")
-_IN_EVERY_TORCH = "?Bbhilefd"
-"""NumPy's codes of the usual dtypes, which pass without the wait for importing torch."""
 
 
 @dataclass(frozen=True)
-class FeatureLayout:
+class FeatureSpec:
     domain: str
     type: TypeName
     name: str
-    table: Table
+    table: LazyArray
     metadata: dict[str, Any] = field(default_factory=dict)
     in_graph: bool = False
-    """GraphBolt keeps it on the graph, for samplers, and not in the store."""
+    """Whether GraphBolt keeps this feature on the graph, for samplers, and not in the store."""
 
     @property
-    def label(self) -> str:
-        return label(self.domain, self.type, self.name)
+    def file_stem(self) -> str:
+        return file_stem(self.domain, self.type, self.name)
 
-    def rows(self) -> Table:
-        """As GraphBolt serves them: in a store, a single value is a row of one."""
+    def rows(self) -> LazyArray:
+        """Returns the rows as GraphBolt serves them: in a store, a scalar is a row of one value."""
 
         def shaped(start: int, chunk: Array) -> Array:
-            if chunk.dtype.char not in _IN_EVERY_TORCH:
-                from featstore.dtypes import torch_dtype
-
-                try:
-                    torch_dtype(chunk.dtype)
-                except TypeError as error:
-                    raise DatasetError(f"{self.table}: {error}") from None
+            try:
+                torch_dtype(chunk.dtype)
+            except TypeError as error:
+                raise DatasetError(f"{self.table}: {error}") from None
             return chunk[:, None] if chunk.ndim == 1 and not self.in_graph else chunk
 
         return self.table.map(shaped)
 
 
 @dataclass(frozen=True)
-class TaskLayout:
+class TaskSpec:
     metadata: dict[str, Any]
-    """A `num_classes` of None is to be counted from the labels."""
+    """If `num_classes` is None here, `complete_metadata` counts it from the labels."""
     sets: dict[str, dict[TypeName, Items]]
 
-    def settled_metadata(self, labels: Iterable[Array]) -> dict[str, Any]:
+    def complete_metadata(self, labels: Iterable[Array]) -> dict[str, Any]:
         metadata = dict(self.metadata)
         if metadata.get("num_classes", 0) is None:
             del metadata["num_classes"]
@@ -66,23 +66,23 @@ class TaskLayout:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DatasetSpec:
     name: str
     num_nodes: dict[TypeName, int]
-    edges: dict[TypeName, Table]
-    """A (source, destination) row for each edge."""
-    features: list[FeatureLayout]
-    tasks: list[TaskLayout]
+    edges: dict[TypeName, LazyArray]
+    """Each array has a (source, destination) row for each edge."""
+    features: list[FeatureSpec]
+    tasks: list[TaskSpec]
     stores_one_direction: bool = False
-    """The graph is undirected, and the files list each edge once."""
+    """Whether the graph is undirected, and the files list each edge once."""
     notes: tuple[str, ...] = ()
-    """What the files hold that is not read."""
+    """Messages for the user about files that are left out."""
 
     def end_counts(self, edge_type: TypeName) -> tuple[int, int]:
-        source, destination = ends(edge_type)
+        source, destination = end_types(edge_type)
         return self.num_nodes[source], self.num_nodes[destination]
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[LazyArray]:
         sets = (by_type for task in self.tasks for by_type in task.sets.values())
         items = (table for by_type in sets for items in by_type.values() for _, table in items)
         return [*self.edges.values(), *(feature.table for feature in self.features), *items]
@@ -90,12 +90,13 @@ class Layout:
     def has_edge_features(self, edge_type: TypeName) -> bool:
         return any(f.domain == "edge" and f.type == edge_type for f in self.features)
 
-    def checked(self, items: Items, type_name: TypeName) -> Items:
-        """The items, with their seeds held to the graph's nodes."""
-        counts = [self.num_nodes[end] for end in dict.fromkeys(ends(type_name))]
+    def checked_items(self, items: Items, type_name: TypeName) -> Items:
+        """Returns the items with a check that their seeds are nodes of the graph."""
+        counts = [self.num_nodes[end] for end in dict.fromkeys(end_types(type_name))]
         return [(n, node_ids(table, *counts) if n == "seeds" else table) for n, table in items]
 
-    def check_rows(self, feature: FeatureLayout, rows: int, edges: dict[TypeName, int]) -> None:
+    def check_rows(self, feature: FeatureSpec, rows: int, edges: dict[TypeName, int]) -> None:
+        """Raises unless the feature has a row for each node, or each edge counted in `edges`."""
         wanted = {"node": self.num_nodes, "edge": edges}.get(feature.domain, {}).get(feature.type)
         if wanted is not None and rows != wanted:
             raise DatasetError(
@@ -111,16 +112,16 @@ def check_lengths(items: Items, lengths: list[int]) -> None:
             )
 
 
-def ends(type_name: TypeName) -> tuple[TypeName, TypeName]:
-    """An edge type's source and destination types. A node type is both of its own ends."""
+def end_types(type_name: TypeName) -> tuple[TypeName, TypeName]:
+    """Returns an edge type's source and destination types. A node type is returned twice."""
     if type_name is None:
         return None, None
     parts = type_name.split(":")
     return parts[0], parts[-1]
 
 
-def label(*parts: object) -> str:
-    """A file name that differs for different parts, whatever characters they hold."""
+def file_stem(*parts: object) -> str:
+    """Returns a file name that differs for different parts, whatever characters they hold."""
     words = (quote(str(part), safe=":").replace("-", "%2D") for part in parts if part is not None)
     return "-".join(words).replace(":", "+")
 

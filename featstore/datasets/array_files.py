@@ -1,6 +1,6 @@
-"""Binary arrays: .npy files, the members of .npz archives, and files with no header.
+"""Arrays in files: .npy, the members of .npz archives, files with no header, and plain CSV.
 
-They are read and written, never mapped, so that they add nothing to the resident memory.
+The files are read and written, never mapped, so that they add nothing to the resident memory.
 """
 
 from __future__ import annotations
@@ -17,12 +17,15 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import DTypeLike
 
-from featstore.datasets.tables import Array, DatasetError, Table, ahead, spans
+from featstore.datasets.lazy_array import Array, DatasetError, LazyArray, ahead, chunk_ranges
 from featstore.storage import npy
 
 
-class ArrayFile(Table):
-    """`raw=(dtype, row_shape)` describes a file that has no header."""
+class ArrayFile(LazyArray):
+    """A .npy file, the array `member` of an .npz archive, or a file with no header.
+
+    For the last, `raw` gives the dtype and the shape of a row.
+    """
 
     def __init__(
         self,
@@ -48,8 +51,8 @@ class ArrayFile(Table):
             raise DatasetError(f"{self}: cut short, at {size:,} of {needed:,} bytes")
 
     @property
-    def is_plain(self) -> bool:
-        """Whether rows can be used straight from the file."""
+    def is_usable_in_place(self) -> bool:
+        """Whether a `Feature` can read its rows straight from the file."""
         return self.member is None and not self._by_column and self.dtype.isnative
 
     def transposed(self) -> ArrayFile:
@@ -58,14 +61,19 @@ class ArrayFile(Table):
         return flipped
 
     def chunks(self) -> Iterator[Array]:
-        return self.runs(spans(self.shape[0], math.prod(self.shape[1:]) * self.dtype.itemsize))
+        return self.read_ranges(
+            chunk_ranges(self.shape[0], math.prod(self.shape[1:]) * self.dtype.itemsize)
+        )
+
+    def count_rows(self) -> int:
+        return self.shape[0]
 
     def rows(self, start: int, stop: int) -> Array:
-        (chunk,) = self.runs([(min(start, self.shape[0]), min(stop, self.shape[0]))])
+        (chunk,) = self.read_ranges([(min(start, self.shape[0]), min(stop, self.shape[0]))])
         return chunk
 
-    def runs(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Array]:
-        """The rows from each start to its stop, in one pass if the ranges rise."""
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Array]:
+        """Yields the rows from each start to its stop, in one pass if the ranges ascend."""
         rows, row_shape = self.shape[0], self.shape[1:]
         width = math.prod(row_shape)
         with ExitStack() as stack:
@@ -105,19 +113,19 @@ class ArrayFile(Table):
 
     def _read_header(self, file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         try:
-            layout = npy.read_layout(file, str(self))
+            header = npy.read_layout(file, str(self))
         except ValueError:
             raise DatasetError(f"{self}: not a .npy file of rows, or a damaged one") from None
-        if layout.dtype.hasobject:
+        if header.dtype.hasobject:
             raise DatasetError(f"{self}: holds Python objects, which are never unpickled")
-        return layout.shape, layout.fortran_order and len(layout.shape) > 1, layout.dtype
+        return header.shape, header.fortran_order and len(header.shape) > 1, header.dtype
 
     def __str__(self) -> str:
         return str(self.path) if self.member is None else f"{self.path}:{self.member}"
 
 
-def edge_array(array: ArrayFile, *, rows_are_edges: bool) -> Table:
-    """Edges from an array of either orientation. `rows_are_edges` settles the 2 by 2 case."""
+def edge_array(array: ArrayFile, *, rows_are_edges: bool) -> LazyArray:
+    """Returns (E, 2) edges from an array of either orientation. The flag settles a 2 by 2 one."""
     if len(array.shape) != 2 or 2 not in array.shape:
         raise DatasetError(f"{array}: edges need the shape (2, E) or (E, 2), not {array.shape}")
     as_stored = rows_are_edges if array.shape == (2, 2) else array.shape[1] == 2
@@ -129,7 +137,7 @@ def has_npy_header(path: Path) -> bool:
         return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
 
 
-def members(path: Path) -> list[str]:
+def npz_members(path: Path) -> list[str]:
     with _archive(path) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist()]
 
@@ -154,7 +162,7 @@ def write_npy(path: Path, chunks: Iterable[Array], *, transpose: bool = False) -
 class NpyWriter:
     """Writes rows as they come, and the header once their number is known.
 
-    With `transpose` the header calls the same bytes the transpose, in Fortran order.
+    With `transpose`, the header describes the same bytes as the transposed array in Fortran order.
     """
 
     def __init__(self, path: Path, *, transpose: bool = False) -> None:
@@ -177,3 +185,27 @@ class NpyWriter:
                 shape = (self.rows, *self._row_shape)[:: -1 if self._transpose else 1]
                 file.seek(0)
                 file.write(npy.header(shape, self._dtype, self._transpose))
+
+
+class CsvFile(LazyArray):
+    """A dataset's text file of numbers, which has no header and needs no guessing.
+
+    `dtype` and `missing_is_nan` are those of `TabularFile.numbers`.
+    """
+
+    def __init__(
+        self, path: Path, dtype: DTypeLike | None = None, *, missing_is_nan: bool = False
+    ) -> None:
+        self.files, self._dtype, self._missing_is_nan = (path,), dtype, missing_is_nan
+        self._numbers: LazyArray | None = None
+
+    def chunks(self) -> Iterator[Array]:
+        # Arrow is slow to import, and a dataset's text is parsed only when it is first opened.
+        from featstore.datasets.tabular.text_file import TextFile
+
+        file = TextFile(self.files[0], header=False)
+        self._numbers = file.numbers(file.columns, self._dtype, self._missing_is_nan)
+        return self._numbers.chunks()
+
+    def describe_row(self, row: int) -> str:
+        return self._numbers.describe_row(row) if self._numbers else super().describe_row(row)

@@ -6,18 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from featstore.datasets.arrays import ArrayFile, edge_array, has_npy_header
-from featstore.datasets.labels import class_ids, rows_between
-from featstore.datasets.layout import (
-    SET_NAMES,
-    FeatureLayout,
-    Items,
-    Layout,
-    TaskLayout,
-    TypeName,
-    ends,
+from featstore.datasets.array_files import ArrayFile, edge_array, has_npy_header
+from featstore.datasets.lazy_array import (
+    ComputedArray,
+    DatasetError,
+    LazyArray,
+    chunk_ranges,
+    class_ids,
 )
-from featstore.datasets.tables import Computed, DatasetError, Table, spans
+from featstore.datasets.spec import (
+    SET_NAMES,
+    DatasetSpec,
+    FeatureSpec,
+    Items,
+    TaskSpec,
+    TypeName,
+    end_types,
+)
 from featstore.ids import index_dtype
 
 _WIDTH = 1024
@@ -30,19 +35,19 @@ def is_dataset(folder: Path) -> bool:
     return (folder / "paper__cites__paper" / "edge_index.npy").is_file()
 
 
-def read(folder: Path) -> Layout:
+def read(folder: Path) -> DatasetSpec:
     paths = sorted(folder.glob("*__*__*/edge_index.npy"))
     typed = len(paths) > 1
-    edges: dict[TypeName, Table] = {
+    edges: dict[TypeName, LazyArray] = {
         path.parent.name.replace("__", ":"): edge_array(ArrayFile(path), rows_are_edges=True)
         for path in paths
     }
     num_nodes, features = {}, []
-    for name in sorted({str(end) for edge_type in edges for end in ends(edge_type)}):
+    for name in sorted({str(end) for edge_type in edges for end in end_types(edge_type)}):
         table = _array(folder / name / "node_feat.npy", (_WIDTH,))
         node_type = name if typed else None
         num_nodes[node_type] = table.shape[0]
-        features.append(FeatureLayout("node", node_type, "feat", table))
+        features.append(FeatureSpec("node", node_type, "feat", table))
     paper = "paper" if typed else None
     tasks = [
         _task(path, paper, num_nodes[paper])
@@ -52,16 +57,16 @@ def read(folder: Path) -> Layout:
     edges = edges if typed else {None: edges["paper:cites:paper"]}
     real = folder.resolve()
     name = f"igb-{real.parent.name}" if real.name == "processed" else real.name
-    return Layout(name, num_nodes, edges, features, tasks)
+    return DatasetSpec(name, num_nodes, edges, features, tasks)
 
 
 def _array(path: Path, row_shape: tuple[int, ...]) -> ArrayFile:
-    """The two largest sizes hold bare float32 values, whatever the files' names say."""
+    """Opens a .npy file. In IGB's two largest sizes, these are bare float32 with no header."""
     return ArrayFile(path, raw=None if has_npy_header(path) else (np.float32, row_shape))
 
 
-def _task(path: Path, paper: TypeName, num_papers: int) -> TaskLayout:
-    """IGB's own split: the first 60% of the labelled papers, the next 20%, and the rest."""
+def _task(path: Path, paper: TypeName, num_papers: int) -> TaskSpec:
+    """Makes IGB's own split: the first 60% of the labelled papers, the next 20%, and the rest."""
     labels = _array(path, ())
     if labels.shape[0] != num_papers:
         raise DatasetError(f"{path}: has {labels.shape[0]:,} labels for {num_papers:,} papers")
@@ -71,11 +76,14 @@ def _task(path: Path, paper: TypeName, num_papers: int) -> TaskLayout:
 
     def items(first: int, stop: int) -> Items:
         dtype = index_dtype(num_papers)
-        seeds = Computed(
-            lambda: (first + np.arange(*span, dtype=dtype) for span in spans(stop - first, 8)),
+        seeds = ComputedArray(
+            lambda: (
+                first + np.arange(*span, dtype=dtype) for span in chunk_ranges(stop - first, 8)
+            ),
             labels,
         )
-        return [("seeds", seeds), ("labels", class_ids(rows_between(labels, first, stop)))]
+        own = labels.map(lambda start, chunk: chunk[max(first - start, 0) : max(stop - start, 0)])
+        return [("seeds", seeds), ("labels", class_ids(own))]
 
     sets = {name: {paper: items(*cuts[i : i + 2])} for i, name in enumerate(SET_NAMES)}
-    return TaskLayout({"name": "node_classification", "num_classes": num_classes}, sets)
+    return TaskSpec({"name": "node_classification", "num_classes": num_classes}, sets)
