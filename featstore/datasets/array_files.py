@@ -33,7 +33,7 @@ class ArrayFile(LazyArray):
         member: str | None = None,
         raw: tuple[DTypeLike, tuple[int, ...]] | None = None,
     ) -> None:
-        self.files, self.path, self.member, self.is_raw = (path,), path, member, raw is not None
+        self.files, self.member, self.is_raw = (path,), member, raw is not None
         self.shape: tuple[int, ...]
         self.dtype: np.dtype[Any]
         with self._open() as (file, size):
@@ -61,9 +61,8 @@ class ArrayFile(LazyArray):
         return flipped
 
     def chunks(self) -> Iterator[Array]:
-        return self.read_ranges(
-            chunk_ranges(self.shape[0], math.prod(self.shape[1:]) * self.dtype.itemsize)
-        )
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return self.read_ranges(chunk_ranges(self.shape[0], row_bytes))
 
     def count_rows(self) -> int:
         return self.shape[0]
@@ -159,6 +158,12 @@ def write_npy(path: Path, chunks: Iterable[Array], *, transpose: bool = False) -
     return writer.rows
 
 
+def save_npy(table: LazyArray, path: Path) -> ArrayFile:
+    """Saves a table that will be read more than once, so that it is parsed only once."""
+    write_npy(path, table.chunks_with_progress("reading"))
+    return ArrayFile(path)
+
+
 class NpyWriter:
     """Writes rows as they come, and the header once their number is known.
 
@@ -203,7 +208,7 @@ class CsvFile(LazyArray):
         # Arrow is slow to import, and a dataset's text is parsed only when it is first opened.
         from featstore.datasets.tabular.text_file import TextFile
 
-        file = TextFile(self.files[0], header=False)
+        file = TextFile(self.path, header=False)
         self._numbers = file.numbers(file.columns, self._dtype, self._missing_is_nan)
         return self._numbers.chunks()
 

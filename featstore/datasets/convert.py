@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from featstore.datasets import graphs
-from featstore.datasets.array_files import ArrayFile, write_npy
+from featstore.datasets.array_files import ArrayFile, save_npy, write_npy
 from featstore.datasets.derived import BUNDLED, entry_name
 from featstore.datasets.formats import ondisk, read_spec
 from featstore.datasets.graphs import mark_unpaired_edges, marked_rows, missing_loops, reverse
@@ -83,8 +83,7 @@ def convert(
             spec = split(spec, bounds, options.seed, draft.scratch)
         if options.undirected:
             spec = graphs.with_reverse_relations(spec)
-        files = [file for table in spec.tables() for file in table.files]
-        _check_outside(out, files)
+        _check_outside(out, [file for table in spec.tables() for file in table.files])
         _Writer(spec, options, limit, draft).write()
         _check_replaceable(out, source, options.overwrite)
         draft.publish()
@@ -181,16 +180,14 @@ class _Writer:
             )
         added: list[Iterator[Array]] = []
         if loops or reverses != "none":
-            edges = parsed = graphs.save_edges(edges, scratch / "edges.npy")
-            self._edge_counts[edge_type] = parsed.shape[0]
+            edges = saved = save_npy(edges, scratch / "edges.npy")
+            self._edge_counts[edge_type] = saved.shape[0]
             if reverses != "none":
-                bits = (
-                    mark_unpaired_edges(parsed, scratch, limit) if reverses == "missing" else None
-                )
+                bits = mark_unpaired_edges(saved, scratch, limit) if reverses == "missing" else None
                 self._reversed[edge_type] = bits
-                added.append(map(reverse, marked_rows(parsed, bits)))
+                added.append(map(reverse, marked_rows(saved, bits)))
             if loops:
-                added.append(missing_loops(parsed, spec.end_counts(edge_type)[0], limit))
+                added.append(missing_loops(saved, spec.end_counts(edge_type)[0], limit))
         # GraphBolt numbers all types of nodes together, in the dtype of the edges.
         dtype = index_dtype(sum(spec.num_nodes.values()))
         chunks = (chunk.astype(dtype, copy=False) for chunk in chain(edges.chunks(), *added))
@@ -201,8 +198,8 @@ class _Writer:
         return _typed(edge_type, {"format": "numpy", "path": path})
 
     def _feature(self, feature: FeatureSpec) -> dict[str, Any]:
-        table, dtype = feature.rows(), self._options.dtype
-        dtype = dtype if feature.domain == "node" and not feature.in_graph else None
+        table = feature.rows()
+        dtype = self._options.dtype if feature.domain == "node" and not feature.in_graph else None
         # --dtype leaves alone integer features such as years, but not `feat`.
         if dtype and (feature.name == "feat" or next(table.chunks()).dtype.kind == "f"):
             table = cast(table, dtype)

@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 
 from featstore.datasets import graphs
-from featstore.datasets.array_files import ArrayFile, write_npy
+from featstore.datasets.array_files import ArrayFile, save_npy
 from featstore.datasets.derived import DerivedCache
 from featstore.datasets.formats import read_spec
-from featstore.datasets.lazy_array import Array, LazyArray, progress
+from featstore.datasets.lazy_array import Array, LazyArray
 from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.spec import (
     SET_NAMES,
@@ -183,8 +183,7 @@ class _Opener:
         for edge_type in spec.edges:
             recipe = graphs.csc_recipe(spec, edge_type, undirected, keep_ids, MemoryLimit())
             entry = self._cache.get(*recipe)
-            self._edge_counts[edge_type] = graphs.source_edge_count(entry)
-            arrays[edge_type] = graphs.mapped_csc(entry)
+            arrays[edge_type], self._edge_counts[edge_type] = graphs.map_csc(entry)
         build = partial(self._build_graph, arrays)
         return build() if group is None else share_graph(build, group)
 
@@ -213,9 +212,8 @@ class _Opener:
         for set_name, by_type in task.sets.items():
             item_sets = {}
             for type_name, items in by_type.items():
-                arrays = self._items(
-                    file_stem("task", index, set_name, type_name), items, type_name
-                )
+                what = file_stem("task", index, set_name, type_name)
+                arrays = self._items(what, items, type_name)
                 names = [name for name, _ in items if name]
                 labels += [a for (n, _), a in zip(items, arrays, strict=True) if n == "labels"]
                 item_sets[type_name] = ItemSet(tuple(arrays), names or None)
@@ -240,8 +238,7 @@ class _Opener:
             return chunk
 
         def build(folder: Path, scratch: Path) -> None:
-            chunks = table.map(unless_cancelled).chunks()
-            write_npy(folder / "rows.npy", progress(chunks, f"reading {table.files[0].name}"))
+            save_npy(table.map(unless_cancelled), folder / "rows.npy")
 
         return ArrayFile(self._cache.get(what, table.files, build) / "rows.npy")
 

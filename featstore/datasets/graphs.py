@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from featstore.datasets.array_files import ArrayFile, NpyWriter, write_npy
+from featstore.datasets.array_files import ArrayFile, NpyWriter, save_npy
 from featstore.datasets.lazy_array import Array, LazyArray, ahead, chunk_ranges, node_ids, progress
 from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.sort import sort_records
@@ -74,7 +74,7 @@ def csc_recipe(
     def build(folder: Path, scratch: Path) -> None:
         edges, saved, bits = given, None, None
         if keep_ids or reverses != "none":
-            saved = save_edges(given, scratch / "edges.npy")
+            saved = save_npy(given, scratch / "edges.npy")
             bits = mark_unpaired_edges(saved, scratch, limit) if reverses == "missing" else None
             edges = _with_ids(saved) if keep_ids else saved
         added = () if reverses == "none" else map(reverse, marked_rows(edges, bits))
@@ -91,20 +91,12 @@ def checked_edges(spec: DatasetSpec, edge_type: TypeName) -> LazyArray:
     return node_ids(spec.edges[edge_type], *spec.end_counts(edge_type))
 
 
-def save_edges(edges: LazyArray, path: Path) -> ArrayFile:
-    """Saves edges that will be read more than once, so that they are parsed only once."""
-    write_npy(path, progress(edges.chunks(), f"reading {edges.files[0].name}"))
-    return ArrayFile(path)
-
-
-def mapped_csc(entry: Path) -> list[Array]:
-    """Maps a cache entry's indptr, indices and, if they were kept, edge_ids."""
+def map_csc(entry: Path) -> tuple[list[Array], int]:
+    """Maps a cache entry's indptr, indices and any edge_ids, and counts the source's edges."""
+    count = json.loads((entry / "counts.json").read_text())["source_edges"]
     files = [entry / "indptr.npy", entry / "indices.npy", *entry.glob("edge_ids.npy")]
-    return [np.load(ArrayFile(file).path, mmap_mode="r") for file in files]
-
-
-def source_edge_count(entry: Path) -> int:
-    return int(json.loads((entry / "counts.json").read_text())["source_edges"])
+    # `ArrayFile` names a damaged file in its error, which NumPy does not.
+    return [np.load(ArrayFile(file).path, mmap_mode="r") for file in files], int(count)
 
 
 def write_csc(
@@ -142,9 +134,7 @@ def _with_ids(edges: ArrayFile) -> LazyArray:
     """Adds each edge's row number as a third column."""
     dtype = index_dtype(edges.shape[0])
     return edges.map(
-        lambda start, rows: np.column_stack(
-            [rows, np.arange(start, start + len(rows), dtype=dtype)]
-        )
+        lambda at, rows: np.column_stack([rows, np.arange(at, at + len(rows), dtype=dtype)])
     )
 
 

@@ -26,19 +26,39 @@ class DatasetError(ValueError):
     """
 
 
-class LazyArray(ABC):
-    """An array that is read chunk by chunk, as often as needed, and can name a row in an error."""
+class FileRows:
+    """Rows that come from a user's files, so that an error can say where a bad one is."""
 
     files: tuple[Path, ...]
     """Every file that the rows depend on, the main one first."""
 
-    @abstractmethod
-    def chunks(self) -> Iterator[Array]:
-        """Yields the rows in order. There is at least one chunk, even if it is empty."""
+    @property
+    def path(self) -> Path:
+        return self.files[0]
 
     def describe_row(self, row: int) -> str:
         """Says where a user would look for this row, for an error message."""
         return f"{self}, row {row}"
+
+    def error(self, row: int, cause: str) -> DatasetError:
+        return DatasetError(f"{self.describe_row(row)}: {cause}")
+
+    def check_values(self, good: Array, start: int, chunk: Array, cause: str) -> None:
+        """Raises for the first value that is not `good`. `{}` in `cause` stands for it."""
+        if not good.all():
+            at = np.unravel_index(good.argmin(), good.shape)
+            raise self.error(start + int(at[0]), cause.replace("{}", str(chunk[at])))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+class LazyArray(FileRows, ABC):
+    """An array that is read chunk by chunk, as often as needed."""
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Array]:
+        """Yields the rows in order. There is at least one chunk, even if it is empty."""
 
     def enumerate_chunks(self) -> Iterator[tuple[int, Array]]:
         """Yields each chunk with the number of its first row."""
@@ -51,27 +71,20 @@ class LazyArray(ABC):
         return np.concatenate(list(self.chunks()))
 
     def count_rows(self) -> int:
-        return sum(map(len, progress(self.chunks(), f"counting {self.files[0].name}")))
+        return sum(map(len, self.chunks_with_progress("counting")))
 
-    def check_values(self, good: Array, start: int, chunk: Array, cause: str) -> None:
-        """Raises for the first value that is not `good`. `{}` in `cause` stands for it."""
-        if not good.all():
-            at = np.unravel_index(good.argmin(), good.shape)
-            cause = cause.replace("{}", str(chunk[at]))
-            raise DatasetError(f"{self.describe_row(start + int(at[0]))}: {cause}")
+    def chunks_with_progress(self, verb: str) -> Iterator[Array]:
+        return progress(self.chunks(), f"{verb} {self.path.name}")
 
     def map(self, change: Callable[[int, Array], Array]) -> LazyArray:
         """Returns an array whose chunks are `change(first_row, chunk)` of this one's."""
         return ComputedArray(lambda: starmap(change, self.enumerate_chunks()), self)
 
-    def __str__(self) -> str:
-        return str(self.files[0])
-
 
 class ComputedArray(LazyArray):
     """Rows that `make()` computes from `sources`. Errors point into the first source."""
 
-    def __init__(self, make: Callable[[], Iterable[Array]], *sources: LazyArray) -> None:
+    def __init__(self, make: Callable[[], Iterable[Array]], *sources: FileRows) -> None:
         self._make, self._sources = make, sources
         self.files = tuple(file for source in sources for file in source.files)
 

@@ -20,9 +20,8 @@ class MemoryLimit:
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit or 0
-        self._spare = (
-            math.inf if limit is None else limit - psutil.Process().memory_info().rss - _FIXED
-        )
+        taken = psutil.Process().memory_info().rss + _FIXED
+        self._spare = math.inf if limit is None else limit - taken
         self.run_bytes = _LARGEST_RUN
         self.reserve(8 * self.run_bytes, "converting")
 

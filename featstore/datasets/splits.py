@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from featstore.datasets.graphs import checked_edges, random_per_pair, save_edges
+from featstore.datasets.array_files import save_npy
+from featstore.datasets.graphs import checked_edges, random_per_pair
 from featstore.datasets.lazy_array import Array, ComputedArray, DatasetError, LazyArray, MemoryArray
 from featstore.datasets.spec import (
     SET_NAMES,
@@ -29,7 +30,7 @@ def split_bounds(fractions: SplitFractions) -> list[float]:
     """Returns the four numbers between 0 and 1 at which the three sets start and end."""
     # Without rounding, 0.7, 0.2 and 0.1 would not add up to 1.
     bounds = [round(cut, 9) for cut in accumulate(fractions, initial=0.0)]
-    if not (all(rows_of_set >= 0 for rows_of_set in fractions) and 0 < bounds[-1] <= 1):
+    if not (all(fraction >= 0 for fraction in fractions) and 0 < bounds[-1] <= 1):
         raise DatasetError(f"--split takes three shares that add up to at most 1, not {fractions}")
     return bounds
 
@@ -66,7 +67,7 @@ def _split_nodes(task: TaskSpec, bounds: list[float], seed: int) -> TaskSpec | N
             chosen = order[np.sort(draws[round(low * len(order)) : round(high * len(order))])]
             if high > low:
                 sets.setdefault(set_name, {})[node_type] = [
-                    (name, MemoryArray(pooled[name][chosen], table.files[0]))
+                    (name, MemoryArray(pooled[name][chosen], table.path))
                     for name, table in parts[0]
                 ]
     return TaskSpec({key: value for key, value in task.metadata.items() if key != "split"}, sets)
@@ -77,10 +78,10 @@ def _split_edges(spec: DatasetSpec, bounds: list[float], seed: int, scratch: Pat
     if len(spec.edges) != 1:
         raise DatasetError("--split needs labels, or a graph with one type of edge")
     (edge_type,) = spec.edges
-    edges = save_edges(checked_edges(spec, edge_type), scratch / "unsplit.npy")
+    edges = save_npy(checked_edges(spec, edge_type), scratch / "unsplit.npy")
     ordered = len(set(end_types(edge_type))) == 2
 
-    def rows_of_set(table: LazyArray, index: int, feature: FeatureSpec | None = None) -> LazyArray:
+    def in_set(table: LazyArray, index: int, feature: FeatureSpec | None = None) -> LazyArray:
         def chunks() -> Iterator[Array]:
             start, chunk = 0, np.empty(0)
             for start, chunk in table.enumerate_chunks():
@@ -94,13 +95,12 @@ def _split_edges(spec: DatasetSpec, bounds: list[float], seed: int, scratch: Pat
         return ComputedArray(chunks, table)
 
     features = [
-        replace(f, table=rows_of_set(f.table, 0, f)) if f.domain == "edge" else f
-        for f in spec.features
+        replace(f, table=in_set(f.table, 0, f)) if f.domain == "edge" else f for f in spec.features
     ]
     sets: dict[str, dict[TypeName, Items]] = {
-        name: {edge_type: [("seeds", rows_of_set(edges, i))]}
+        name: {edge_type: [("seeds", in_set(edges, i))]}
         for i, name in enumerate(SET_NAMES)
         if bounds[i + 1] > bounds[i]
     }
     task = TaskSpec({"name": "link_prediction"}, sets)
-    return replace(spec, edges={edge_type: rows_of_set(edges, 0)}, features=features, tasks=[task])
+    return replace(spec, edges={edge_type: in_set(edges, 0)}, features=features, tasks=[task])

@@ -103,18 +103,6 @@ class Meter:
             self.due = self._read_at + self._pause
 
 
-def summarize(by_rank: dict[int, float]) -> dict[str, float]:
-    values = by_rank.values()
-    total = sum(values)
-    return {
-        "min": min(values),
-        "avg": total / len(values),
-        "max": max(values),
-        "max_rank": max(by_rank, key=by_rank.__getitem__),
-        "sum": total,
-    }
-
-
 @functools.cache
 def _status_file(pid: int) -> int:
     """Opens the file once in each process, as every system call may lose the GIL to a loader."""

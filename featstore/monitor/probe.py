@@ -26,6 +26,7 @@ from featstore.stats import LoaderStats, Stats
 
 RECENT_SECONDS = 5.0
 _TIME_SHARE = 0.0005
+"""The fraction of the time that each meter may spend on its readings."""
 _SLOW_STEP_SECONDS = 0.05
 _SNAPSHOT_SECONDS = 0.5
 _LIBRARIES = (

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from featstore.monitor.memory import METRIC_KEYS, summarize
+from featstore.monitor.memory import METRIC_KEYS
 
 T = TypeVar("T")
 
@@ -95,3 +95,15 @@ def _distributed() -> bool:
 def _host_id() -> int:
     """Returns a hash of the host's name in 48 bits, which a float64 carries exactly."""
     return int.from_bytes(hashlib.sha256(socket.gethostname().encode()).digest()[:6], "big")
+
+
+def summarize(by_rank: dict[int, float]) -> dict[str, float]:
+    values = by_rank.values()
+    total = sum(values)
+    return {
+        "min": min(values),
+        "avg": total / len(values),
+        "max": max(values),
+        "max_rank": max(by_rank, key=by_rank.__getitem__),
+        "sum": total,
+    }

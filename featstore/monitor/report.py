@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from featstore.monitor.memory import GB, KINDS, summarize
+from featstore.monitor.memory import GB, KINDS
+from featstore.monitor.ranks import summarize
 from featstore.monitor.records import TIERS, Traffic, WorkerStats
 from featstore.terminal import aligned, printable
 

@@ -75,13 +75,8 @@ def _task(path: Path, paper: TypeName, num_papers: int) -> TaskSpec:
     cuts = [0, int(count * 0.6), int(count * 0.6) + int(count * 0.2), count]
 
     def items(first: int, stop: int) -> Items:
-        dtype = index_dtype(num_papers)
-        seeds = ComputedArray(
-            lambda: (
-                first + np.arange(*span, dtype=dtype) for span in chunk_ranges(stop - first, 8)
-            ),
-            labels,
-        )
+        dtype, ranges = index_dtype(num_papers), list(chunk_ranges(stop - first, 8))
+        seeds = ComputedArray(lambda: (first + np.arange(*r, dtype=dtype) for r in ranges), labels)
         own = labels.map(lambda start, chunk: chunk[max(first - start, 0) : max(stop - start, 0)])
         return [("seeds", seeds), ("labels", class_ids(own))]
 

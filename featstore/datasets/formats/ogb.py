@@ -102,9 +102,8 @@ def _binary_tables(counts_file: Path) -> Iterator[FeatureSpec]:
             domain, _, key = name.partition("_")
             table = edge_array(array, rows_are_edges=False) if name == "edge_index" else array
             if domain in ("node", "edge"):
-                yield FeatureSpec(
-                    domain, member.replace("___", ":") if is_typed else None, key, table
-                )
+                type_name = member.replace("___", ":") if is_typed else None
+                yield FeatureSpec(domain, type_name, key, table)
 
 
 def _task(raw: Path, split: Path, num_nodes: dict[TypeName, int]) -> TaskSpec | None:

@@ -131,9 +131,7 @@ def _edges(entry: _Entry) -> LazyArray:
 
     def two_columns(start: int, chunk: Array) -> Array:
         if len(chunk) and chunk.shape[1] != 2:
-            raise DatasetError(
-                f"{table.describe_row(0)}: edges need 2 columns, not {chunk.shape[1]}"
-            )
+            raise table.error(0, f"edges need 2 columns, not {chunk.shape[1]}")
         return chunk.reshape(-1, 2)
 
     return table.map(two_columns)

@@ -72,11 +72,7 @@ def edge_columns(source: TabularFile | LazyArray, chosen: tuple[str, str] | None
     columns = [column for column in file.columns if column.name != ""]
     if len(columns) < 2:
         raise DatasetError(f"{file.path}: edges need two columns, a source and a destination")
-    ids = (
-        [_find_column(file, name) for name in chosen]
-        if chosen
-        else _guess_source_and_destination(file, columns)
-    )
+    ids = [_find_column(file, name) for name in chosen] if chosen else _guess_ends(file, columns)
     if ids[0] is ids[1]:
         raise DatasetError(f"{file.path}: {ids[0]} cannot be both source and destination")
     return ColumnRoles(file, ids, [column for column in columns if column not in ids])
@@ -94,7 +90,8 @@ def _transposed_if_two_rows(file: TextFile) -> TabularFile:
     return ArrayColumns(MemoryArray(file.numbers(file.columns, np.int64).read().T, file.path))
 
 
-def _guess_source_and_destination(file: TabularFile, columns: list[Column]) -> list[Column]:
+def _guess_ends(file: TabularFile, columns: list[Column]) -> list[Column]:
+    """Returns the source and destination columns, by their names or else the first two."""
     named = [
         min(found, key=lambda column: len(column.words - _ID))
         for words in (_SOURCE, _DESTINATION)
@@ -109,7 +106,7 @@ def _guess_source_and_destination(file: TabularFile, columns: list[Column]) -> l
                 f"{file.path}: with {len(columns)} columns it may be a matrix, which is read only "
                 "from scipy.sparse.save_npz; if rows are edges, say --edge-columns 1 2"
             )
-        # Words drop digits, so id1 beside id2 names two ends.
+        # `words` drops digits, so id1 and id2 have the same words and pass as the two ends.
         describes_edges = first.words != second.words and any(
             column.words and column.words <= _OF_AN_EDGE for column in (first, second)
         )
@@ -138,7 +135,7 @@ def is_mask(column: Column) -> bool:
 
 def listed_ids(file: TabularFile) -> ColumnRoles:
     """Picks the column to read from a file that only lists nodes, or masks them."""
-    ids = id_column(file, True) or file.columns[:1]
+    ids = _id_column(file, True) or file.columns[:1]
     others = [column for column in file.columns if column.name != ""]
     # pandas saves a series behind an index that counts its rows.
     counts_rows = list(ids[0].sample) == list(map(str, range(len(ids[0].sample))))
@@ -147,7 +144,7 @@ def listed_ids(file: TabularFile) -> ColumnRoles:
     return ColumnRoles(file, ids, [])
 
 
-def id_column(file: TabularFile, has_one: bool | None) -> list[Column]:
+def _id_column(file: TabularFile, has_one: bool | None) -> list[Column]:
     """Returns the column that says which node a row is about, in a list that may be empty."""
     first = file.columns[0]
     if has_one is False or len(file.columns) < 2:
@@ -168,7 +165,7 @@ def feature_columns(
     file: TabularFile, has_ids: bool | None, label: str | None
 ) -> tuple[ColumnRoles, ColumnRoles | None]:
     """Picks the columns of features, and those of labels if the same file has any."""
-    ids = id_column(file, has_ids)
+    ids = _id_column(file, has_ids)
     values = [column for column in file.columns if column not in ids and column.name != ""]
     labels = [_find_column(file, label)] if label else _named_labels(values)
     if not labels and len(values) > 1 and values[-1].is_text:
@@ -179,16 +176,16 @@ def feature_columns(
 
 def label_columns(file: TabularFile, label: str | None) -> ColumnRoles:
     is_pair = len(file.columns) == 2 and not isinstance(file, ArrayColumns)
-    ids = id_column(file, True if is_pair else None)
+    ids = _id_column(file, True if is_pair else None)
     if is_pair and _named_labels(ids):
         ids = file.columns[1:]
     values = [column for column in file.columns if column not in ids and column.name != ""]
-    return ColumnRoles(
-        file, ids, [_find_column(file, label)] if label else _named_labels(values) or values
-    )
+    labels = [_find_column(file, label)] if label else _named_labels(values) or values
+    return ColumnRoles(file, ids, labels)
 
 
 def _named_labels(columns: list[Column]) -> list[Column]:
+    """Returns the columns whose names say that they are labels."""
     named = [c for c in columns if c.words & _LABEL and c.words <= _LABEL | {"id", "name", "node"}]
     # After x, y is a coordinate.
     if not named and columns and columns[-1].name == "y":

@@ -56,11 +56,9 @@ class NodeNumbering:
             rows = ids.rows(values, add=True)
             if ids.count != start + len(rows):
                 at = int(np.argmax(rows != start + np.arange(len(rows))))
-                raise DatasetError(
-                    f"{file.describe_row(start + at)}: repeats the id {values[at].as_py()!r} of "
-                    f"{file.describe_row(int(rows[at])).rpartition(', ')[2]}; "
-                    f"if {column} is not ids, say --no-id-column"
-                )
+                first = file.describe_row(int(rows[at])).rpartition(", ")[2]
+                cause = f"repeats the id {values[at].as_py()!r} of {first}"
+                raise file.error(start + at, f"{cause}; if {column} is not ids, say --no-id-column")
         return cls(ids.count, kind, ids, f"the ids in {column} of {file.path}", column)
 
     @classmethod
@@ -85,10 +83,7 @@ class NodeNumbering:
         rows: Array = self.ids.rows(values) if self.ids else values.to_numpy()
         if len(rows) and (rows.min() < 0 or rows.max() >= self.count):
             at = int(np.argmax((rows < 0) | (rows >= self.count)))
-            value = values[at].as_py()
-            raise DatasetError(
-                f"{file.describe_row(start + at)}: {value!r} is not among {self.origin}"
-            )
+            raise file.error(start + at, f"{values[at].as_py()!r} is not among {self.origin}")
         return rows
 
     def read(self, file: TabularFile, column: Column) -> Array:

@@ -107,9 +107,7 @@ class RawFilesReader:
             column = files.label_column if together or not labels else None
             if isinstance(source, TabularFile) or column or together or files.id_column:
                 file = as_tabular(source)
-                has_ids = (
-                    files.id_column if isinstance(source, TabularFile) else bool(files.id_column)
-                )
+                has_ids = files.id_column if file is source else bool(files.id_column)
                 roles, found = column_roles.feature_columns(file, has_ids, column)
                 if together and not found:
                     roles, found = column_roles.feature_columns(file, has_ids, "-1")
@@ -128,7 +126,7 @@ class RawFilesReader:
             self._report(_describe(self._labels[node_type], "labels"))
 
     def _number_nodes(self, node_type: TypeName) -> NodeNumbering:
-        """Numbers a type's nodes. Ids count before features, labels, a count and the edges."""
+        """Numbers a type's nodes by the first of the rules under "Ids" in docs/datasets.md."""
         files = self._files
         features, labels = self._features.get(node_type), self._labels.get(node_type)
         id_columns: list[IdColumns] = []
@@ -187,7 +185,7 @@ class RawFilesReader:
                 ids = zip(nodes, arrays, strict=True)
                 yield np.column_stack([end.rows(values, file, start) for end, values in ids])
 
-        return ComputedArray(chunks, file.numbers(columns, np.int64))
+        return ComputedArray(chunks, file)
 
     def _task(self, node_type: TypeName) -> TaskSpec | None:
         """Makes a node type's task. If no sets are given, all labelled nodes are for training."""
@@ -207,10 +205,8 @@ class RawFilesReader:
         label_row[rows[labels.known]] = np.flatnonzero(labels.known)
 
         def items(seeds: Array) -> dict[TypeName, Items]:
-            columns = {"seeds": seeds, "labels": labels.values[label_row[seeds]]}
-            return {
-                node_type: [(name, MemoryArray(column, path)) for name, column in columns.items()]
-            }
+            own = MemoryArray(labels.values[label_row[seeds]], path)
+            return {node_type: [("seeds", MemoryArray(seeds, path)), ("labels", own)]}
 
         sets, taken = {}, np.zeros(nodes.count, bool)
         for set_name, source in given.items():
@@ -221,7 +217,7 @@ class RawFilesReader:
                 if bad.any():
                     at = int(bad.argmax())
                     row = int(seeds[at]) if column_roles.is_mask(listing.ids[0]) else at
-                    raise DatasetError(f"{file.describe_row(row)}: this node {cause}")
+                    raise file.error(row, f"this node {cause}")
             taken[seeds] = True
             sets[set_name] = items(seeds)
         sets = sets or {"train_set": items(np.flatnonzero(label_row >= 0))}

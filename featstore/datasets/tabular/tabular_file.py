@@ -17,7 +17,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import DTypeLike
 
-from featstore.datasets.lazy_array import CHUNK_BYTES, Array, DatasetError, LazyArray, ahead, cast
+from featstore.datasets.lazy_array import (
+    CHUNK_BYTES,
+    Array,
+    ComputedArray,
+    DatasetError,
+    FileRows,
+    LazyArray,
+    ahead,
+    cast,
+)
 
 SAMPLE_ROWS = 1000
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "\\N")
@@ -42,6 +51,7 @@ class Column:
 
     index: int
     name: str | None
+    """This is None without a header, and "" for the index that pandas saves."""
     sample: Sequence[str]
     is_typed_text: bool = False
     """Whether the file says that the column is text, even if it looks like numbers."""
@@ -70,18 +80,14 @@ class Column:
         return f"column {self.name!r}" if self.name else f"column {self.index + 1}"
 
 
-class TabularFile(ABC):
+class TabularFile(FileRows, ABC):
     """Text, Parquet or an array, read as batches of Arrow columns."""
 
-    path: Path
     columns: list[Column]
 
     @abstractmethod
     def _batches(self, types: dict[int, pa.DataType]) -> Iterator[list[pa.Array]]:
         """Yields these columns, in these types where that is quick, and as stored otherwise."""
-
-    def describe_row(self, row: int) -> str:
-        return f"{self.path}, row {row}"
 
     def batches(
         self,
@@ -106,7 +112,7 @@ class TabularFile(ABC):
                     arrays[i] = self._converted(arrays[i], kind, start, column, hint)
                 if complete and arrays[i].null_count:
                     row = start + pc.index(arrays[i].is_null(), True).as_py()
-                    raise DatasetError(f"{self.describe_row(row)}: {column} has no value")
+                    raise self.error(row, f"{column} has no value")
             yield start, arrays
             start += len(arrays[0]) if arrays else 0
         if not start:
@@ -121,14 +127,31 @@ class TabularFile(ABC):
                 for _ in self.batches(columns, pa.int64()):
                     pass
                 dtype = np.int64
-        if dtype == np.int64:
-            return _Numbers(self, columns, pa.int64(), missing_is_nan)
-        table = _Numbers(self, columns, pa.float64(), missing_is_nan)
+        kind = pa.int64() if dtype == np.int64 else pa.float64()
+        table = ComputedArray(lambda: self._matrices(columns, kind, missing_is_nan), self)
         if dtype is None:
             # float32 would round a time in seconds to about two minutes.
             large = any((abs(chunk) > 2**24).any() for chunk in table.chunks())
             dtype = np.float64 if large else np.float32
-        return cast(table, dtype)
+        return table if dtype == np.int64 else cast(table, dtype)
+
+    def _matrices(
+        self, columns: Sequence[Column], kind: pa.DataType, missing_is_nan: bool
+    ) -> Iterator[Array]:
+        """Yields each batch as one matrix, in which a column of lists becomes several."""
+        widths: dict[int, int] = {}
+        for start, arrays in self.batches(columns, kind, complete=not missing_is_nan):
+            for i, array in enumerate(arrays):
+                if _is_list(array.type):
+                    lengths = pc.list_value_length(array).to_numpy()
+                    width = widths.setdefault(i, int(lengths[0]))
+                    cause = f"{columns[i]} has {{}} values, after rows of {width}"
+                    self.check_values(lengths == width, start, lengths, cause)
+                    values = array.flatten().to_numpy(zero_copy_only=False)
+                    arrays[i] = values.reshape(len(array), width)
+                else:
+                    arrays[i] = array.to_numpy(zero_copy_only=False)
+            yield np.column_stack(arrays) if arrays else np.empty((0, 0), np.int64)
 
     def _converted(
         self, array: pa.Array, kind: pa.DataType, start: int, column: Column, hint: str
@@ -146,16 +169,14 @@ class TabularFile(ABC):
                 bad = middle
         value = str(array[good].as_py())[:40]
         wanted = {pa.int64(): "a whole number", pa.float64(): "a number"}.get(kind, "text")
-        raise DatasetError(
-            f"{self.describe_row(start + good)}: {value!r} in {column} is not {wanted}{hint}"
-        )
+        raise self.error(start + good, f"{value!r} in {column} is not {wanted}{hint}")
 
 
 class ArrayColumns(TabularFile):
     """The columns of an array."""
 
     def __init__(self, table: LazyArray) -> None:
-        self.path, self._table = table.files[0], table
+        self.files, self._table = (table.path,), table
         first = next(table.chunks())[:SAMPLE_ROWS]
         if first.ndim > 2 or first.dtype.kind not in "biufUS":
             raise DatasetError(f"{table}: expected columns, not {first.ndim}-D {first.dtype}")
@@ -206,40 +227,11 @@ def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
     return numbers.cast(kind)
 
 
-class _Numbers(LazyArray):
-    """Columns of numbers as one matrix, in which a column of lists becomes several."""
-
-    def __init__(
-        self, file: TabularFile, columns: Sequence[Column], kind: pa.DataType, missing_is_nan: bool
-    ) -> None:
-        self.files = (file.path,)
-        self._file, self._columns, self._kind = file, columns, kind
-        self._complete = not missing_is_nan
-
-    def chunks(self) -> Iterator[Array]:
-        widths: dict[int, int] = {}
-        for start, arrays in self._file.batches(self._columns, self._kind, complete=self._complete):
-            for i, array in enumerate(arrays):
-                if _is_list(array.type):
-                    lengths = pc.list_value_length(array).to_numpy()
-                    width = widths.setdefault(i, int(lengths[0]))
-                    cause = f"{self._columns[i]} has {{}} values, after rows of {width}"
-                    self.check_values(lengths == width, start, lengths, cause)
-                    values = array.flatten().to_numpy(zero_copy_only=False)
-                    arrays[i] = values.reshape(len(array), width)
-                else:
-                    arrays[i] = array.to_numpy(zero_copy_only=False)
-            yield np.column_stack(arrays) if arrays else np.empty((0, 0), np.int64)
-
-    def describe_row(self, row: int) -> str:
-        return self._file.describe_row(row)
-
-
 class ParquetFile(TabularFile):
     """A Parquet file, or a folder of parts in the order of the numbers in their names."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.files = (path,)
         self._parts = _parquet_parts(path) if path.is_dir() else [path]
         if not self._parts:
             raise DatasetError(f"{path}: is a folder with no .parquet files")
@@ -251,11 +243,8 @@ class ParquetFile(TabularFile):
         self.columns = []
         for i, (name, values) in enumerate(zip(self._names, first.columns, strict=True)):
             lists = _is_list(values.type)
-            items = (
-                []
-                if lists
-                else [v for v in _times_as_integers(values).to_pylist() if v is not None]
-            )
+            items = [] if lists else _times_as_integers(values).to_pylist()
+            items = [value for value in items if value is not None]
             text = any(isinstance(value, str) for value in items)
             name = "" if is_saved_index(name) else name
             self.columns.append(Column(i, name, list(map(str, items)), text, lists))

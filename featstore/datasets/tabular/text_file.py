@@ -1,6 +1,6 @@
 """Delimited text of any size, compressed or not.
 
-`sniff` guesses from the first lines how a file is written. Arrow then parses it, a block a thread.
+How a file is written is guessed from its first lines. Arrow then parses its blocks on threads.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from featstore.datasets.tabular.tabular_file import (
 BLOCK_BYTES = 2 << 20
 _LONGEST_LINE = 16 << 20
 _MOST_THREADS = 4
-SPACES = " "
+_SPACES = " "
 """As a delimiter, this stands for any run of spaces and tabs."""
 _COMMENT = r"(?:#(?![A-Z/0]+[!?]|N/A)|%|//)"
 """A spreadsheet's #N/A or #DIV/0! is a bad value, not a comment."""
@@ -50,10 +50,10 @@ class TextFile(TabularFile):
     """A text file. `header` says whether its first line is one, where that is unclear."""
 
     def __init__(self, path: Path, header: bool | None = None) -> None:
-        self.path = path
+        self.files = (path,)
         lines = _head(self._blocks()).splitlines()[: 2 * SAMPLE_ROWS]
         texts = [self._decode(line, number) for number, line in enumerate(lines, 1)]
-        self._dialect = dialect = sniff(path, texts, header)
+        self._dialect = dialect = _guess_dialect(path, texts, header)
         self.columns = dialect.columns
         self._is_blank = re.compile(dialect.blank.encode()).match
         # Columns that were empty in the sample must stay so, or their values would be lost.
@@ -151,7 +151,7 @@ class TextFile(TabularFile):
         lines = [line for line in block.splitlines() if not self._is_blank(line)]
         if b"# " in block:
             lines = [line if b'"' in line else re.sub(rb"[ \t]+# .*", b"", line) for line in lines]
-        if self._dialect.delimiter == SPACES:
+        if self._dialect.delimiter == _SPACES:
             lines = [b" ".join(line.split()) for line in lines]
         elif self._dialect.delimiter == "\t":
             lines = [line if b"\t" in line else b"\t".join(line.split()) for line in lines]
@@ -214,7 +214,7 @@ def _trimmed(column: pa.ChunkedArray) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class Dialect:
+class _Dialect:
     """How a text file is written."""
 
     delimiter: str
@@ -227,25 +227,27 @@ class Dialect:
     columns: list[Column]
 
 
-def sniff(path: Path, lines: list[str], header: bool | None) -> Dialect:
+def _guess_dialect(path: Path, lines: list[str], header: bool | None) -> _Dialect:
     """Guesses the dialect. `header` counts only where the lines leave that question open."""
     if lines and lines[0].startswith("%%MatrixMarket"):
         raise DatasetError(f"{path}, line 1: Matrix Market files are not read; save it as .npz")
-    dialect, depends_on_header = _sniff(path, lines, _COMMENT, False)
+    dialect, depends_on_header = _try_dialect(path, lines, _COMMENT, False)
     if dialect.columns and dialect.columns[0].is_text:
-        return _sniff(path, lines, _CAUTIOUS_COMMENT, header)[0]
+        return _try_dialect(path, lines, _CAUTIOUS_COMMENT, header)[0]
     if depends_on_header and header is not False:
-        return _sniff(path, lines, _COMMENT, header)[0]
+        return _try_dialect(path, lines, _COMMENT, header)[0]
     return dialect
 
 
-def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> tuple[Dialect, bool]:
+def _try_dialect(
+    path: Path, lines: list[str], comment: str, header: bool | None
+) -> tuple[_Dialect, bool]:
     """Returns the dialect, and whether another value of `header` could change it."""
     blank = rf'[ \t]*($|{comment}|"*[,;|][ \t,;|"]*$)'
     is_blank = re.compile(blank).match
     numbers = list(islice((i for i, line in enumerate(lines) if not is_blank(line)), SAMPLE_ROWS))
     if not numbers:
-        return Dialect(",", blank, False, len(lines), 0, []), False
+        return _Dialect(",", blank, False, len(lines), 0, []), False
     texts = [re.sub(r"\s+# .*", "", lines[i]) if "#" in lines[i] else lines[i] for i in numbers]
     delimiter = _delimiter(texts)
     try:
@@ -286,22 +288,22 @@ def _sniff(path: Path, lines: list[str], comment: str, header: bool | None) -> t
     columns = [Column(i, "" if is_saved_index(n) else n, samples[i]) for i, n in enumerate(names)]
     columns = [column for column in columns if body and (column.name or any(column.sample))]
     first_line = numbers[start] if start < len(rows) else len(lines)
-    return Dialect(delimiter, blank, decimal_comma, first_line, width, columns), depends_on_header
+    return _Dialect(delimiter, blank, decimal_comma, first_line, width, columns), depends_on_header
 
 
 def _delimiter(lines: list[str]) -> str:
     lines = [_QUOTED.sub("x", line).strip(" ") for line in lines[len(lines) // 2 :]]
     # Tabs and spaces mix in files of numbers.
     if any(" " in line for line in lines) and all(map(is_number, " ".join(lines).split())):
-        return SPACES
+        return _SPACES
     for delimiter in "\t;,|":
         if 2 * sum(delimiter in line for line in lines) > len(lines):
             return delimiter
-    return SPACES if 10 * sum(" " in line for line in lines) >= 9 * len(lines) else ","
+    return _SPACES if 10 * sum(" " in line for line in lines) >= 9 * len(lines) else ","
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    if delimiter == SPACES or (delimiter == "\t" and delimiter not in line):
+    if delimiter == _SPACES or (delimiter == "\t" and delimiter not in line):
         line = delimiter.join(line.split())
     fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return list(map(str.strip, fields))
@@ -380,7 +382,7 @@ def _commented_names(lines: list[str], delimiter: str) -> list[str]:
 
     If spaces are the delimiter it returns none, as any sentence would pass for a header.
     """
-    if not lines or delimiter == SPACES:
+    if not lines or delimiter == _SPACES:
         return []
     names = _split(re.sub(rf"\s*{_COMMENT}+", "", lines[-1], count=1) or " ", delimiter)
     return names if all(re.fullmatch(r"[^\W\d][\w.-]*", name) for name in names) else []

@@ -75,11 +75,11 @@ def domain_of(name: str, feature: Feature, nodes: int, edges: int) -> str:
 
 
 def set_node_counts(data: Any) -> None:
-    """Tells PyG the numbers that only features know, so that it finds the nodes' tensors too."""
+    """Tells PyG the node counts that only features know, so that it finds node attributes."""
     for storage in data.node_stores:
         if (count := count_by_features(storage)) is not None:
             storage.num_nodes = count
-            vars(storage).pop("_cached_attr", None)  # PyG sorted them by a guessed count.
+            vars(storage).pop("_cached_attr", None)  # It was made with a guessed count.
 
 
 def _is_wide(value: Any) -> bool:
@@ -88,7 +88,7 @@ def _is_wide(value: Any) -> bool:
 
 
 def attribute_names(store: FeatureStore) -> dict[FeatureKey, str]:
-    """Names the attribute that each feature becomes. A `Data`'s nodes and edges cannot share one."""
+    """Names the attribute that each feature becomes. In a `Data`, no two may share a name."""
     names = {key: key.name for key in store if key.domain in ("node", "edge")}
     untyped = [key for key in names if key.type is None]
     for key in untyped:
@@ -119,16 +119,9 @@ def with_graph_structure(data: Any, graph: Graph) -> Any:
     for kind, count in graph.node_counts.items():
         # A graph that was built from the edges alone lacks the last nodes if they have none.
         storage = data._store if kind is None else data[kind]
-        storage.num_nodes = (
-            count_pyg_nodes(storage) if "x" in storage or "num_nodes" in storage else count
-        )
+        is_counted = "x" in storage or "num_nodes" in storage
+        storage.num_nodes = count_pyg_nodes(storage) if is_counted else count
     for storage in (storage_of(data, pyg_edge_type(kind)) for kind in graph.relations):
         if "edge_index" not in storage:
             storage.edge_index = torch.empty(2, 0, dtype=torch.int64)
     return data
-
-
-def attributes(data: Any) -> dict[tuple[Any, str], Any]:
-    return {
-        (storage._key, name): value for storage in data.stores for name, value in storage.items()
-    }

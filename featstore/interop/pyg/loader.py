@@ -19,7 +19,6 @@ from torch_geometric.loader.utils import index_select
 from featstore.interop.pyg.data import (
     as_data,
     attribute_names,
-    attributes,
     pyg_edge_type,
     take_features,
     with_graph_structure,
@@ -177,7 +176,9 @@ class NeighborLoader(DataLoader):
         self._built = self._settings()
 
     def _settings(self) -> dict[Any, Any]:
-        return {**attributes(self.data), "transform": self.transform}
+        """Returns what a script may replace, and the pipe is built from."""
+        values = {(own._key, name): v for own in self.data.stores for name, v in own.items()}
+        return {**values, "transform": self.transform}
 
 
 def _with_torch_mask(nodes: Any) -> Any:
@@ -218,10 +219,9 @@ class _Attribute(NamedTuple):
     dim: int
 
     def at(self, ids: Tensor) -> Any:
-        is_elsewhere = isinstance(self.values, Tensor) and not self.values.is_cpu
-        return index_select(
-            self.values, ids.to(self.values.device) if is_elsewhere else ids, self.dim
-        )
+        if isinstance(self.values, Tensor) and not self.values.is_cpu:
+            ids = ids.to(self.values.device)
+        return index_select(self.values, ids, self.dim)
 
 
 class _Assemble(Stage):
@@ -234,16 +234,11 @@ class _Assemble(Stage):
 
     def __init__(self, sampler: NeighborSampler, data: Any, input_type: Kind) -> None:
         self._sampler, self._data, self._input_type = sampler, data, input_type
-        storages, self._attributes = _storages(data), {}
-        for key in sampler.graph.node_counts:
-            self._attributes["node", key] = _attributes_of(
-                data, storages[key], storages[key].is_node_attr
-            )
-        for key in sampler.edge_types.values():
-            self._attributes["edge", key] = _attributes_of(
-                data, storages[key], storages[key].is_edge_attr
-            )
-        _empty_other_types(data, self._attributes)
+        storages = _storages(data)
+        sampled = [("node", key) for key in sampler.graph.node_counts]
+        sampled += [("edge", key) for key in sampler.edge_types.values()]
+        self._attributes = {(d, key): _attributes_of(data, storages[key], d) for d, key in sampled}
+        _empty_other_types(data, sampled)
         values = (attribute.values for some in self._attributes.values() for attribute in some)
         self._tensors = [
             own for own in values if isinstance(own, Tensor) and not own.is_inference()
@@ -321,14 +316,10 @@ def _empty_other_types(data: Any, sampled: Container[tuple[str, Any]]) -> None:
     none = torch.empty(0, dtype=torch.int64)
     for storage in data.node_stores:
         if ("node", storage._key) not in sampled:
-            _select(storage, _attributes_of(data, storage, storage.is_node_attr), "n_id", none)[
-                "num_nodes"
-            ] = 0
+            _select(storage, _attributes_of(data, storage, "node"), "n_id", none)["num_nodes"] = 0
     for storage in data.edge_stores:
         if ("edge", storage._key) not in sampled:
-            mapping = _select(
-                storage, _attributes_of(data, storage, storage.is_edge_attr), "e_id", none
-            )
+            mapping = _select(storage, _attributes_of(data, storage, "edge"), "e_id", none)
             mapping["edge_index"] = none.view(2, 0)
 
 
@@ -348,9 +339,11 @@ def _storages(data: Any) -> dict[Any, Any]:
     return {storage._key: storage for storage in data.stores}
 
 
-def _attributes_of(data: Any, storage: Any, is_selected: Any) -> list[_Attribute]:
+def _attributes_of(data: Any, storage: Any, domain: str) -> list[_Attribute]:
+    """Lists the attributes that have an entry for each node or, by `domain`, for each edge."""
+    belongs = storage.is_node_attr if domain == "node" else storage.is_edge_attr
     return [
         _Attribute(name, values, data.__cat_dim__(name, values, storage))
         for name, values in storage.items()
-        if name not in ("num_nodes", "edge_index") and is_selected(name)
+        if name not in ("num_nodes", "edge_index") and belongs(name)
     ]
