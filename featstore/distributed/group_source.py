@@ -183,8 +183,10 @@ class GroupSource(RowSource):
         def attach() -> None:
             for owner, count in zip(groups.readers, groups.counts, strict=True):
                 handle, is_whole = offers[owner]
-                is_own = own and owner == groups.rank
-                memory = own.bytes if own and is_own else handle and shared_memory.attach(handle)
+                if owner == groups.rank:
+                    count, memory = len(partition.span), own.bytes if own else None
+                else:
+                    memory = handle and shared_memory.attach(handle)
                 name = f"rank {self.communicator.names[owner]}'s share of {partition.cache.name}"
                 shards.append(MemberShard(name, count, partition.cache.source, memory, is_whole))
 

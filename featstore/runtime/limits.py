@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import torch.distributed as dist
 
 _UNITS = {
     prefix + suffix: base**power
@@ -93,8 +94,6 @@ def within_cpu_quota(threads: int) -> int:
 
 def local_ranks() -> int:
     """How many ranks share this host. Without a launcher's word, all are assumed to."""
-    import torch.distributed as dist
-
     for variable in _LOCAL_RANK_COUNTS:
         if os.environ.get(variable, "").isdigit():
             return max(int(os.environ[variable]), 1)

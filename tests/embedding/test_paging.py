@@ -97,7 +97,7 @@ def test_a_failed_transfer_is_raised_and_loses_no_update(monkeypatch, owner, nam
         for ids in batches[80:]:
             step(embedding, ids)
         assert_counts(embedding, batches)
-        assert embedding._rows.on_disk._ring.leased == 0
+        assert embedding._rows.on_disk._clock.leased == 0
 
 
 def test_interrupts_as_slots_are_taken_lose_no_update_and_no_slot():
@@ -109,7 +109,8 @@ def test_interrupts_as_slots_are_taken_lose_no_update_and_no_slot():
     with counting() as embedding:
         step(embedding, ids := torch.arange(3000))
         pager = embedding._rows.on_disk
-        held = pager.hold(np.arange(2900, 3000))
+        holding = pager.hold(held := np.arange(2900, 3000))
+        holding.__enter__()
         for _ in range(3):
             with (
                 mock.patch.object(ClockCache, "reserve", interrupted),
@@ -117,7 +118,7 @@ def test_interrupts_as_slots_are_taken_lose_no_update_and_no_slot():
             ):
                 embedding(ids[:150])
             assert_counts(embedding, [ids])
-            assert pager._ring.leased == len(held)
+            assert pager._clock.leased == len(held)
 
 
 def test_a_disk_that_drops_writes_is_found_out(monkeypatch):
@@ -157,7 +158,7 @@ def test_a_prefetch_that_is_left_early_or_overfull_gives_its_slots_back():
             assert_counts(embedding, [torch.arange(0)])
             if number == 2:
                 break
-        assert embedding._rows.on_disk._ring.leased == 0
+        assert embedding._rows.on_disk._clock.leased == 0
 
 
 def test_a_forked_child_cannot_touch_its_parents_file():
