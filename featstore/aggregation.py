@@ -7,9 +7,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from featstore.ids import as_integers, flat_ids
+from featstore.ids import as_integers, first_outside, flat_ids
 from featstore_kernels.aggregate import WIDENED
-from featstore_kernels.bounds import first_outside
 from featstore_kernels.csc import first_fall
 from featstore_kernels.intrinsics import Integers
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from featstore.dtypes import Ids
 from featstore.runtime.tracing import refuse_tracers
-from featstore_kernels.bounds import first_outside
+from featstore_kernels.intrinsics import Integers, kernel
 
 POSITION_BITS = 24
 MOST_ROWS = 1 << (63 - POSITION_BITS)
@@ -39,6 +39,20 @@ def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
 def flat_ids(values: NDArray[np.integer[Any]]) -> Ids:
     ids: Any = values.ravel()
     return ids if ids.dtype == np.int64 and ids.flags.carray else ids.astype(np.int64)  # type: ignore[no-any-return]
+
+
+@kernel
+def first_outside(ids: Integers, stop: int) -> int:
+    """The position of the first id outside `range(stop)`, or -1."""
+    largest = np.uint64(0)
+    for i in range(len(ids)):  # With no early exit, this vectorises. Negative ids become huge.
+        largest = max(largest, np.uint64(ids[i]))
+    if largest < np.uint64(stop):
+        return -1
+    for i in range(len(ids)):
+        if ids[i] < 0 or ids[i] >= stop:
+            return i
+    return -1
 
 
 def checked_ids(values: NDArray[np.integer[Any]], stop: int, name: str, unit: str) -> Ids:

@@ -148,19 +148,19 @@ FAULTS = {
         "tests/stress/test_durability.py",
     ),
     "id-past-the-end": Fault(
-        f"{KERNELS}/bounds.py",
+        "featstore/ids.py",
         "largest < np.uint64(stop)",
         "largest <= np.uint64(stop)",
         "tests/test_feature.py -k out_of_range",
     ),
     "leased-slot-recycled": Fault(
-        f"{KERNELS}/slots/clock.py",
+        f"{KERNELS}/slots/numba_kernel.py",
         "if entries[slot].leases:",
         "if entries[slot].leases > 1:",
         "tests/cache/test_tiers.py",
     ),
     "evicted-row-stays-indexed": Fault(
-        f"{KERNELS}/slots/clock.py",
+        f"{KERNELS}/slots/numba_kernel.py",
         "if scores[slots[i]] != FREE:",
         "if scores[slots[i]] > UNUSED:",
         "tests/stress/test_leases.py",

@@ -14,7 +14,7 @@ from featstore.cache.tiers import Capacity
 from featstore.dtypes import Ids
 from featstore.ids import ShardMask, index_dtype
 from featstore.storage.reader import DiskCost
-from featstore_kernels.slots import count_batch
+from featstore_kernels.slots.numba_kernel import count_batch
 
 MOST_PROFILED_BATCHES = 64
 MOST_BATCHES_AHEAD = 256

@@ -33,7 +33,7 @@ from featstore.storage.reader import DiskCost
 from featstore.storage.source import STAGING_FLOOR, RowSource
 from featstore_kernels.aggregate import WIDENED, aggregate
 from featstore_kernels.gather import SegmentTable, assign, can_assign, gather, scatter
-from featstore_kernels.slots import Slots
+from featstore_kernels.slots.numba_kernel import Slots
 
 _ROWS_PER_PLAN = 1 << 24  # A longer read has several plans, which bounds their scratch memory.
 _IDLE_OUTPUTS = 6

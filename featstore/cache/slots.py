@@ -12,11 +12,12 @@ from torch import Tensor
 from featstore.dtypes import Ids
 from featstore.ids import index_dtype
 from featstore.runtime import pages
-from featstore_kernels.slots import Slots, clock, hot, locate
+from featstore_kernels.slots import numba_kernel as kernels
+from featstore_kernels.slots.numba_kernel import Slots
 
 MOST_SLOTS = 2**31 - 3
 _BUCKETS_PER_SLOT = 2
-INDEX_BYTES_PER_SLOT = clock.ENTRY.itemsize + 1 + 4 * _BUCKETS_PER_SLOT
+INDEX_BYTES_PER_SLOT = kernels.ENTRY.itemsize + 1 + 4 * _BUCKETS_PER_SLOT
 
 
 class Found(NamedTuple):
@@ -72,7 +73,9 @@ class SlotIndex:
         """Locates the ids, and leases the slots of those that are cached."""
         slots, leased = self._lease(ids, used, self._hot_sets)
         locations, missed = np.empty_like(ids), np.empty_like(ids)
-        misses, gpu_hits = locate(slots, ids, self._num_rows, self._gpu_slots, locations, missed)
+        misses, gpu_hits = kernels.locate(
+            slots, ids, self._num_rows, self._gpu_slots, locations, missed
+        )
         return Found(locations, missed[:misses], gpu_hits, leased)
 
     def assign(self, rows: Ids, most_new: int, urgent: bool) -> tuple[Slots, Ids]:
@@ -142,18 +145,18 @@ class HotSet:
             self._rows = rows.astype(index_dtype(num_rows))
             self._slots = np.concatenate([[-1], -2 - order]).astype(np.int32)
         self._bitmap = pages.zeros(bitmap_bytes(num_rows) // 8, np.int64)
-        hot.mark(rows, self._bitmap)
+        kernels.mark(rows, self._bitmap)
 
     def rank(self, rows: Ids) -> tuple[Slots, Ids]:
         """Each row's rank, or -1 if it is not hot; and the positions of those that are not."""
         ranks, others = np.empty(len(rows), np.int32), np.empty_like(rows)
-        return ranks, others[: hot.rank_rows(self._bitmap, rows, ranks, others)]
+        return ranks, others[: kernels.rank_rows(self._bitmap, rows, ranks, others)]
 
     def find(self, rows: Ids) -> tuple[Slots, Ids]:
         """As `rank`, with slots in place of ranks. An empty slot is given as `-2 - slot`."""
         slots, others = self.rank(rows)
         if self._slots is not None:
-            hot.look_up(self._slots, slots)
+            kernels.look_up(self._slots, slots)
         return slots, others
 
     def publish(self, rows: Ids, slots: Slots) -> None:
@@ -172,7 +175,7 @@ class HotSet:
 
 
 def bitmap_bytes(num_rows: int) -> int:
-    return (num_rows // hot.ROWS_PER_WORD + 1) * 8
+    return (num_rows // kernels.ROWS_PER_WORD + 1) * 8
 
 
 class ClockCache:
@@ -186,11 +189,11 @@ class ClockCache:
     def __init__(self, num_rows: int, size: int) -> None:
         self.size = self.never_used = size
         self._lock = threading.Lock()
-        self._entries = pages.zeros(size, clock.ENTRY)
+        self._entries = pages.zeros(size, kernels.ENTRY)
         self._scores = pages.zeros(size, np.uint8)
         buckets = pages.zeros(max(min(_BUCKETS_PER_SLOT * size, num_rows), 1), np.int32)
         self._index = (buckets, self._entries, num_rows)
-        self._clock = np.zeros(1, clock.CLOCK)
+        self._clock = np.zeros(1, kernels.CLOCK)
 
     @property
     def leased(self) -> int:
@@ -201,9 +204,9 @@ class ClockCache:
         """Each row's slot, leased, or -1; and the same without the -1s."""
         with self._lock:
             found = _present(slots := self._find(rows))
-            clock.add_leases(self._entries, self._clock, found, 1)
+            kernels.add_leases(self._entries, self._clock, found, 1)
             if used:
-                clock.record_use(self._scores, self._clock, found)
+                kernels.record_use(self._scores, self._clock, found)
         return slots, found
 
     def find(self, rows: Ids, used: bool) -> Slots:
@@ -211,27 +214,27 @@ class ClockCache:
         with self._lock:
             slots = self._find(rows)
             if used:
-                clock.record_use(self._scores, self._clock, _present(slots))
+                kernels.record_use(self._scores, self._clock, _present(slots))
         return slots
 
     def reserve(self, count: int, urgent: bool) -> Slots:
         """Empties and leases up to `count` slots. Unless `urgent`, rows in use are spared."""
         slots = np.empty(min(count, self.size), np.int32)
         with self._lock:
-            found = clock.reserve(self._index, self._scores, self._clock, urgent, slots)
+            found = kernels.reserve(self._index, self._scores, self._clock, urgent, slots)
             self.never_used = max(self.never_used - found, 0)
         return slots[:found]
 
     def publish(self, rows: Ids, slots: Slots, used: bool) -> None:
         """Makes filled slots findable. One whose row was cached meanwhile stays free."""
-        score = clock.USED_ONCE if used else clock.UNUSED
+        score = kernels.USED_ONCE if used else kernels.UNUSED
         with self._lock:
             new = self._find(rows) < 0
-            clock.link(self._index, self._scores, rows[new], slots[new], score)
+            kernels.link(self._index, self._scores, rows[new], slots[new], score)
 
     def add_leases(self, slots: Slots, amount: int) -> None:
         with self._lock:
-            clock.add_leases(self._entries, self._clock, slots, amount)
+            kernels.add_leases(self._entries, self._clock, slots, amount)
 
     def end_all_leases(self) -> None:
         with self._lock:
@@ -239,13 +242,13 @@ class ClockCache:
 
     def _find(self, rows: Ids) -> Slots:
         slots = np.empty(len(rows), np.int32)
-        clock.find(self._index, rows, slots, np.empty_like(rows))
+        kernels.find(self._index, rows, slots, np.empty_like(rows))
         return slots
 
 
 def _present(slots: Slots) -> Slots:
     kept = np.empty_like(slots)
-    return kept[: clock.without_negatives(slots, kept)]
+    return kept[: kernels.without_negatives(slots, kept)]
 
 
 def _moved_up(slots: Slots, offset: int) -> Slots:

@@ -23,7 +23,7 @@ from featstore.cache.slots import SlotIndex
 from featstore.dtypes import Ids
 from featstore.ids import ShardMask, index_dtype, sorted_distinct
 from featstore.storage.source import RowSource
-from featstore_kernels.slots import Slots
+from featstore_kernels.slots.numba_kernel import Slots
 
 Rows = NDArray[np.integer[Any]]
 """Row numbers, in 32 bits where they fit."""

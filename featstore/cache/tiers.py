@@ -23,7 +23,7 @@ from featstore.stats import Counters
 from featstore.storage.shard import Shard
 from featstore.storage.source import LOADING_STAGING, Fetcher, RowSource, load_rows
 from featstore_kernels.gather import SegmentTable, gather, scatter
-from featstore_kernels.slots import Slots
+from featstore_kernels.slots.numba_kernel import Slots
 
 _BITMAP_FLOOR = 64 << 10  # A smaller bitmap is not charged to the budget.
 _MOST_STAGING = 16 << 20

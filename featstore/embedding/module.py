@@ -258,7 +258,7 @@ class Embedding(torch.nn.Module):
         anchor.end_step()
         if needs_step:
             tensors.mark_changed(tensors.steps + 1)
-            update = partial(self._rows.apply, *own, optimizer.coefficients(tensors.steps))
+            update = partial(self._rows.apply, *own, optimizer._coefficients(tensors.steps))
             self._channel.together("step", update)
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -79,15 +79,8 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
         }
 
     @abstractmethod
-    def coefficients(self, step: int) -> Coefficients:
-        """Return the numbers that the update kernel needs. Embeddings call it in each step.
-
-        Args:
-            step: The number of the step, counted from 1.
-
-        Returns:
-            The step size, `eps` and the rates of the averages, as far as the rule has them.
-        """
+    def _coefficients(self, step: int) -> Coefficients:
+        """The numbers that the update kernel needs in step number `step`, counted from 1."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply each embedding's gradient since its last step, and discard it.
@@ -203,7 +196,7 @@ class SparseSGD(SparseOptimizer):
     def __init__(self, lr: float = 1e-3) -> None:
         super().__init__(lr=lr)
 
-    def coefficients(self, step: int) -> Coefficients:
+    def _coefficients(self, step: int) -> Coefficients:
         return Coefficients(self.param_groups[0]["lr"])
 
 
@@ -247,7 +240,7 @@ class SparseAdagrad(SparseOptimizer):
             lr=lr, lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value, eps=eps
         )
 
-    def coefficients(self, step: int) -> Coefficients:
+    def _coefficients(self, step: int) -> Coefficients:
         now = self.param_groups[0]
         return Coefficients(now["lr"] / (1 + (step - 1) * now["lr_decay"]), now["eps"])
 
@@ -286,7 +279,7 @@ class SparseAdam(SparseOptimizer):
     ) -> None:
         super().__init__(lr=lr, betas=betas, eps=eps)
 
-    def coefficients(self, step: int) -> Coefficients:
+    def _coefficients(self, step: int) -> Coefficients:
         now = self.param_groups[0]
         first, second = now["betas"]
         size = now["lr"] * math.sqrt(1 - second**step) / (1 - first**step)

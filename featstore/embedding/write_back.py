@@ -25,7 +25,7 @@ from featstore.stats import Counters, Stats, TierStats
 from featstore.storage.shard import FetchingShard
 from featstore.storage.source import STAGING_FLOOR
 from featstore_kernels.gather import SegmentTable, gather, scatter
-from featstore_kernels.slots import Slots
+from featstore_kernels.slots.numba_kernel import Slots
 
 _CLEAN = -1
 _LARGEST_BUFFER = 8 << 20

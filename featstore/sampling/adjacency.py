@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 
 from featstore.aggregation import check_indptr
-from featstore.ids import MOST_ROWS, as_integers, index_dtype
+from featstore.ids import MOST_ROWS, as_integers, first_outside, index_dtype
 from featstore.runtime.pages import is_cut_short, memmap_of
 from featstore.sampling.sorting import copied, sort_by_column
-from featstore_kernels.bounds import first_outside
 from featstore_kernels.intrinsics import Integers
 
 _ARRAYS = "indptr", "indices", "edge_ids"

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from featstore.ids import as_integers
+from featstore.ids import as_integers, first_outside
 from featstore.sampling.adjacency import Adjacency, two_rows, vector
 from featstore.sampling.sorting import sort_by_column
 from featstore.sampling.types import Kind, endpoints, etype_tuple_to_str
-from featstore_kernels.bounds import first_outside
 from featstore_kernels.csc import first_fall
 
 ORIGINAL_EDGE_ID = "_ORIGINAL_EDGE_ID"

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from featstore.ids import checked_ids
+from featstore.ids import checked_ids, first_outside
 from featstore.sampling.adjacency import Adjacency
 from featstore.sampling.sorting import copied, taken
-from featstore_kernels.bounds import first_outside
 
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 

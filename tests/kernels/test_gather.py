@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from featstore.ids import first_outside
 from featstore.runtime import pages
 from featstore.runtime.devices import open_device
-from featstore_kernels.bounds import first_outside
 from featstore_kernels.gather import SegmentTable, gather, scatter
 from tests.support.tables import assert_same, random_ids, random_table
 

@@ -11,14 +11,13 @@ from torch_geometric import data as pyg
 
 from featstore import store as ours
 from featstore.feature import Feature
-from featstore.ids import index_dtype
+from featstore.ids import first_outside, index_dtype
 from featstore.interop.pyg.data import our_type, pyg_edge_type
 from featstore.sampling.adjacency import Adjacency, two_rows
 from featstore.sampling.graph import Graph
 from featstore.sampling.sorting import copied, sort_by_column, taken
 from featstore.sampling.subgraph import CSCFormatBase
 from featstore.sampling.types import Kind, endpoints
-from featstore_kernels.bounds import first_outside
 from featstore_kernels.csc import expand_columns
 
 _UNSET = pyg.TensorAttr().index

@@ -1,8 +1,4 @@
-"""The clock cache: slots that a clock hand reuses, found through a chained hash table.
-
-A link in the table is a slot plus one, so that memory of zeros is an empty cache. If there is a
-bucket for every row of the feature, rows are not hashed. A slot with a lease is never reused.
-"""
+"""The indexes of a cache's slots, on the host: the clock cache and the hot set."""
 
 from __future__ import annotations
 
@@ -12,9 +8,44 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import address_of, inlined, kernel, prefetch, scale
+from featstore_kernels.intrinsics import address_of, count_bits, inlined, kernel, prefetch, scale
 from featstore_kernels.random import GOLDEN_RATIO
-from featstore_kernels.slots import Ids, Slots
+
+Ids = NDArray[np.int64]
+Slots = NDArray[np.int32]
+
+
+@kernel
+def locate(
+    slots: Slots, rows: Ids, num_rows: int, gpu_slots: int, locations: Ids, missed: Ids
+) -> tuple[int, int]:
+    """Fills `locations` `[n]` with `num_rows + slot`, or with the row where its slot is negative.
+
+    `missed` `[n]` gets the positions of the rows with no slot. Returns their number, and the number
+    of rows in the first `gpu_slots` slots.
+    """
+    misses = gpu_hits = 0
+    for i in range(len(rows)):
+        slot: Any = np.int64(slots[i])
+        absent = slot >> 63
+        locations[i] = (rows[i] & absent) | ((num_rows + slot) & ~absent)
+        missed[uint64(misses)] = i
+        misses -= absent
+        gpu_hits += (slot >= 0) & (slot < gpu_slots)
+    return misses, gpu_hits
+
+
+@kernel
+def count_batch(rows: Ids, counts: NDArray[np.uint8]) -> None:
+    """`counts[rows] += 1`, for every occurrence, stopping at 255."""
+    for i in range(len(rows)):
+        prefetch(address_of(counts, rows[uint64(min(i + 32, len(rows) - 1))]))
+        counts[uint64(rows[i])] = min(counts[uint64(rows[i])] + 1, 255)
+
+
+# The clock cache: slots that a clock hand reuses, found through a chained hash table. A link in the
+# table is a slot plus one, so that memory of zeros is an empty cache. If there is a bucket for every
+# row of the feature, rows are not hashed. A slot with a lease is never reused.
 
 Index = tuple[NDArray[np.int32], NDArray[Any], int]
 """The hash table's buckets, an `ENTRY` for each slot, and the feature's number of rows."""
@@ -163,3 +194,39 @@ def link(index: Index, scores: NDArray[np.uint8], rows: Ids, slots: Slots, score
         entry, bucket = entries[slots[i]], _bucket(index, rows[i])
         entry.row, entry.next, scores[slots[i]] = rows[i], buckets[bucket], score
         buckets[bucket] = slots[i] + 1
+
+
+# The hot set: ranks within a fixed set of rows, from a bitmap that fits the CPU's caches. A word
+# covers 32 rows. Its low half marks the members, and its high half counts all earlier members.
+
+ROWS_PER_WORD = 32
+
+
+@kernel
+def mark(rows: Ids, words: Ids) -> None:
+    """Enters sorted, distinct rows in an empty bitmap."""
+    for rank in range(len(rows)):
+        word = rows[rank] // ROWS_PER_WORD
+        words[word] = (words[word] or rank << 32) | 1 << rows[rank] % ROWS_PER_WORD
+
+
+@kernel
+def rank_rows(words: Ids, rows: Ids, ranks: NDArray[np.int32], others: Ids) -> int:
+    """Fills each member's rank, and -1 elsewhere. Lists those positions, and returns how many."""
+    count = 0
+    for i in range(len(rows)):
+        prefetch(address_of(words, rows[uint64(min(i + _AHEAD, len(rows) - 1))] >> 5))
+        word, bit = words[uint64(rows[i] >> 5)], rows[i] & 31
+        outside: Any = ((word >> bit) & 1) - 1
+        ranks[i] = ((word >> 32) + count_bits(word & ((1 << bit) - 1))) | outside
+        others[uint64(count)] = i
+        count -= outside
+    return count
+
+
+@kernel
+def look_up(values: NDArray[np.int32], ranks: NDArray[np.int32]) -> None:
+    """Replaces each rank by `values[rank + 1]`, so that -1 has a value too."""
+    for i in range(len(ranks)):
+        prefetch(address_of(values, ranks[uint64(min(i + _AHEAD, len(ranks) - 1))]))
+        ranks[i] = values[uint64(ranks[i] + 1)]
