@@ -14,7 +14,7 @@ class TierStats:
     hits: int = 0
     bytes_served: int = 0
     memory_bytes: int = 0
-    """What the tier has reserved out of its budget: rows, index, staging and lookahead."""
+    """What the tier has reserved out of its budget: rows, index, staging and reading ahead."""
     budget_bytes: int = 0
 
     def __add__(self, other: TierStats) -> TierStats:

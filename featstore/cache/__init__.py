@@ -1,1 +1,1 @@
-"""The CPU and GPU tiers: slots, placement, budgets and the lookahead planner."""
+"""The CPU and GPU tiers: slots, placement, budgets and the prefetcher."""

@@ -221,13 +221,13 @@ def wholegraph_files(
     return [RawFile(f"{stem}{rank}_of_{count}", dtype, embedding_dim) for rank in range(count)]
 
 
-def new_id(channel: Communicator) -> int:
+def new_id(communicator: Communicator) -> int:
     """Collective. Returns a random id, which names a save's folder and fits an int64 tensor."""
-    return channel.gather("save", secrets.randbits(63))[0]
+    return communicator.gather("save", secrets.randbits(63))[0]
 
 
 def save(
-    channel: Communicator,
+    communicator: Communicator,
     checkpoint_id: int,
     path: str | os.PathLike[str],
     rows: OwnRows,
@@ -236,7 +236,7 @@ def save(
     extra: Any,
 ) -> None:
     """Collective. The ranks of one reader group write the parts, which `manifest` lacks so far."""
-    folder, is_first = Path(path).expanduser(), channel.rank == 0
+    folder, is_first = Path(path).expanduser(), communicator.rank == 0
     rows_folder = folder / f"rows-{checkpoint_id:016x}"
     draft = Draft(folder / "rows").folder / rows_folder.name
 
@@ -272,13 +272,13 @@ def save(
         lock.close()
 
     with contextlib.ExitStack() as lock:
-        channel.together("save", lambda: begin() if is_first else None)
-        parts = [part for own in channel.together("save", write) for part in own]
-        channel.together("save", lambda: publish() if is_first else None)
+        communicator.together("save", lambda: begin() if is_first else None)
+        parts = [part for own in communicator.together("save", write) for part in own]
+        communicator.together("save", lambda: publish() if is_first else None)
 
 
 def load(
-    channel: Communicator, path: str | os.PathLike[str], rows: OwnRows, expected: Manifest
+    communicator: Communicator, path: str | os.PathLike[str], rows: OwnRows, expected: Manifest
 ) -> tuple[Manifest, int, Any]:
     """Collective. Fills `rows`, and returns the checkpoint's manifest, id and `extra`.
 
@@ -309,8 +309,8 @@ def load(
         copy_from(files, int(ids[0]) - first, out)
 
     with contextlib.ExitStack() as opened:
-        channel.agree("load", check)
-        channel.together("load", lambda: rows.fill(take))
+        communicator.agree("load", check)
+        communicator.together("load", lambda: rows.fill(take))
     names = (_ROWS_FOLDER.match(part.file) for part in manifest.parts)
     return manifest, next((int(m[1], 16) for m in names if m), 0), extra
 

@@ -67,11 +67,11 @@ class TableGradient:
     """
 
     def __init__(
-        self, width: int, channel: Communicator, layout: ReaderGroups, device: torch.device
+        self, width: int, communicator: Communicator, groups: ReaderGroups, device: torch.device
     ) -> None:
-        self._width, self._channel, self._layout = width, channel, layout
+        self._width, self._communicator, self._groups = width, communicator, groups
         self.device, self.buffers = device, BufferPool(_IDLE_BUFFERS)
-        self.is_set, self.is_distributed = False, channel.size > 1
+        self.is_set, self.is_distributed = False, communicator.size > 1
         self.discard()
 
     @property
@@ -136,7 +136,7 @@ class TableGradient:
         """Collective. Returns the norm of the whole table's gradient, the same on every rank."""
         values = self.summed().rows.values
         own = float(torch.linalg.vector_norm(values, order)) if len(values) else 0.0
-        norms = self._channel.gather("grad", own)[: self._layout.group_size]
+        norms = self._communicator.gather("grad", own)[: self._groups.group_size]
         whole: Tensor = torch.linalg.vector_norm(torch.tensor(norms, device=CPU), order)
         return whole.to(self.device, torch.float32)
 
@@ -150,7 +150,7 @@ class TableGradient:
             values.mul_(factor)
             collected.is_unscaled = True
         largest = float(torch.linalg.vector_norm(values, math.inf)) if len(values) else 0.0
-        collected.is_finite = all(self._channel.gather("grad", math.isfinite(largest)))
+        collected.is_finite = all(self._communicator.gather("grad", math.isfinite(largest)))
 
     def _copy(self, values: Tensor) -> Tensor:
         if values.nbytes < _POOLED_BYTES or not values.is_cpu:
@@ -167,28 +167,30 @@ class TableGradient:
 
         Gradients arrive in rank order, so all reader groups' copies stay equal bit for bit.
         """
-        channel, layout = self._channel, self._layout
+        communicator, groups = self._communicator, self._groups
         ids, values = concatenate(self._width, self._local)
-        members = np.searchsorted(layout.bounds, ids, side="right") - 1
-        members = members.astype(np.min_scalar_type(layout.group_size))  # NumPy sorts it faster.
-        counts = np.bincount(members, minlength=layout.group_size).tolist()
+        members = np.searchsorted(groups.bounds, ids, side="right") - 1
+        members = members.astype(np.min_scalar_type(groups.group_size))  # NumPy sorts it faster.
+        counts = np.bincount(members, minlength=groups.group_size).tolist()
         # This is also a barrier: after it, no rank is still reading rows that the step changes.
-        reports = channel.gather(call, (self.needs_step, bool(self._collected), counts, settings))
+        reports = communicator.gather(
+            call, (self.needs_step, bool(self._collected), counts, settings)
+        )
         need_steps, have_collected, all_counts, all_settings = zip(*reports, strict=True)
-        channel.check_equal("the optimizer's settings", all_settings)
+        communicator.check_equal("the optimizer's settings", all_settings)
         if not all(have_collected):  # A rank has discarded its part, so the others must too.
             self._collected = None
         self.needs_step = any(need_steps)
         self.is_set |= self.needs_step
         if not any(map(any, all_counts)):
             return []
-        copies = layout.world_size // layout.group_size
+        copies = groups.world_size // groups.group_size
         order = np.tile(np.argsort(members, kind="stable"), copies)
-        sizes = counts * copies, [own[layout.member] for own in all_counts]
-        own_ids = channel.all_to_all(torch.from_numpy(ids[order]), *sizes).numpy()
+        sizes = counts * copies, [own[groups.member] for own in all_counts]
+        own_ids = communicator.all_to_all(torch.from_numpy(ids[order]), *sizes).numpy()
         outgoing = values.index_select(0, torch.from_numpy(order).to(values.device))
-        arrived = channel.all_to_all(outgoing.div_(channel.size).cpu(), *sizes)
-        return [RowGradients(own_ids - layout.rows.start, arrived)]
+        arrived = communicator.all_to_all(outgoing.div_(communicator.size).cpu(), *sizes)
+        return [RowGradients(own_ids - groups.rows.start, arrived)]
 
 
 def concatenate(width: int, parts: list[RowGradients]) -> RowGradients:

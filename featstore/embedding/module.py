@@ -129,33 +129,35 @@ class Embedding(torch.nn.Module):
             return {"the shape": shape, "the optimizer": rule, "std": std, "seed": seed}
 
         def place() -> None:
-            shared = self._layout.group_size > 1
+            shared = self._groups.group_size > 1
             moments = len(state_names)
-            size = len(self._layout.rows) * 4 * int(embedding_dim) * (1 + moments)
+            size = len(self._groups.rows) * 4 * int(embedding_dim) * (1 + moments)
             room = self._take_room(size, shared, directory)
             start = Drawn(derive_key(first_seed), float(std), self._initial_state).fill
             self._rows = OwnRows(
-                self._layout.rows, int(embedding_dim), moments, start, room, shared
+                self._groups.rows, int(embedding_dim), moments, start, room, shared
             )
 
-        with connecting(group) as channel:
-            channel.agree("Embedding", describe)
+        with connecting(group) as communicator:
+            communicator.agree("Embedding", describe)
             state_names = optimizer.state_names if optimizer else ()
             drawn = int(torch.randint(2**62, ())) if seed is None else operator.index(seed)
-            first_seed = channel.gather("Embedding", drawn)[0]
-            self._layout = agree_on_partition(
-                channel, num_embeddings, partition, read_group_size, budget.most(HOST)
+            first_seed = communicator.gather("Embedding", drawn)[0]
+            self._groups = agree_on_partition(
+                communicator, num_embeddings, partition, read_group_size, budget.most(HOST)
             )
-            channel.together("Embedding", place)
-            self.state_tensors = StateTensors(self._rows, channel, int(num_embeddings), state_names)
-        self._channel = channel
-        self._reader = Reader(self._rows, channel, self._layout)
+            communicator.together("Embedding", place)
+            self.state_tensors = StateTensors(
+                self._rows, communicator, int(num_embeddings), state_names
+            )
+        self._communicator = communicator
+        self._reader = Reader(self._rows, communicator, self._groups)
         self._reader.cache.name = self.name
         self._output_like = open_device(self.device or CPU).empty((0,), torch.float32)
         """An empty tensor with the dtype and the device that rows are returned in."""
         if optimizer:
             like = self._output_like
-            gradient = TableGradient(int(embedding_dim), channel, self._layout, like.device)
+            gradient = TableGradient(int(embedding_dim), communicator, self._groups, like.device)
             self.anchor = vars(self)["_anchor"] = Anchor.create(self, gradient, like)
             optimizer.param_groups[0]["params"].append(self.anchor)
         registry.features.add(self)
@@ -169,7 +171,7 @@ class Embedding(torch.nn.Module):
     @property
     def partition(self) -> list[int]:
         """The number of rows that each rank of a reader group owns."""
-        return list(self._layout.counts)
+        return list(self._groups.counts)
 
     @untraced
     def forward(self, ids: Any) -> Tensor:
@@ -259,7 +261,7 @@ class Embedding(torch.nn.Module):
         if needs_step:
             tensors.mark_changed(tensors.steps + 1)
             update = partial(self._rows.apply, *own, optimizer._coefficients(tensors.steps))
-            self._channel.together("step", update)
+            self._communicator.together("step", update)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradient since the last step.
@@ -306,9 +308,9 @@ class Embedding(torch.nn.Module):
             else:
                 out.fill_(self._initial_state)
 
-        self._channel.together("assign", check)
+        self._communicator.together("assign", check)
         self.state_tensors.mark_changed(self.steps)
-        self._channel.together("assign", lambda: self._rows.fill(take))
+        self._communicator.together("assign", lambda: self._rows.fill(take))
         self.state_tensors.mark_changed(0, is_assigned=True)
         self.zero_grad()
 
@@ -336,10 +338,10 @@ class Embedding(torch.nn.Module):
             True
         """
         self._before_use()
-        is_writer = self._layout.rank == self._layout.member
-        checkpoint_id = checkpoint.new_id(self._channel)
+        is_writer = self._groups.rank == self._groups.member
+        checkpoint_id = checkpoint.new_id(self._communicator)
         contents = self._describe(), self.state_tensors.with_references(extra, checkpoint_id)
-        checkpoint.save(self._channel, checkpoint_id, path, self._rows, is_writer, *contents)
+        checkpoint.save(self._communicator, checkpoint_id, path, self._rows, is_writer, *contents)
         self.state_tensors.mark_saved(checkpoint_id)
 
     @untraced
@@ -361,7 +363,7 @@ class Embedding(torch.nn.Module):
         """
         self._before_use()
         saved, checkpoint_id, extra = checkpoint.load(
-            self._channel, path, self._rows, self._describe()
+            self._communicator, path, self._rows, self._describe()
         )
         self.state_tensors.mark_changed(saved.steps)
         self.state_tensors.checkpoint_ids.add(checkpoint_id)
@@ -404,7 +406,7 @@ class Embedding(torch.nn.Module):
 
     def __exit__(self, *exception: object) -> None:
         if exception[0] is not None:  # The other ranks may never come to close it.
-            self._channel.sever()
+            self._communicator.sever()
         self.close()
 
     def extra_repr(self) -> str:
@@ -503,7 +505,7 @@ class Embedding(torch.nn.Module):
         """Keeps DDP from averaging the anchor, and checks that the ranks have one table."""
         ddp.parameters_to_ignore.update({f"{path}.anchor", f"{path}.anchor".lstrip(".")})
         ranks = set(dist.get_process_group_ranks(ddp.process_group))
-        if len(ranks) == 1 or ranks <= set(self._channel.names):
+        if len(ranks) == 1 or ranks <= set(self._communicator.names):
             return
         if self.optimizer:
             raise RuntimeError(
@@ -512,11 +514,11 @@ class Embedding(torch.nn.Module):
             )
         ids = torch.arange(0, self.num_embeddings, self.num_embeddings // _COMPARED_ROWS + 1)
         total = self(ids).double().sum().item()
-        with connecting(ddp.process_group) as channel:
-            channel.agree(
+        with connecting(ddp.process_group) as communicator:
+            communicator.agree(
                 "DDP", lambda: {f"the rows of {path!r} (give it a seed or a group)": total}
             )
-        channel.leave()
+        communicator.leave()
 
     @property
     def _initial_state(self) -> float:

@@ -40,12 +40,12 @@ class StateTensors:
     """
 
     def __init__(
-        self, rows: OwnRows, channel: Communicator, num_rows: int, state_names: tuple[str, ...]
+        self, rows: OwnRows, communicator: Communicator, num_rows: int, state_names: tuple[str, ...]
     ) -> None:
         self.mark_changed(steps=0)
-        self._rows, self._channel, self._state_names = rows, channel, state_names
+        self._rows, self._communicator, self._state_names = rows, communicator, state_names
         self._shape = num_rows, rows.width
-        self._is_partitioned = len(set(channel.gather("Embedding", rows.span))) > 1
+        self._is_partitioned = len(set(communicator.gather("Embedding", rows.span))) > 1
         self._is_closed = False
         self._proxies: MutableMapping[int, TensorProxy] = weakref.WeakValueDictionary()
         self._snapshots: dict[str, tuple[Tensor, int]] = {}
@@ -105,8 +105,10 @@ class StateTensors:
                 self._column(name, lambda _: out).copy_(tensor.detach()[rows[0] : rows[-1] + 1])
 
         self.mark_changed(self.steps)
-        self._channel.together("load_state_dict", lambda: None)  # Waits for ranks that still read.
-        self._channel.together("load_state_dict", lambda: self._rows.fill(take, only=table))
+        self._communicator.together(
+            "load_state_dict", lambda: None
+        )  # Waits for ranks that still read.
+        self._communicator.together("load_state_dict", lambda: self._rows.fill(take, only=table))
 
     def apply_edits(self) -> None:
         """Copies any edited snapshot back to the table, and forgets all snapshots."""

@@ -87,7 +87,7 @@ class Stage(ABC):
 
 
 class Sampling(Stage):
-    """Decides which nodes a batch has, so the lookahead runs it too, on a shallow copy.
+    """Decides which nodes a batch has, so the prefetcher runs it too, on a shallow copy.
 
     It must replace the batch's attributes, and not change them in place.
     """
@@ -133,7 +133,7 @@ class SampleNeighbor(Sampling):
 
 @dataclass(eq=False)
 class IdsToHost(Stage):
-    """Shows the lookahead what a GPU has sampled."""
+    """Shows the prefetcher what a GPU has sampled."""
 
     device: Device
     with_edges: bool
@@ -150,7 +150,7 @@ class IdsToHost(Stage):
 
 @dataclass(eq=False)
 class ExcludeSeedEdges(Stage):
-    """It only takes edges away, so the lookahead loses nothing by leaving it out."""
+    """It only takes edges away, so the prefetcher loses nothing by leaving it out."""
 
     include_reverse_edges: bool
     reverse_etypes_mapping: Mapping[str, str] | None

@@ -44,8 +44,8 @@ def count_batch(rows: Ids, counts: NDArray[np.uint8]) -> None:
 
 
 # The clock cache: slots that a clock hand reuses, found through a chained hash table. A link in the
-# table is a slot plus one, so that memory of zeros is an empty cache. If there is a bucket for every
-# row of the feature, rows are not hashed. A slot with a lease is never reused.
+# table is a slot plus one, so that memory of zeros is an empty cache. If there is a bucket for
+# every row of the feature, rows are not hashed. A slot with a lease is never reused.
 
 Index = tuple[NDArray[np.int32], NDArray[Any], int]
 """The hash table's buckets, an `ENTRY` for each slot, and the feature's number of rows."""
