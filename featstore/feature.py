@@ -302,7 +302,9 @@ class Feature:
     def partition(self) -> list[int]:
         """The row count of each member of a reader group. Without a group there is one member."""
         cache = self._cache
-        return list(cache.group.groups.counts) if isinstance(cache, GroupCache) else [len(self)]
+        return (
+            list(cache.group_source.groups.counts) if isinstance(cache, GroupCache) else [len(self)]
+        )
 
     def metadata(self) -> dict[str, Any]:
         """Return the `metadata` that the feature was given."""
@@ -384,7 +386,7 @@ class Feature:
 
     def __exit__(self, *exception: object) -> None:
         if exception[0] is not None and isinstance(self._cache, GroupCache):
-            self._cache.group.communicator.sever()  # The other ranks may never come to close it.
+            self._cache.group_source.communicator.sever()  # The others may never come to close it.
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

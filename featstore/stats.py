@@ -101,17 +101,19 @@ class Counters:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.hits = [0, 0, 0]
-        """For the GPU, the CPU and the disk, as is `bytes_served`."""
-        self.bytes_served = [0, 0, 0]
+        self.gpu_hits = self.cpu_hits = self.disk_hits = 0
+        self.gpu_bytes = self.cpu_bytes = self.disk_bytes = 0
         self.prefetched_rows = self.disk_requests = self.disk_bytes_read = 0
 
-    def count_read(self, rows: int, row_bytes: int, on_gpu: int = 0, on_disk: int = 0) -> None:
+    def count_read(self, rows: int, row_bytes: int, on_gpu: int, on_disk: int) -> None:
+        on_cpu = rows - on_gpu - on_disk
         with self.lock:
-            for tier, count in enumerate((on_gpu, rows - on_gpu - on_disk, on_disk)):
-                if count:
-                    self.hits[tier] += count
-                    self.bytes_served[tier] += count * row_bytes
+            self.gpu_hits += on_gpu
+            self.cpu_hits += on_cpu
+            self.disk_hits += on_disk
+            self.gpu_bytes += on_gpu * row_bytes
+            self.cpu_bytes += on_cpu * row_bytes
+            self.disk_bytes += on_disk * row_bytes
 
     def count_prefetched(self, rows: int) -> None:
         with self.lock:
@@ -123,5 +125,9 @@ class Counters:
             self.disk_bytes_read += size
 
     def stats(self) -> Stats:
-        gpu, cpu, disk = map(TierStats, self.hits, self.bytes_served)
+        gpu, cpu = (
+            TierStats(self.gpu_hits, self.gpu_bytes),
+            TierStats(self.cpu_hits, self.cpu_bytes),
+        )
+        disk = TierStats(self.disk_hits, self.disk_bytes)
         return Stats(gpu, cpu, disk, self.prefetched_rows, self.disk_requests, self.disk_bytes_read)

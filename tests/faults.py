@@ -97,22 +97,22 @@ FAULTS = {
         "featstore/cache/row_cache.py",
         "            self._gpu_hits += gpu_hits\n",
         "            self._gpu_hits += gpu_hits\n"
-        "            self._leased = tiers.slots.release(self._leased) or _NO_SLOTS\n",
+        "            self._leased = tiers.slot_index.release(self._leased) or _NO_SLOTS\n",
         "tests/stress/test_leases.py",
     ),
     "aggregate-takes-no-lease": Fault(
         "featstore/cache/row_cache.py",
         "            kernels(table, device.to_device(locations))",
-        "            self._leased = tiers.slots.release(self._leased) or _NO_SLOTS\n"
+        "            self._leased = tiers.slot_index.release(self._leased) or _NO_SLOTS\n"
         "            kernels(table, device.to_device(locations))",
         "tests/stress/test_leases.py",
     ),
     "published-before-filled": Fault(
         "featstore/cache/tiers.py",
         """            self._fill(rows[unfilled], slots[unfilled].astype(np.int64))
-            self.slots.publish(rows[unfilled], slots[unfilled], used=False)
+            self.slot_index.publish(rows[unfilled], slots[unfilled], used=False)
 """,
-        """            self.slots.publish(rows[unfilled], slots[unfilled], used=False)
+        """            self.slot_index.publish(rows[unfilled], slots[unfilled], used=False)
             self._fill(rows[unfilled], slots[unfilled].astype(np.int64))
 """,
         "tests/storage/test_reader.py -k failed_read",

@@ -23,7 +23,7 @@ def shards(folder, kinds, table=TABLE):
 
 
 def assert_nothing_is_leased(feature):
-    slots = feature._cache.tiers.slots
+    slots = feature._cache.tiers.slot_index
     assert slots is None or not slots.clock.leased
 
 

@@ -49,7 +49,8 @@ class AutoPool:
                 self._measure(ignoring=member)
                 self._needs[member] = need
                 self._divide()
-            elif self._divided_among != (len(self._needs), len(self._reserved)):  # One has died.
+            elif self._divided_among != (len(self._needs), len(self._reserved)):
+                # A member or a reservation has been garbage-collected.
                 self._divide()
             return self._allowances.get(member, 0)
 
@@ -83,7 +84,7 @@ class AutoPool:
         return max(self._size - sum(self._reserved.values()), 0)
 
     def _measure(self, ignoring: AutoBudget | None = None) -> None:
-        """A pool in use keeps its size unless that is far off, as a change empties caches."""
+        """Sizes the pool from the free memory. Small changes are ignored, as they empty caches."""
         reserved = sum(self._reserved.values())
         filled = sum(member.filled_bytes(self) for member, need in self._needs.items() if need)
         size = int(self._part * max(self._free_memory() + filled + reserved, 0))
@@ -92,7 +93,7 @@ class AutoPool:
             self._size = size
 
     def _divide(self) -> None:
-        """Equal parts, of which a member that needs less leaves the rest to the others."""
+        """Gives the members equal allowances. What one does not need goes to the others."""
         self._divided_among = len(self._needs), len(self._reserved)
         needs = sorted(self._needs.items(), key=lambda item: item[1])
         fair, kept, left = {}, {}, int(_DIVIDED_PART * self._room)

@@ -40,7 +40,7 @@ def auto_pool(device: Device) -> AutoPool:
 
 
 def _unpromised_memory() -> float:
-    """Caches fill slowly, so memory that looks free may be promised to a budget in bytes."""
+    """This rank's free memory, less what fixed-size budgets have granted but not yet filled."""
     caches = (c for budget in _budgets.alive() if budget.cpu for c in budget.members.alive())
     promised = sum(cache.granted.cpu - cache.filled.cpu for cache in caches)
     return limits.available_memory() / limits.local_ranks() - promised
@@ -52,7 +52,7 @@ class Demand(NamedTuple):
     source: RowSource
     device: Device
     need: CacheBytes
-    """The bytes with which each tier would hold all the rows of slower tiers."""
+    """The bytes that each tier would need to hold every row that it may cache."""
     most: tuple[int | None, int | None]
     """The cache's own limits on its CPU and GPU bytes."""
     reserved: int
@@ -69,7 +69,7 @@ class Member(Protocol):
     @property
     def filled(self) -> CacheBytes: ...
     def demand(self) -> Demand | None: ...
-    def settle_on(self, device: Device) -> bool: ...
+    def serve_device(self, device: Device) -> bool: ...
     def learn(self, profile: Profile | None) -> None: ...
     def grant(self, size: CacheBytes) -> None: ...
 
@@ -95,10 +95,10 @@ class Budget:
         """The arguments that would make this budget again."""
         return "auto" if self.cpu is None else self.cpu, "auto" if self.gpu is None else self.gpu
 
-    def admit(self, cache: Member, device: Device) -> None:
+    def claim_bytes(self, cache: Member, device: Device) -> None:
         """Gives a cache its bytes, now that `device` wants its rows."""
         with self._changing():
-            if cache.settle_on(device) or cache not in self.members.alive():
+            if cache.serve_device(device) or cache not in self.members.alive():
                 self.members.add(cache)
                 self._divide()
             else:
@@ -126,12 +126,12 @@ class Budget:
             self._take_back([cache])
 
     def most(self, device: Device) -> int:
-        """The bytes of the device's memory that something which cannot shrink could have now."""
+        """The most bytes of the device's memory that a rank's share or an embedding could take."""
         amount = self.gpu if device.is_gpu else self.cpu
         return auto_pool(device).unreserved() if amount is None else amount
 
     def reserve(self, owner: object, device: Device, size: int) -> None:
-        """Keeps other "auto" budgets from counting on `size` bytes of this one, if it is one."""
+        """If this budget is "auto", sets `size` bytes of the pool aside for `owner`."""
         is_auto = (self.gpu if device.is_gpu else self.cpu) is None
         auto_pool(device).reserve(owner, size if is_auto else 0)
 
@@ -150,7 +150,7 @@ class Budget:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        """Afterwards the other "auto" budgets make room, before any cache of this one is built."""
+        """Holds the lock for a change, and then refits the other "auto" budgets to what is left."""
         with self._lock:
             before = self._needs
             yield
@@ -247,7 +247,10 @@ def divide(total: int, claims: Sequence[Claim]) -> list[int]:
 
 
 def _cheapest(total: int, claims: Sequence[Claim]) -> list[int]:
-    """A knapsack over equal steps. Costs have cliffs, at which a greedy choice would stop short."""
+    """Divides `total` for the least cost, as a knapsack problem in `_STEPS` equal steps.
+
+    A cost may stay flat until a whole table fits, so a greedy choice would stop too early.
+    """
     best: list[tuple[float, list[int]]] = [(0.0, [])] * (_STEPS + 1)
     for claim in claims:
         assert claim.cost is not None

@@ -55,8 +55,9 @@ class FrequencyCounter:
         counts = self._counts[seen]
         rows_seen = np.bincount(np.minimum(counts, min(batches, 255)), minlength=batches + 2)
         level = np.arange(batches + 1)
-        # Holding the rows seen more than c times, the sample itself misses those seen up to c
-        # times. A fresh batch also misses about as much as those seen c + 1 times (Good-Turing).
+        # Suppose that the rows seen more than c times are cached. The counted batches then miss
+        # those seen up to c times. A new batch misses more, as it also has rows that were never
+        # seen. Good-Turing estimates the excess as the uses of the rows seen c + 1 times.
         uses = np.cumsum(rows_seen * np.arange(len(rows_seen))) / batches
         misses = np.where(2 * level < batches, uses[level + 1], uses[level])
         hot = len(seen) - np.cumsum(rows_seen)[level]

@@ -18,7 +18,7 @@ import torch
 from featstore.cache.budget import Budget, Member
 from featstore.cache.placement import MOST_PROFILED_BATCHES, FrequencyCounter, Profile
 from featstore.cache.row_cache import ClosedError, RowCache
-from featstore.cache.sweep import Group, Outdated, Rows, Sweep, Target
+from featstore.cache.sweep import BatchGroup, Outdated, Rows, Sweep, SweepTarget
 from featstore.dtypes import Ids
 from featstore.ids import as_integers, flat_ids
 from featstore.runtime.devices import CPU, Device, callers_device
@@ -34,14 +34,14 @@ IdsOf = Callable[[Any], Ids]
 BATCHES_HELD = 64
 """How far to look ahead where the batches cannot be sampled twice, and so must be kept."""
 _FEWEST_PROFILED_BATCHES = 8
-_ROWS_READ, _BATCH_FINISHED = object(), object()  # What its threads wait for.
+_ROWS_READ, _BATCH_FINISHED = object(), object()  # Topics for `ThreadGroup.wait_until`.
 
 
 class UpcomingBatches(Protocol):
     def __call__(
         self, first: int, digest: Callable[[IdsOf], T], threads: ThreadGroup
     ) -> Iterator[T]:
-        """`digest` of each batch from number `first` on. It may be computed on `threads`."""
+        """Yields `digest(ids_of)` for each batch from number `first` on, perhaps on `threads`."""
 
 
 class Prefetcher:
@@ -62,9 +62,12 @@ class Prefetcher:
         self._finishing = threading.Lock()
 
     def is_needed(self) -> bool:
-        """Is there anything to read ahead? Tables that fit are loaded here, where Ctrl-C works."""
+        """Returns whether any cache needs reading ahead, and opens those that do not.
+
+        So a table that fits is loaded on the caller's thread, where Ctrl-C can stop it.
+        """
         is_needed = False
-        for cache, device in self._admitted().values():
+        for cache, device in self._claim_bytes().values():
             if self._ahead and (cache.capacity.slots or cache.source.room_ahead):
                 is_needed = True
             else:
@@ -115,9 +118,9 @@ class Prefetcher:
             self._set_ready(math.inf)
 
     def _prefetch(self, upcoming: UpcomingBatches) -> None:
-        caches = self._admitted()
+        caches = self._claim_bytes()
         self._learn_hot_rows(caches, upcoming)
-        targets: list[Target] = []
+        targets: list[SweepTarget] = []
         for key, (cache, device) in caches.items():
             cache.open(device)
             targets += cache.prefetch_targets(key)
@@ -136,10 +139,10 @@ class Prefetcher:
             if self._sweep:
                 self._sweep.pause()
 
-    def _admitted(self) -> Caches:
+    def _claim_bytes(self) -> Caches:
         caches = self._caches()
         for cache, device in caches.values():
-            cache.admit(device)
+            cache.claim_bytes(device)
         return caches
 
     def _learn_hot_rows(self, caches: Caches, upcoming: UpcomingBatches) -> None:
@@ -147,7 +150,8 @@ class Prefetcher:
         counters = {}
         for key, (cache, _) in caches.items():
             is_known = cache.profile and (cache.profile.is_training or not self._is_training)
-            if (access := cache.access) and cache.capacity.affords_hot_rows and not is_known:
+            can_have_some = cache.capacity.affords_hot_rows and not cache.source.room_ahead
+            if (access := cache.access) and can_have_some and not is_known:
                 counters[key] = FrequencyCounter(access.cacheable)
         if not counters:
             return
@@ -168,13 +172,13 @@ class Prefetcher:
         self.has_profiled = True
 
     def _run_sweep(
-        self, targets: list[Target], upcoming: UpcomingBatches, threads: ThreadGroup
+        self, targets: list[SweepTarget], upcoming: UpcomingBatches, threads: ThreadGroup
     ) -> None:
         def cold(ids_of: IdsOf) -> list[Rows]:
             threads.raise_if_stopped()
             return [target.cold(ids_of(target.key)) for target in targets]
 
-        def read(turn: tuple[range, list[Group]]) -> int:
+        def read(turn: tuple[range, list[BatchGroup]]) -> int:
             self._device.adopt_thread()
             return sweep.read(*turn)
 
@@ -201,12 +205,12 @@ class Prefetcher:
 
     def _turns(
         self, sweep: Sweep, batches: Iterator[list[Rows]], threads: ThreadGroup
-    ) -> Iterator[tuple[range, list[Group]]]:
+    ) -> Iterator[tuple[range, list[BatchGroup]]]:
         if not any(target.reads_ahead for target in sweep.targets):
             batches = iter(())
         while sweep.is_overdrawn or any(map(sweep.announce_batch, batches)) or not sweep.is_idle:
             sweep.release(self._unfinished)
-            while (stop := sweep.awaited()) is not None:
+            while (stop := sweep.batch_to_wait_for()) is not None:
                 self._release_until(sweep, stop, threads)
             yield sweep.begin_turn()
 

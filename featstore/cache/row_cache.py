@@ -6,9 +6,9 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,11 +18,11 @@ from featstore.aggregation import Aggregated, Edges, check_widening, checked_edg
 from featstore.cache.budget import Amount, Budget, Demand
 from featstore.cache.placement import Profile, place
 from featstore.cache.slots import SharedRows, SlotIndex
-from featstore.cache.sweep import Outdated, SlotTarget, SourceTarget, Target
+from featstore.cache.sweep import Outdated, SlotTarget, SourceTarget, SweepTarget
 from featstore.cache.tiers import NOTHING, CacheBytes, Capacity, ShardAccess, Tiers, capacity_of
 from featstore.dtypes import Ids
 from featstore.ids import as_integers, checked_ids, first_of_each, last_of_each, sort_together
-from featstore.runtime.devices import HOST, Device, ReadyGpuIds, checked_on_gpu, open_device
+from featstore.runtime.devices import CPU, HOST, Device, ReadyGpuIds, checked_on_gpu, open_device
 from featstore.runtime.pages import BufferPool
 from featstore.runtime.registry import reset_in_children
 from featstore.runtime.threads import SharedLock
@@ -35,11 +35,12 @@ from featstore_kernels.aggregate import WIDENED, aggregate
 from featstore_kernels.gather import SegmentTable, assign, can_assign, gather, scatter
 from featstore_kernels.slots.numba_kernel import Slots
 
+T = TypeVar("T")
 _ROWS_PER_PLAN = 1 << 24  # A longer read has several plans, which bounds their scratch memory.
 _IDLE_OUTPUTS = 6
 _SMALLEST_POOLED = 1 << 20  # For less, malloc is quicker than the pool's bookkeeping.
 _SCAN_BYTES = 1 << 20
-_TURNOVER_READS = 4
+_TURNOVER_READS = 4  # One read replaces at most a quarter of the clock cache.
 _NO_IDS, _NO_SLOTS = np.empty(0, np.int64), np.empty(0, np.int32)
 
 
@@ -55,7 +56,7 @@ class ReadPlan:
     """
 
     _near: Ids | Tensor | None = None
-    """Once the far rows are set apart: every id's location in `Tiers.near_table`."""
+    """Each id's location in `Tiers.near_table`, if a GPU has split the ids into near and far."""
     _missed_rows = _missed_positions = _NO_IDS
     _leased = _NO_SLOTS
     _gpu_hits = _disk_hits = 0
@@ -74,8 +75,8 @@ class ReadPlan:
 
     def __exit__(self, error: object, *details: object) -> None:
         tiers = self._tiers
-        if tiers.slots:
-            tiers.slots.release(self._leased)
+        if tiers.slot_index:
+            tiers.slot_index.release(self._leased)
         if error is None:
             row_bytes = tiers.source.row_bytes
             tiers.counters.count_read(self._count, row_bytes, self._gpu_hits, self._disk_hits)
@@ -105,8 +106,8 @@ class ReadPlan:
             device.wait()
 
     def _locate_on_gpu(self, ids: Tensor) -> Ids | Tensor:
-        """Returns the ids that the GPU does not hold. They go to the host only if it can help."""
-        tiers, slots = self._tiers, self._tiers.slots
+        """Returns the ids left to copy: as an array if the host must look them up or fetch them."""
+        tiers, slots = self._tiers, self._tiers.slot_index
         if tiers.on_gpu.is_all:
             self._gpu_hits = len(ids)
             return ids
@@ -120,8 +121,8 @@ class ReadPlan:
 
     def _locate_on_host(self, ids: Ids) -> Ids:
         tiers, locations, uncached = self._tiers, ids, ids
-        if tiers.slots:
-            locations, self._missed_positions, gpu_hits, self._leased = tiers.slots.find(ids)
+        if tiers.slot_index:
+            locations, self._missed_positions, gpu_hits, self._leased = tiers.slot_index.find(ids)
             uncached = self._missed_rows = ids[self._missed_positions]
             self._gpu_hits += gpu_hits
         if not tiers.on_gpu.is_none:
@@ -129,7 +130,7 @@ class ReadPlan:
         return locations
 
     def _set_far_rows_apart(self) -> Ids | Tensor:
-        """Narrows the rows to copy to the far ones, and returns `_near`."""
+        """Keeps only far rows in `_locations`. Returns each id's location in the near table."""
         tiers, locations = self._tiers, self._locations
         if isinstance(locations, Tensor):
             near, self._locations = tiers.gpu_index.split(locations, with_hot=False)
@@ -143,15 +144,16 @@ class ReadPlan:
     def _copy_to(self, out: Tensor) -> None:
         """Gathers the rows that have an address, fetches the others, and caches some of those."""
         tiers, rows, positions = self._tiers, self._missed_rows, self._missed_positions
-        if len(self._locations) > (len(rows) if tiers.absent.is_all else 0):
+        all_missed = tiers.absent.is_all and len(rows) == len(self._locations)
+        if len(self._locations) and not all_missed:
             tiers.device.move_rows(gather, tiers.table, self._locations, out)
         if len(rows) and tiers.fetcher:
             rows, positions = sort_together(*tiers.absent.select_with(rows, positions))
             self._disk_hits = tiers.fetcher.fetch(rows, out, positions) if len(rows) else 0
-        if len(rows) and tiers.slots and tiers.capacity.slots:
+        if len(rows) and tiers.slot_index and tiers.capacity.slots:
             rows, positions = sort_together(*tiers.access.cacheable.select_with(rows, positions))
             if len(rows):
-                self._admit(tiers.slots, rows, positions, out)
+                self._admit(tiers.slot_index, rows, positions, out)
 
     def _admit(self, slots: SlotIndex, rows: Ids, positions: Ids, out: Tensor) -> None:
         """Copies sorted rows that have just missed from `out` into slots."""
@@ -178,10 +180,10 @@ class RowCache:
     """A row source with its GPU and CPU tiers. Threads may share it.
 
     The tiers are built at the first read, and again after any change of the budget, the hot rows
-    or the source. Reads share `lock`, and whatever changes the cache holds it alone.
+    or the source. Reads share `lock`. A write, or a change of the tiers, holds it alone.
 
     Args:
-        budget: Its own. If it joins a store's budget, this one caps what it takes of that.
+        budget: The cache's own budget. Once the cache joins a store's, this is only a cap.
     """
 
     def __init__(self, source: RowSource, budget: Budget, name: str = "the feature") -> None:
@@ -204,7 +206,8 @@ class RowCache:
 
     def read(self, ids: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
         """See `Feature.read`."""
-        with self._reading(ids, device) as (tiers, flat, shape):
+
+        def read_rows(tiers: Tiers, flat: Ids | Tensor, shape: tuple[int, ...]) -> Tensor:
             source, outputs = self.source, self._outputs
             if widens := dtype is not None and dtype != source.dtype:
                 check_widening(self.name, source.dtype, dtype)
@@ -215,7 +218,9 @@ class RowCache:
                         plan.run(partial(_widen, tiers, part))
                     else:
                         plan.gather(part)
-        return _delivered(out, tiers.device, device)
+            return _delivered(out, tiers.device, device)
+
+        return self._with_tiers(read_rows, ids, device)
 
     def aggregate(
         self,
@@ -226,35 +231,39 @@ class RowCache:
         dtype: torch.dtype | None,
     ) -> Aggregated:
         """See `Feature.aggregate`."""
-        with self._reading(ids, device) as (tiers, flat, shape):
+
+        def read_layer(tiers: Tiers, flat: Ids | Tensor, shape: tuple[int, ...]) -> Aggregated:
             source, here = self.source, tiers.device
             check_widening(self.name, source.dtype, dtype)
             if len(shape) != 1:
                 raise ValueError(f"a layer's ids have one dimension, but these have shape {shape}")
-            if not (isinstance(ids, ReadyGpuIds) and isinstance(flat, Tensor)):
-                edges = checked_edges(*edges, len(flat))
-            shape, wide = (len(edges.indptr) - 1, *source.row_shape), WIDENED[source.dtype]
+            is_ours = isinstance(ids, ReadyGpuIds) and isinstance(flat, Tensor)
+            layer = edges if is_ours else checked_edges(*edges, len(flat))
+            shape, wide = (len(layer.indptr) - 1, *source.row_shape), WIDENED[source.dtype]
             own, neighbors = (_empty(self._outputs, here, shape, wide) for _ in range(2))
 
             def add_up(table: SegmentTable, rows: Tensor) -> None:
                 _widen(tiers, own, table, rows[: len(own)])
-                indptr, indices = (t if here.holds(t) else here.upload(t) for t in edges)
+                indptr, indices = (t if here.holds(t) else here.upload(t) for t in layer)
                 here.launch(aggregate, table, source.dtype, rows, neighbors, indptr, indices, mean)
 
             if own.numel():
                 with ReadPlan(tiers, flat, self._outputs) as plan:
                     plan.run(add_up)
-        return Aggregated(_delivered(own, here, device), _delivered(neighbors, here, device))
+            return Aggregated(_delivered(own, here, device), _delivered(neighbors, here, device))
+
+        return self._with_tiers(read_layer, ids, device)
 
     def write(self, ids: Any, value: Any) -> None:
         """Writes rows to the source and to every cached copy. Of repeated ids the last wins."""
-        with self.lock.alone():
+        with self.lock.turn:
+            self.lock.await_readers()
             self.check_open()
             flat, shape = self._checked(ids)
             values = self._checked_value(value, shape)
             self._catch_up()
             source, tiers = self.source, self.tiers
-            has_copies = tiers and (tiers.slots or tiers.has_whole_copies)
+            has_copies = tiers and (tiers.slot_index or tiers.has_whole_copies)
             if not has_copies and source.flat and can_assign(source.flat, flat, values):
                 self.version += 1
                 assign(source.flat, flat, values)
@@ -264,7 +273,8 @@ class RowCache:
 
     def replace(self, value: Tensor) -> None:
         """Makes `value` the source."""
-        with self.lock.alone():
+        with self.lock.turn:
+            self.lock.await_readers()
             self.check_open()
             if self.writes_to_a_file:
                 raise ValueError(
@@ -273,7 +283,7 @@ class RowCache:
                     "to replace the table, make a new feature"
                 )
             new = RowSource(value, writable=False)
-            self._forget()  # First, so that neither Ctrl-C nor a fork pairs it with the old tiers.
+            self._drop_all()  # First, so that no Ctrl-C or fork can pair it with the old tiers.
             self.version += 1
             old, self.source = self.source, new
             old.close()
@@ -286,7 +296,8 @@ class RowCache:
     def follow_source(self, ids: Any = None) -> None:
         """Drops the copies of a source that someone else has changed. Do not hold `lock`."""
         if self.source.has_changed(ids):
-            with self.lock.alone():
+            with self.lock.turn:
+                self.lock.await_readers()
                 self._catch_up()
 
     def flush(self) -> None:
@@ -294,9 +305,10 @@ class RowCache:
             self.source.flush()
 
     def close(self) -> None:
-        with self.lock.alone():
+        with self.lock.turn:
+            self.lock.await_readers()
             self.is_closed, self.shared = True, None
-            self._forget()
+            self._drop_all()
             self.source.close()
         self.budget.release(self)
 
@@ -318,16 +330,17 @@ class RowCache:
 
     # Drawing on a budget.
 
-    def admit(self, device: Device) -> None:
+    def claim_bytes(self, device: Device) -> None:
         """Claims bytes of the budget, now that `device` wants rows. It allocates nothing yet."""
         self.follow_source()
-        self.budget.admit(self, device)
+        self.budget.claim_bytes(self, device)
 
     def open(self, device: Device) -> None:
-        """`admit`, and builds the tiers. A table that fits is loaded here."""
-        self.admit(device)
+        """`claim_bytes`, and builds the tiers. A table that fits is loaded here."""
+        self.claim_bytes(device)
         if self.tiers is None:
-            with self.lock.alone():
+            with self.lock.turn:
+                self.lock.await_readers()
                 # Another thread may have built them, or released the cache, meanwhile.
                 if self.access and not self.tiers and self in self.budget.members.alive():
                     self.tiers = self._build_tiers(self.access)
@@ -349,18 +362,20 @@ class RowCache:
         source, device = access.source, access.device
         return Demand(source, device, access.need, most, 0, self.profile, self.disk_cost)
 
-    def settle_on(self, device: Device) -> bool:
-        """Returns whether the cache has moved. One that serves a GPU stays there."""
+    def serve_device(self, device: Device) -> bool:
+        """Makes the cache serve `device`, unless it serves a GPU. Returns whether it changed."""
         if (access := self.access) and (access.device.is_gpu or not device.is_gpu):
             return False
-        with self.lock.alone():
+        with self.lock.turn:
+            self.lock.await_readers()
             self.check_open()
-            self._reach_from(device)
+            self._open_access(device)
         return True
 
     def learn(self, profile: Profile | None) -> None:
         """The tiers are rebuilt around the profile's hot rows at their next use."""
-        with self.lock.alone():
+        with self.lock.turn:
+            self.lock.await_readers()
             # The cache may have been closed or replaced while the batches were counted.
             is_valid = profile and self.access and profile.num_rows == self.source.num_rows
             if is_valid or profile is None:
@@ -375,16 +390,17 @@ class RowCache:
 
     def grant(self, size: CacheBytes) -> None:
         """The tiers are rebuilt within `size` at their next use."""
-        with self.lock.alone():
+        with self.lock.turn:
+            self.lock.await_readers()
             self.granted = size
             self._drop_tiers()
 
     @property
     def filled(self) -> CacheBytes:
-        """The least that it has taken from the system. CPU slots take memory only as they fill."""
+        """A lower bound on the memory in use. CPU slots take memory only as they fill."""
         if (tiers := self.tiers) is None:
             return NOTHING
-        capacity, slots = tiers.capacity, tiers.slots
+        capacity, slots = tiers.capacity, tiers.slot_index
         if slots is None or capacity.whole_on_cpu:
             return capacity.used
         empty = slots.clock.never_used + slots.num_hot * slots.awaits_hot_rows
@@ -395,34 +411,37 @@ class RowCache:
     # Reading ahead.
 
     def use_shared_rows(self, shared: SharedRows) -> None:
-        """These take the place of hot rows in the CPU's slots."""
-        with self.lock.alone():
+        """Reads hot rows from the ranks' shared memory from now on, and not from CPU slots."""
+        with self.lock.turn:
+            self.lock.await_readers()
             self.shared = shared
             if self.access:
-                self._reach_from(self.access.device)
+                self._open_access(self.access.device)
 
-    def prefetch_targets(self, key: Any) -> list[Target]:
+    def prefetch_targets(self, key: Any) -> list[SweepTarget]:
         """Where a prefetcher is to put the coming rows of this open cache."""
         if self.source.room_ahead:
-            return [SourceTarget(key, self.source)]
-        if (tiers := self.tiers) is None or tiers.slots is None:
+            return [SourceTarget(key, self.source, self._hold_in_source)]
+        if (tiers := self.tiers) is None or tiers.slot_index is None:
             return []
         fetches = tiers.fetcher is not None
-        return [SlotTarget(key, tiers.slots, tiers.access.cacheable, self._hold, fetches)]
+        return [SlotTarget(key, tiers.slot_index, tiers.access.cacheable, self._hold, fetches)]
 
     def reset_after_fork(self) -> None:
         """The parent keeps the disk queues and the GPU, and its threads may hold any lock."""
         self.lock, self.counters.lock = SharedLock(), threading.Lock()
         if self.access and self.access.device.is_gpu:
-            self._forget()
-        elif self.tiers and self.tiers.slots:
+            self._drop_all()
+        elif self.tiers and self.tiers.slot_index:
             self.tiers = None
 
-    @contextlib.contextmanager
-    def _reading(
-        self, ids: Any, device: torch.device
-    ) -> Iterator[tuple[Tiers, Ids | Tensor, tuple[int, ...]]]:
-        """Holds the lock. Yields up-to-date tiers, the ids checked and flat, and their shape."""
+    def _with_tiers(
+        self,
+        read: Callable[[Tiers, Ids | Tensor, tuple[int, ...]], T],
+        ids: Any,
+        device: torch.device,
+    ) -> T:
+        """Calls `read` under the lock, with up-to-date tiers, the checked ids and their shape."""
         if is_ready := isinstance(ids, ReadyGpuIds):
             ids = ids.ids
         self.follow_source(ids)
@@ -430,15 +449,13 @@ class RowCache:
             with self.lock:
                 tiers, count = self.tiers, self.source.num_rows
                 if tiers and tiers.device.is_gpu:
-                    flat = checked_on_gpu(ids, count, tiers.device, is_ready)
-                    if flat is not None:
-                        yield tiers, flat, tuple(ids.shape)
-                        return
-                # Before any tiers are built, so that bad ids do not cost the loading of a table.
-                checked = self._checked(np.arange(count) if ids is None else ids)
-                if tiers and (tiers.device.is_gpu or device.type == "cpu"):
-                    yield tiers, *checked
-                    return
+                    on_gpu = checked_on_gpu(ids, count, tiers.device, is_ready)
+                    if on_gpu is not None:
+                        return read(tiers, on_gpu, tuple(ids.shape))
+                if tiers and (tiers.device.is_gpu or device is CPU or device.type == "cpu"):
+                    return read(tiers, *self._checked(np.arange(count) if ids is None else ids))
+                if not (is_ready or ids is None):
+                    self._checked(ids)  # Bad ids should not cost the loading of a table.
             self.open(open_device(device))
 
     def _checked(self, ids: Any) -> tuple[Ids, tuple[int, ...]]:
@@ -479,11 +496,17 @@ class RowCache:
             source.announce_write()
 
     def _hold(self, slots: SlotIndex, rows: Ids) -> Slots:
-        """`Tiers.hold`, as long as the tiers are those that have `slots`."""
+        """Calls `Tiers.hold`. Raises `Outdated` if the tiers of `slots` have been dropped."""
         with self.lock:
-            if (tiers := self.tiers) is None or tiers.slots is not slots:
+            if (tiers := self.tiers) is None or tiers.slot_index is not slots:
                 raise Outdated
             return tiers.hold(rows)
+
+    def _hold_in_source(self, rows: Ids) -> contextlib.ExitStack:
+        with self.lock, contextlib.suppress(OSError):  # The read that needs the rows will raise it.
+            self.check_open()
+            return self.source.hold(rows)
+        return contextlib.ExitStack()
 
     def _build_tiers(self, access: ShardAccess) -> Tiers:
         profile, capacity, hot_rows = self.profile, self.capacity, _NO_IDS
@@ -495,7 +518,7 @@ class RowCache:
             self.profile = dataclasses.replace(profile, ranking=kept)
         return Tiers(access, capacity, hot_rows, self.counters)
 
-    def _reach_from(self, device: Device) -> None:
+    def _open_access(self, device: Device) -> None:
         self.tiers = self.access = None  # First, so that their page locks are free again.
         self.access = ShardAccess(self.source, device, self.shared)
         self._drop_tiers()
@@ -512,12 +535,12 @@ class RowCache:
             return
         self.version += 1
         if source.has_moved:
-            self._forget()
-        elif tiers and (tiers.slots or tiers.has_whole_copies):
+            self._drop_all()
+        elif tiers and (tiers.slot_index or tiers.has_whole_copies):
             self.tiers = None
         source.catch_up()
 
-    def _forget(self) -> None:
+    def _drop_all(self) -> None:
         """Drops all that was built on the source's present memory."""
         self.tiers = self.access = self.profile = None
         self.granted, self.capacity = NOTHING, Capacity()
@@ -547,7 +570,7 @@ def _empty(pool: BufferPool, device: Device, shape: tuple[int, ...], dtype: torc
 
 
 def _delivered(rows: Tensor, holder: Device, wanted: torch.device) -> Tensor:
-    """Hands finished rows to the caller, on another device if a GPU's cache had to serve it."""
+    """Returns the rows on `wanted`. A cache that serves a GPU always gathers to that GPU first."""
     if holder.is_gpu:
         holder.hand_over(rows)
         if (other := open_device(wanted)) is not holder:

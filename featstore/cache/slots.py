@@ -63,7 +63,7 @@ class SlotIndex:
         self._hot = HotSet(num_rows, hot_rows) if self.num_hot else None
         own = [(self._hot, 0)] if self._hot else []
         self._hot_sets = own + ([(shared.hot_set, self._size)] if shared else [])
-        """Each with the number of its first slot."""
+        """The cache's own hot set and the shared one, each with the number of its first slot."""
 
     @property
     def awaits_hot_rows(self) -> bool:
@@ -137,7 +137,7 @@ class HotSet:
 
     def __init__(self, num_rows: int, rows: Ids, is_filled: bool = False) -> None:
         self._slots: Slots | None = None
-        """The slot of each rank, after a -1. While a slot is empty it is written `-2 - slot`."""
+        """Entry `rank + 1` is that row's slot, or `-2 - slot` until it is filled. Entry 0 is -1."""
         self._is_complete = is_filled
         if not is_filled:
             order = np.argsort(rows, kind="stable")
@@ -210,7 +210,7 @@ class ClockCache:
         return slots, found
 
     def find(self, rows: Ids, used: bool) -> Slots:
-        """Each row's slot, or -1, for a caller that keeps others from reserving meanwhile."""
+        """Each row's slot, or -1. It takes no lease, so the caller must prevent evictions."""
         with self._lock:
             slots = self._find(rows)
             if used:
@@ -218,7 +218,7 @@ class ClockCache:
         return slots
 
     def reserve(self, count: int, urgent: bool) -> Slots:
-        """Empties and leases up to `count` slots. Unless `urgent`, rows in use are spared."""
+        """Empties and leases up to `count` slots. It evicts protected rows readily if `urgent`."""
         slots = np.empty(min(count, self.size), np.int32)
         with self._lock:
             found = kernels.reserve(self._index, self._scores, self._clock, urgent, slots)

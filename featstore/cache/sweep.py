@@ -29,11 +29,12 @@ Rows = NDArray[np.integer[Any]]
 """Row numbers, in 32 bits where they fit."""
 
 _MOST_STRIPES = 64
-# Groups that hold slots outside the cycle: the one in training, and the one that is begun early.
+# Two more groups hold slots: the one in training, and the one whose first turn is being prepared.
 _GROUPS_IN_USE = 2
 _MOST_COMPLETE_GROUPS = 3
 _ROWS_PER_TURN = 2048  # With fewer, planning a turn takes longer than reading it.
-_FEWEST_STRIPES = 16  # With fewer, the complete groups alone would reach far past `ahead`.
+# Fewer stripes make larger groups, and those that wait for training would far exceed the lookahead.
+_FEWEST_STRIPES = 16
 
 
 def stripes_for(room: Any, misses: Any) -> Any:
@@ -56,7 +57,7 @@ class Outdated(Exception):
     """A cache has been rebuilt since the sweep began, or another sweep has begun to use it."""
 
 
-class Target(ABC):
+class SweepTarget(ABC):
     """Where a sweep puts the coming rows of one feature.
 
     Attributes:
@@ -80,11 +81,11 @@ class Target(ABC):
 
     @abstractmethod
     def cold(self, ids: Ids) -> Rows:
-        """Those of a batch's ids that it might have to wait for."""
+        """Returns the batch's *cold* rows: those that are not hot, and so may need the disk."""
 
     @abstractmethod
     def hold(self, requests: Sequence[Rows], passed: range) -> list[Rows]:
-        """Reads the requested rows, and the hot rows among `passed`. Returns a lease for each."""
+        """Reads the requested rows, and the hot rows in `passed`. Returns each request's leases."""
 
     @abstractmethod
     def release(self, leases: list[Rows]) -> None:
@@ -102,7 +103,7 @@ class Target(ABC):
         """Ends any leases that `release` has put off."""
 
 
-class SlotTarget(Target):
+class SlotTarget(SweepTarget):
     """The slots of a row cache.
 
     Args:
@@ -149,15 +150,17 @@ class SlotTarget(Target):
             leases.clear()
 
 
-class SourceTarget(Target):
+class SourceTarget(SweepTarget):
     """A source with a cache of its own, such as an embedding's working file or its owners."""
 
-    gains_from_stripes = False  # Its rows do not lie in their order.
+    gains_from_stripes = False  # Its rows are not stored in the order of their ids.
 
-    def __init__(self, key: Any, source: RowSource) -> None:
+    def __init__(
+        self, key: Any, source: RowSource, load: Callable[[Ids], contextlib.ExitStack]
+    ) -> None:
         self.key, self.holder, self.prefetchers = key, source, set()
         self.span, self.reads_ahead = range(source.num_rows), True
-        self._source, self._room = source, source.room_ahead
+        self._load, self._room = load, source.room_ahead
         self._held: dict[int, tuple[int, contextlib.ExitStack]] = {}
 
     def usage(self) -> tuple[int, int]:
@@ -168,7 +171,7 @@ class SourceTarget(Target):
 
     def hold(self, requests: Sequence[Rows], passed: range) -> list[Rows]:
         for rows in requests:
-            self._held[id(rows)] = len(rows), self._source.hold(rows.astype(np.int64))
+            self._held[id(rows)] = len(rows), self._load(rows.astype(np.int64))
         return list(requests)
 
     def release(self, leases: list[Rows]) -> None:
@@ -176,7 +179,7 @@ class SourceTarget(Target):
             self._held.pop(id(leases.pop()))[1].close()
 
 
-class Group(NamedTuple):
+class BatchGroup(NamedTuple):
     """Consecutive batches whose rows are read together."""
 
     stop: int
@@ -200,7 +203,7 @@ class Sweep:
     """
 
     def __init__(
-        self, targets: list[Target], sample: Sequence[Rows], start: int, ahead: int
+        self, targets: list[SweepTarget], sample: Sequence[Rows], start: int, ahead: int
     ) -> None:
         self.targets = targets
         self._rooms = [target.room for target in targets]
@@ -211,7 +214,7 @@ class Sweep:
             self.stripes, self._most_batches, self._most_complete = 1, 1, ahead
         self.announced = start
         """The number of the first batch that is in no group."""
-        self.groups: deque[Group] = deque()
+        self.groups: deque[BatchGroup] = deque()
         self._edges = [
             t.span.start + np.arange(self.stripes + 1) * len(t.span) // self.stripes
             for t in targets
@@ -228,7 +231,7 @@ class Sweep:
 
     @property
     def is_overdrawn(self) -> bool:
-        """Groups are whole batches, so after a large one some turns must pass without any."""
+        """Whether the last group had more rows than its credit, so this turn takes no new group."""
         credits = zip(self.targets, self._credits, strict=True)
         return any(target.reads_ahead and credit < 0 for target, credit in credits)
 
@@ -245,7 +248,7 @@ class Sweep:
         while self.groups and self.groups[0].stop <= unfinished:
             self._release(self.groups.popleft())
 
-    def awaited(self) -> int | None:
+    def batch_to_wait_for(self) -> int | None:
         """The batch that training must reach before the next turn has room, or None to go on."""
         complete = sum(group.turns.stop <= self._turn for group in self.groups)
         turns_of_room = min(complete, 2)  # The turn before may not have taken its slots yet.
@@ -257,7 +260,7 @@ class Sweep:
         )
         return self.groups[0].stop if complete > self._most_complete or is_full else None
 
-    def begin_turn(self) -> tuple[range, list[Group]]:
+    def begin_turn(self) -> tuple[range, list[BatchGroup]]:
         """Takes in the group that is forming, and returns the arguments for `read`."""
         before, self._rooms = self._rooms, [target.room for target in self.targets]
         if any(now < room for now, room in zip(self._rooms, before, strict=True)):
@@ -270,7 +273,7 @@ class Sweep:
         self._turn += 1
         return range(self._turn - 1, self._turn), list(self.groups)
 
-    def read(self, turns: range, groups: list[Group]) -> int:
+    def read(self, turns: range, groups: list[BatchGroup]) -> int:
         """Reads what `groups` want in `turns`.
 
         Once the earlier turns are read too, so are all batches before the number that it returns.
@@ -303,7 +306,7 @@ class Sweep:
         return self.read(range(self._turn), list(self.groups))
 
     def _choose_stripes(self, sample: Sequence[Rows], ahead: int) -> int:
-        """Also stops reading ahead for targets that have no room for a few batches."""
+        """Returns the number of stripes, and clears `reads_ahead` of targets with too few slots."""
         affordable = list(map(int, map(stripes_for, self._rooms, map(len, sample))))
         for target, stripes in zip(self.targets, affordable, strict=True):
             target.reads_ahead &= stripes > 0
@@ -311,7 +314,7 @@ class Sweep:
         in_equal_groups = ahead // math.ceil(ahead / min(worthwhile, _MOST_STRIPES))
         return min([in_equal_groups, *filter(None, affordable)])
 
-    def _release(self, group: Group) -> None:
+    def _release(self, group: BatchGroup) -> None:
         for target, leases in zip(self.targets, group.leases, strict=True):
             target.release(leases)
 
@@ -331,4 +334,4 @@ class Sweep:
         self.announced += len(self._forming)
         self._forming.clear()
         turns = range(self._turn, self._turn + self.stripes)
-        self.groups.append(Group(self.announced, turns, stripes, [[] for _ in self.targets]))
+        self.groups.append(BatchGroup(self.announced, turns, stripes, [[] for _ in self.targets]))

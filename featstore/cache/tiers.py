@@ -49,10 +49,10 @@ class Capacity:
     gpu_slots: int = 0
     cpu_slots: int = 0
     staging_bytes: int = 0
-    """What the budget pays towards staging. Less than `STAGING_FLOOR` is topped up."""
+    """The budget's bytes for staging. A fetcher takes `STAGING_FLOOR` even if this is less."""
     used: CacheBytes = NOTHING
     slot_bytes: int = 1
-    """A slot's row, its entry in the index, and its part of the ranking and the sweep's lists."""
+    """The bytes that a clock slot costs: its row, its index entry and the prefetcher's lists."""
     hot_slot_bytes: int = 1
     bitmap_bytes: int = 0
     """What the budget pays for the hot set's index, whose size follows the table's."""
@@ -113,17 +113,17 @@ class ShardAccess:
 
     def __init__(self, source: RowSource, device: Device, shared: SharedRows | None) -> None:
         self.source, self.device = source, device
-        self._locks: list[object] = []
+        self._page_locks: list[object] = []
         self.pinned_bytes = 0
         self.segments = [self._reach(shard) for shard in source.shards]
         """The shards that kernels read in place, and None for those that must be fetched."""
-        is_reached = shared and all(self._lock(rows, rows.nbytes) for rows in shared.segments)
+        is_reached = shared and all(self._page_lock(rows, rows.nbytes) for rows in shared.segments)
         self.shared = shared if is_reached else None
 
-        self.fetched = np.array([segment is None for segment in self.segments], np.bool_)
-        self.on_gpu = ~self.fetched & np.array([s.on_gpu for s in source.shards], np.bool_)
+        self.needs_fetch = np.array([segment is None for segment in self.segments], np.bool_)
+        self.on_gpu = ~self.needs_fetch & np.array([s.on_gpu for s in source.shards], np.bool_)
         may_be_cached = np.array([shard.may_be_cached for shard in source.shards], np.bool_)
-        self.for_cpu, self.for_gpu = self.fetched & may_be_cached, ~self.on_gpu & may_be_cached
+        self.for_cpu, self.for_gpu = self.needs_fetch & may_be_cached, ~self.on_gpu & may_be_cached
         """The shards of which each tier may hold copies."""
         slowest = self.for_cpu if self.for_cpu.any() else self.for_gpu
         self.cacheable = ShardMask(source.bounds, slowest)
@@ -139,14 +139,14 @@ class ShardAccess:
         if segment is None or segment.is_cuda:
             is_here = segment is not None and segment.device == self.device.torch_device
             return segment if is_here else None
-        if self.device.is_gpu and not self._lock(shard.lockable_memory(), shard.size):
+        if self.device.is_gpu and not self._page_lock(shard.lockable_memory(), shard.size):
             return None
         return segment
 
-    def _lock(self, memory: Tensor | None, size: int) -> bool:
+    def _page_lock(self, memory: Tensor | None, size: int) -> bool:
         if memory is None or (lock := self.device.page_lock(memory)) is None:
             return False
-        self._locks.append(lock)
+        self._page_locks.append(lock)
         self.pinned_bytes += size * self.device.is_gpu
         return True
 
@@ -160,7 +160,7 @@ class Tiers:
         absent: The shards that `table` has no address for. Their rows come from `fetcher`.
         on_gpu: The shards that are in the GPU's memory, or have been copied there whole.
         far: The locations that are not in the device's own memory.
-        slots: None if every row is in `table` already, and the GPU has no slots.
+        slot_index: None if every row is in `table` already, and the GPU has no slots.
     """
 
     def __init__(
@@ -171,12 +171,12 @@ class Tiers:
         self.reads_users_gpu_memory = bool(access.on_gpu.any())
         self._pinned: list[PinnedRows] = []
 
-        copied = np.zeros_like(access.fetched)
+        copied = np.zeros_like(access.needs_fetch)
         if capacity.whole_on_gpu or capacity.whole_on_cpu:
             copied = access.for_gpu if capacity.whole_on_gpu else access.for_cpu
         self.has_whole_copies = bool(copied.any())
         self._guards = source.guard(copied | (access.cacheable.chosen & bool(capacity.slots)))
-        self.absent = ShardMask(source.bounds, access.fetched & ~copied)
+        self.absent = ShardMask(source.bounds, access.needs_fetch & ~copied)
         self.on_gpu = ShardMask(source.bounds, access.on_gpu | (copied & capacity.whole_on_gpu))
 
         copies = self._copy_shards(np.flatnonzero(copied).tolist())
@@ -197,10 +197,10 @@ class Tiers:
         self.fetcher: Fetcher | None = None
         if not self.absent.is_none:
             self.fetcher = Fetcher(source, device, capacity.staging_bytes, counters)
-        self.slots: SlotIndex | None = None
+        self.slot_index: SlotIndex | None = None
         if self.fetcher or capacity.gpu_slots:
             sizes = source.num_rows, capacity.gpu_slots, capacity.cpu_slots
-            self.slots = SlotIndex(*sizes, hot_rows, access.shared)
+            self.slot_index = SlotIndex(*sizes, hot_rows, access.shared)
         if device.is_gpu:
             hot_on_gpu = hot_rows[: capacity.gpu_slots]
             self.gpu_index = GpuIndex(device, self.on_gpu, hot_on_gpu, self.table.num_rows)
@@ -214,7 +214,7 @@ class Tiers:
         return slots.astype(np.int64) + self.source.num_rows
 
     def near_table(self, brought: Tensor) -> SegmentTable:
-        """The part of `table` in the device's own memory, with `brought` as one more segment."""
+        """Returns `table` without its far segments, and with the copied far rows as a last one."""
         if not (len(brought) or self.device.is_gpu):
             return self.table
         near = [
@@ -225,13 +225,13 @@ class Tiers:
 
     def hold(self, rows: Ids) -> Slots:
         """Caches sorted, distinct rows ahead of their use. Returns leased slots, -1 for no room."""
-        assert self.slots is not None
-        slots, unfilled = self.slots.assign(rows, len(rows), urgent=True)
+        assert self.slot_index is not None
+        slots, unfilled = self.slot_index.assign(rows, len(rows), urgent=True)
         try:
             self._fill(rows[unfilled], slots[unfilled].astype(np.int64))
-            self.slots.publish(rows[unfilled], slots[unfilled], used=False)
+            self.slot_index.publish(rows[unfilled], slots[unfilled], used=False)
         except BaseException:
-            self.slots.release(slots)
+            self.slot_index.release(slots)
             raise
         self.counters.count_prefetched(len(unfilled))
         return slots
@@ -239,9 +239,9 @@ class Tiers:
     def refresh(self, rows: Ids, values: Tensor) -> None:
         """Rewrites every copy of the distinct `rows`. Nothing else may be using the tiers."""
         locations = rows
-        if self.slots and self.capacity.slots:
-            locations, _, _, leased = self.slots.find(rows, used=False)
-            self.slots.release(leased)
+        if self.slot_index and self.capacity.slots:
+            locations, _, _, leased = self.slot_index.find(rows, used=False)
+            self.slot_index.release(leased)
         # Beyond the slots lie the shared rows, which their owners rewrite.
         slots = locations - self.source.num_rows
         cached = np.flatnonzero((slots >= 0) & (slots < self.capacity.slots))

@@ -115,7 +115,7 @@ def _forecast(
     store.resize(cpu_cache=budget)
     tables: dict[RowCache, Profile] = {}
     for key, profile in profiles.items():
-        (cache := store[key]._cache).admit(HOST)
+        (cache := store[key]._cache).claim_bytes(HOST)
         tables[cache] = profile
     cache.budget.learn(dict(tables.items()))
     requested = missed = size = seconds = 0.0
@@ -124,8 +124,8 @@ def _forecast(
         if not table.capacity.whole_on_cpu:
             source, cost = table.source, table.disk_cost
             placement = place(profile, table.capacity, source.row_bytes, cost)
-            ring = int(table.capacity.slots_with(hot := placement.hot_rows)) - hot
-            misses, sharing = _estimate_misses(profile, hot, ring)
+            clock = int(table.capacity.slots_with(hot := placement.hot_rows)) - hot
+            misses, sharing = _estimate_misses(profile, hot, clock)
             sweep = min(placement.batches_per_sweep * sharing, batches, MOST_BATCHES_AHEAD)
             one_pass = misses * sweep, source.row_bytes, source.num_rows * source.row_bytes
             missed += misses
@@ -134,20 +134,20 @@ def _forecast(
     return Forecast(budget, max(1 - missed / max(requested, 1), 0), size, seconds)
 
 
-def _estimate_misses(profile: Profile, hot: int, ring: int) -> tuple[float, float]:
+def _estimate_misses(profile: Profile, hot: int, clock: int) -> tuple[float, float]:
     """Estimates a batch's rows that are not cached, and how many batches use a cached cold row.
 
-    `hot` slots keep their rows for good, and `ring` slots evict theirs.
+    `hot` slots keep their rows for good, and `clock` slots evict theirs.
     """
     bounds = np.append(hot, profile.hot_counts[profile.hot_counts > hot])
     rows = np.append(np.diff(bounds), max(_unseen_rows(profile), 1))
     uses = -np.diff(profile.misses(bounds), append=0)
-    # Che's approximation: a row stays until as many others as fill the ring have been asked for.
+    # Che's approximation: a row stays until as many others as fill the clock have been asked for.
     rates = uses / rows
     stay = bisect.bisect(
-        range(1, _LONGEST_STAY_IN_BATCHES), ring, key=lambda n: rows @ -np.expm1(-rates * n)
+        range(1, _LONGEST_STAY_IN_BATCHES), clock, key=lambda n: rows @ -np.expm1(-rates * n)
     )
-    return float(uses @ np.exp(-rates * stay)), max(float(uses.sum()) * stay / max(ring, 1), 1)
+    return float(uses @ np.exp(-rates * stay)), max(float(uses.sum()) * stay / max(clock, 1), 1)
 
 
 def _unseen_rows(profile: Profile) -> float:

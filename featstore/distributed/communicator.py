@@ -42,7 +42,7 @@ from featstore.dtypes import Bytes
 T = TypeVar("T")
 
 POLL_SECONDS = 1.0  # How often a waiting caller checks for a break that gloo has missed.
-_FAREWELL_SECONDS = 0.2  # Time for a farewell to get past the rows that are being sent.
+_FAREWELL_SECONDS = 0.2  # Time for a `Tag.FAREWELL` message to leave behind queued rows.
 _QUIET_SECONDS = 10  # How long close() waits before it logs the exception that is being handled.
 _FOREVER = timedelta(days=3650)
 _SIZE_BYTES = 8
@@ -484,7 +484,7 @@ def _starting_threads_that_never_preempt() -> Iterator[None]:
 def _store_and_timeout(group: Any) -> tuple[Any, timedelta]:
     """Return an unused part of the group's key-value store, and the group's timeout.
 
-    All our uses of torch's private names are here. `dist.new_group` would need no store, but it
+    Both may need torch's private names. `dist.new_group` would need no store, but it
     involves ranks outside `group`, and its groups end with the user's `destroy_process_group()`.
     """
     if hasattr(group, "get_group_store"):

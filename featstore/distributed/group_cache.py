@@ -13,10 +13,10 @@ from torch import Tensor
 from featstore.cache.budget import Amount, Budget, Demand, parse_amount
 from featstore.cache.placement import Profile, place
 from featstore.cache.row_cache import RowCache
-from featstore.cache.sweep import Rows, SlotTarget, Target
+from featstore.cache.sweep import Rows, SlotTarget, SweepTarget
 from featstore.cache.tiers import CacheBytes, capacity_of
 from featstore.distributed.communicator import Communicator, connecting
-from featstore.distributed.group_source import Ask, GroupSource, MemberShard
+from featstore.distributed.group_source import GroupSource, MemberShard, RequestKind
 from featstore.distributed.local_partition import (
     LOCAL_PART,
     CachedPartition,
@@ -33,18 +33,19 @@ from featstore.stats import Stats, without_hits
 from featstore.storage.source import RowSource
 from featstore.storage.watches import SIGNATURES
 
-# In a pool the local cache has no hot rows and reads nothing ahead, so the share gets this much.
+# In a pool a `GroupCache` needs few slots, so it lends this part of its bytes to its share's cache.
 _LENT_PART = 7 / 8
-# A group of batches takes so many announced lists: enough to catch up, too few to flood the cache.
+# For each reader, a group of batches takes this many lists of announced rows. With one, an owner
+# that is behind would never catch up; with many, the lists would overflow its cache.
 _LISTS_PER_READER = 2
 _caches: Registry[GroupCache] = Registry()
 
 
 class GroupCache(RowCache):
-    """Collective to create. Its source is the reader group.
+    """A row cache whose source is the reader group. Creating one is a collective call.
 
-    A rank has two caches. That of its share answers the whole group, and never waits for a rank.
-    This one does. With one lock for both, two ranks could wait for each other.
+    A rank has two caches. Its share's cache answers the group, and never waits for another rank.
+    This one waits for the owners. If the two had one lock, two ranks could deadlock.
 
     If the shares that are not held whole are all on this host, training makes them one pool. Each
     owner then keeps its hot rows where all can map them, and reads its other rows ahead for all. So
@@ -63,8 +64,8 @@ class GroupCache(RowCache):
         read_group_size: int | None,
     ) -> None:
         def describe() -> dict[str, Any]:
-            self._table = open_table()
-            source = self._table.source
+            self._table_cache = open_table()
+            source = self._table_cache.source
             shape = source.num_rows, *source.row_shape
             return {"the shape": shape, "the dtype": source.dtype, "writable": writable}
 
@@ -81,7 +82,7 @@ class GroupCache(RowCache):
 
         with connecting(group) as communicator:
             communicator.agree("Feature", describe)
-            table = self._table
+            table = self._table_cache
             budget = Budget(*table.budget.amounts)
             room, count = budget.most(HOST), table.source.num_rows
             groups = agree_on_partition(communicator, count, partition, read_group_size, room)
@@ -90,8 +91,8 @@ class GroupCache(RowCache):
             if not is_alone:
                 _agree_on_writes(communicator, table.source, writable)
             communicator.together("Feature", take_share)
-        self.group = GroupSource(communicator, groups, self.share, writable)
-        source = RowSource(table.source.parts, writable) if is_alone else self.group
+        self.group_source = GroupSource(communicator, groups, self.share, writable)
+        source = RowSource(table.source.parts, writable) if is_alone else self.group_source
         super().__init__(source, budget, table.name)
         self._writable, self._has_written = writable, False
         self._reserve_share()
@@ -108,24 +109,25 @@ class GroupCache(RowCache):
 
     @property
     def writes_to_a_file(self) -> bool:
-        return self._table.writes_to_a_file
+        return self._table_cache.writes_to_a_file
 
     def sync(self) -> None:
         """Collective. Empties this cache if any other rank has written since the last call."""
         self.check_open()
         has_written, self._has_written = self._has_written, False
-        if sum(self.group.communicator.gather("sync", has_written)) > has_written:
-            with self.lock.alone():
+        if sum(self.group_source.communicator.gather("sync", has_written)) > has_written:
+            with self.lock.turn:
+                self.lock.await_readers()
                 self.tiers, self.version = None, self.version + 1
 
     def stats(self) -> Stats:
-        return super().stats() + self.group.stats() + without_hits(self.share.stats())
+        return super().stats() + self.group_source.stats() + without_hits(self.share.stats())
 
     def close(self) -> None:
         super().close()
-        self.group.close()
+        self.group_source.close()
         self.budget.reserve(self, HOST, 0)
-        self.group.leave()
+        self.group_source.leave()
 
     def join(self, budget: Budget) -> None:
         others = (c for c in _caches.alive() if c.budget is budget and c is not self)
@@ -142,10 +144,10 @@ class GroupCache(RowCache):
         self._reserve_share()
 
     def demand(self) -> Demand | None:
-        if (demand := super().demand()) is None or self.source is not self.group:
+        if (demand := super().demand()) is None or self.source is not self.group_source:
             return demand
         room, reserved = self.own_budget.cpu, self.share.reserved
-        most = int(LOCAL_PART * sum(shard.size for shard in self._asked))
+        most = int(LOCAL_PART * sum(shard.size for shard in self._unmapped_shards))
         most = most if room is None else min(max(room - reserved, 0), most)
         return demand._replace(most=(most, self.own_budget.gpu), reserved=reserved)
 
@@ -156,12 +158,14 @@ class GroupCache(RowCache):
             self.share.borrow(lent)
 
     def learn(self, profile: Profile | None) -> None:
-        can_pool = isinstance(self.share, CachedPartition) and all(s.hot_rows for s in self._asked)
+        can_pool = isinstance(self.share, CachedPartition) and all(
+            s.hot_rows for s in self._unmapped_shards
+        )
         if can_pool and profile and profile.is_training and not self.shared:
             self._form_pool(profile)
         super().learn(profile)
 
-    def prefetch_targets(self, key: Any) -> list[Target]:
+    def prefetch_targets(self, key: Any) -> list[SweepTarget]:
         local, share = super().prefetch_targets(key), self.share
         if not (self.shared and local and local[0].reads_ahead):
             return local
@@ -173,23 +177,25 @@ class GroupCache(RowCache):
         ]
 
     @property
-    def _asked(self) -> list[MemberShard]:
+    def _unmapped_shards(self) -> list[MemberShard]:
         """The shares that cannot be mapped whole."""
-        return [s for s in self.group.shards if isinstance(s, MemberShard) and s.segment is None]
+        return [
+            s for s in self.group_source.shards if isinstance(s, MemberShard) and s.segment is None
+        ]
 
     def _form_pool(self, profile: Profile) -> None:
         """The owners share as many hot rows as one cache would keep, with the pool's memory."""
         with self.lock:
             if self.access is None:  # It has been closed meanwhile.
                 return
-            self._table.measure_disk()
+            self._table_cache.measure_disk()
             need, lent = self.access.need, int(_LENT_PART * self.granted.cpu)
-            buffers = [shard.hot_rows for shard in self._asked if shard.hot_rows]
+            buffers = [shard.hot_rows for shard in self._unmapped_shards if shard.hot_rows]
             pooled = sum(buffer.size_of(buffer.capacity) + lent for buffer in buffers)
             capacity = capacity_of(self.source, CacheBytes(min(pooled, need.cpu - 1), 0), need)
-            self.disk_cost = self._table.disk_cost
+            self.disk_cost = self._table_cache.disk_cost
             hot = place(profile, capacity, self.source.row_bytes, self.disk_cost).hot_rows
-            buffers = self.group.have_hot_rows_shared(profile.ranking[:hot].astype(np.int64))
+            buffers = self.group_source.request_hot_rows(profile.ranking[:hot].astype(np.int64))
         self.use_shared_rows(shared_rows(self.source.num_rows, buffers))
         self.grant(self.granted)
 
@@ -213,18 +219,18 @@ class PoolTarget(SlotTarget):
     that is early, late or alone only has its rows read when it asks for them.
 
     Args:
-        local: The target for `cache`'s own slots. It is left only its GPU's hot rows to load.
+        local: The target for `cache`'s own slots. From now on it loads only the GPU's hot rows.
         own: The target for the slots of this rank's share.
     """
 
-    def __init__(self, cache: GroupCache, local: Target, own: Target) -> None:
+    def __init__(self, cache: GroupCache, local: SweepTarget, own: SweepTarget) -> None:
         assert isinstance(local, SlotTarget)
         assert isinstance(own, SlotTarget)
         assert isinstance(cache.share, CachedPartition)
         super().__init__(own.key, own.slots, own.cacheable, own.load, own.reads_ahead)
         self.span, self._announced = cache.share.span, cache.share.announced
         self._cache, self._local, self._lingering = cache, local, list[Rows]()
-        self._owned_rows = [shard.num_rows for shard in cache._asked]
+        self._owned_rows = [shard.num_rows for shard in cache._unmapped_shards]
         local.reads_ahead = False
 
     @property
@@ -240,7 +246,7 @@ class PoolTarget(SlotTarget):
             return cold
         with self._cache.lock:
             self._cache.check_open()
-            self._cache.group.tell(Ask.ANNOUNCE, cold.astype(np.int64))
+            self._cache.group_source.send(RequestKind.ANNOUNCE, cold.astype(np.int64))
         announced = self._announced.take(_LISTS_PER_READER * len(self._owned_rows))
         rows = np.concatenate([cold[:0], *announced], dtype=cold.dtype)
         return sorted_distinct(rows + self.span.start)

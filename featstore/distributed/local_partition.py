@@ -21,7 +21,8 @@ from featstore.storage.source import LOADING_STAGING, Fetcher, RowSource, load_r
 
 LOCAL_PART = 1 / 4
 """The part of a tight budget that is left for a rank's cache of other ranks' rows."""
-_BUDGET_PER_ANNOUNCED_ROW = 512  # Their ids then fit in what a cache sets aside for planning.
+# An announced id takes 8 bytes, so the ids fit in the 64th of a budget that `capacity_of` spares.
+_BUDGET_PER_ANNOUNCED_ROW = 512
 _WORD = 8
 
 
@@ -85,8 +86,8 @@ class CachedPartition(LocalPartition):
         self.reserved = int(room * (1 - LOCAL_PART))
         self.announced = AnnouncedRows(self.reserved // _BUDGET_PER_ANNOUNCED_ROW)
         self._borrowed = 0
-        self._changing = threading.Lock()  # Or a row could be loaded before a write, and kept.
-        # One index is of its own hot rows, and one of those of the whole pool.
+        self._changing = threading.Lock()  # Keeps a write from missing a hot row that is loading.
+        # There are two bitmaps: one of this rank's hot rows, and one of the whole pool's.
         self._index_bytes = 2 * bitmap_bytes(cache.source.num_rows)
         size = (self.reserved - self._index_bytes) // _WORD * _WORD
         if size >= self.row_bytes + 2 * _WORD:

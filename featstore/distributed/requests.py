@@ -6,7 +6,7 @@ import atexit
 import contextlib
 import threading
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -87,7 +87,7 @@ class RowRequests:
         return self.ask_many({owner: request})[0]
 
     def ask_many(self, requests: Mapping[int, Request]) -> list[Tensor]:
-        """Ask several owners at once, and return their replies in the order of `requests`.
+        """RequestKind several owners at once, and return their replies in the order of `requests`.
 
         If this rank is among them, it answers itself while the others work. An owner's error is
         raised once all have replied.
@@ -104,11 +104,10 @@ class RowRequests:
 
         if requests.keys() <= {self._communicator.rank}:  # This works even with no connection.
             return [self._answer(kind, rows, values) for kind, rows, values, _ in requests.values()]
-        replies = []
-        for reply in self._communicator.run(ask_one, requests):
-            if isinstance(reply, Exception):
-                raise reply
-            replies.append(reply)
+        replies: list[Any] = self._communicator.run(ask_one, requests)
+        if errors := [reply for reply in replies if isinstance(reply, Exception)][:1]:
+            del replies  # An error that stayed in this frame would keep its own traceback alive.
+            raise errors.pop()
         return replies
 
     def stats(self) -> Stats:

@@ -27,8 +27,8 @@ from torch import Tensor
 
 from featstore.distributed.communicator import Communicator
 from featstore.dtypes import Ids
+from featstore.embedding.initial_values import STATE, WEIGHT, copy_from
 from featstore.embedding.rows import OwnRows
-from featstore.embedding.start import STATE, WEIGHT, copy_from
 from featstore.runtime.devices import CPU
 from featstore.storage import npy
 from featstore.storage.atomic import Draft, drafting, sync_path

@@ -23,10 +23,10 @@ from featstore.dtypes import Ids
 from featstore.embedding import checkpoint
 from featstore.embedding.anchor import Anchor, Lookup
 from featstore.embedding.gradients import TableGradient
+from featstore.embedding.initial_values import WEIGHT, RandomRows, copy_from
 from featstore.embedding.optimizers import SparseOptimizer
 from featstore.embedding.proxy import TensorProxy
 from featstore.embedding.rows import OwnRows, Reader, RowBudgets
-from featstore.embedding.start import WEIGHT, Drawn, copy_from
 from featstore.embedding.state_dicts import OLD_STEPS_KEY, StateTensors
 from featstore.ids import as_integers
 from featstore.runtime import registry
@@ -133,7 +133,7 @@ class Embedding(torch.nn.Module):
             moments = len(state_names)
             size = len(self._groups.rows) * 4 * int(embedding_dim) * (1 + moments)
             room = self._take_room(size, shared, directory)
-            start = Drawn(derive_key(first_seed), float(std), self._initial_state).fill
+            start = RandomRows(derive_key(first_seed), float(std), self._initial_state).fill
             self._rows = OwnRows(
                 self._groups.rows, int(embedding_dim), moments, start, room, shared
             )

@@ -20,7 +20,7 @@ from featstore.distributed.group_source import GroupSource
 from featstore.distributed.local_partition import LocalPartition
 from featstore.distributed.partition import ReaderGroups
 from featstore.dtypes import Ids
-from featstore.embedding.start import STATE, WEIGHT, Filler, Tables
+from featstore.embedding.initial_values import STATE, WEIGHT, Filler, Tables
 from featstore.embedding.working_file import mapped_zeros
 from featstore.embedding.write_back import WorkingShard, WriteBackCache
 from featstore.runtime import pages
@@ -55,45 +55,53 @@ class OwnRows:
     """
 
     def __init__(
-        self, span: range, width: int, moments: int, start: Filler, room: RowBudgets, shared: bool
+        self,
+        span: range,
+        width: int,
+        moments: int,
+        start: Filler,
+        budgets: RowBudgets,
+        shared: bool,
     ) -> None:
-        self.span, self.width, self._room = span, width, room
+        self.span, self.width, self._budgets = span, width, budgets
         self.shapes = {WEIGHT: (width,), **({STATE: (moments, width)} if moments else {})}
         self.memory: SharedMemory | None = None
         self.on_disk: WriteBackCache | None = None
-        self.device = open_device(room.device) if room.gpu else HOST
+        self.device = open_device(budgets.device) if budgets.gpu else HOST
         self._row_bytes = 4 * width * (1 + moments)
         size = len(span) * self._row_bytes
-        on_gpu = self.device.is_gpu and size <= room.gpu
+        on_gpu = self.device.is_gpu and size <= budgets.gpu
         self.is_cached_by_gpu = self.device.is_gpu and not on_gpu
 
-        if on_gpu or size <= room.cpu:
+        if on_gpu or size <= budgets.cpu:
             held = TierStats(memory_bytes=size, budget_bytes=size)
             self._held = Stats(gpu=held) if on_gpu else Stats(cpu=held)
-            self._homes = {
+            self._tensors = {
                 name: self._allocate((len(span), *shape), on_gpu, shared and name == WEIGHT)
                 for name, shape in self.shapes.items()
             }
-            sources: dict[str, SourceLike] = {**self._homes}
+            sources: dict[str, SourceLike] = {**self._tensors}
         else:
             self.on_disk = on_disk = WriteBackCache(
-                room.directory,
+                budgets.directory,
                 len(span),
                 self.shapes,
-                room.cpu,
+                budgets.cpu,
                 lambda name, rows, out: start(name, rows + span.start, out),
             )
-            self._homes = {name: torch.from_numpy(slots) for name, slots in on_disk.tables.items()}
+            self._tensors = {
+                name: torch.from_numpy(slots) for name, slots in on_disk.tables.items()
+            }
             sources = {name: WorkingShard(on_disk, name) for name in self.shapes}
         if not self.is_cached_by_gpu:
             sources.pop(STATE, None)
-        budget = Budget(0, 0 if on_gpu else room.gpu)
+        budget = Budget(0, 0 if on_gpu else budgets.gpu)
         self.caches = {
             name: RowCache(RowSource(source, writable=True), budget, name)
             for name, source in sources.items()
         }
         self._weights = self.caches[WEIGHT].source
-        """It is told of the kernels' writes, as a state dict's weight shares its version."""
+        """Kernels write behind torch's back, so this source raises the weight's version."""
         if self.on_disk is None:
             self.fill(start)
         for cache in self.caches.values() if self.is_cached_by_gpu else ():
@@ -119,16 +127,16 @@ class OwnRows:
         everything = slice(0, len(distinct))
         if self.is_cached_by_gpu:
             copies = {
-                n: cache.read(distinct, self._room.device) for n, cache in self.caches.items()
+                n: cache.read(distinct, self._budgets.device) for n, cache in self.caches.items()
             }
             update(copies, everything, np.arange(len(distinct)))
             for name, values in copies.items():
                 self.caches[name].write(distinct, values)
         elif self.on_disk is None:
-            update(self._homes, everything, distinct)
+            update(self._tensors, everything, distinct)
             self._weights.announce_write()
         else:
-            self.on_disk.visit(distinct, partial(update, self._homes), writes=True)
+            self.on_disk.visit(distinct, partial(update, self._tensors), writes=True)
 
     def blocks(self, among: range, size: int = _BLOCK_BYTES) -> Iterator[range]:
         """The rows `among`, in pieces that are small enough to hold."""
@@ -136,20 +144,20 @@ class OwnRows:
         return (range(first, min(first + step, among.stop)) for first in among[::step])
 
     def in_sectors(self, count: int) -> int:
-        """About `count` rows that fill whole sectors, if there is such a number."""
+        """Rounds `count` down to rows that fill whole sectors, unless that would leave none."""
         fewest = LARGEST_SECTOR // math.gcd(LARGEST_SECTOR, 4 * self.width)
         return count - count % fewest or max(count, 1)
 
     def get(self, block: range) -> Tables:
-        """Arrays that hold until the next step."""
+        """Returns the rows `block` of each table. They may be views, valid until the next step."""
         own = self._within(block)
         if self.on_disk is not None:
             return self.on_disk.get(np.arange(own.start, own.stop))
-        return {name: home[own].cpu().numpy() for name, home in self._homes.items()}
+        return {name: home[own].cpu().numpy() for name, home in self._tensors.items()}
 
     def home(self, name: str) -> Tensor:
         """A table that is wholly in memory. A GPU's cache follows edits to it."""
-        return self._homes[name].detach()
+        return self._tensors[name].detach()
 
     def fill(self, filler: Filler, only: str | None = None) -> None:
         """Replaces this rank's rows, of `only` one table or of all.
@@ -163,7 +171,7 @@ class OwnRows:
             for block in self.blocks(self.span, _IN_PLACE_BYTES if in_place else _BLOCK_BYTES):
                 rows, own = np.arange(block.start, block.stop), self._within(block)
                 if in_place:
-                    values = {name: home[own] for name, home in self._homes.items()}
+                    values = {name: home[own] for name, home in self._tensors.items()}
                 elif only:
                     values = {name: torch.from_numpy(old) for name, old in self.get(block).items()}
                 else:
@@ -172,7 +180,7 @@ class OwnRows:
                 for name in names:
                     filler(name, rows, values[name])
                     if self.on_disk is None:
-                        self._homes[name][own].copy_(values[name])
+                        self._tensors[name][own].copy_(values[name])
                 if self.on_disk is not None:
                     arrays = {name: tensor.numpy() for name, tensor in values.items()}
                     self.on_disk.set(rows - self.span.start, arrays)
@@ -184,7 +192,7 @@ class OwnRows:
     def copy_out(self, name: str) -> Tensor:
         """One table's rows in a mapped file, which takes no memory and ends with the tensor."""
         shape = len(self.span), *self.shapes[name]
-        copy = mapped_zeros(self._room.directory, shape, np.dtype(np.float32))
+        copy = mapped_zeros(self._budgets.directory, shape, np.dtype(np.float32))
         for block in self.blocks(self.span):
             copy[self._within(block)] = self.get(block)[name]
         with torch.inference_mode(False):  # Or it would have no version to tell of edits.
@@ -200,7 +208,7 @@ class OwnRows:
         return Stats.total(cache.stats() for cache in self.caches.values()) + held
 
     def close(self) -> None:
-        self._homes, self.memory, self._held = {}, None, Stats()
+        self._tensors, self.memory, self._held = {}, None, Stats()
         for cache in self.caches.values():
             cache.close()
         if self.on_disk is not None:

@@ -18,9 +18,9 @@ from torch import Tensor
 from featstore.cache.row_cache import ClosedError
 from featstore.distributed.communicator import Communicator
 from featstore.dtypes import Ids
+from featstore.embedding.initial_values import STATE, WEIGHT
 from featstore.embedding.proxy import TensorProxy
 from featstore.embedding.rows import OwnRows
-from featstore.embedding.start import STATE, WEIGHT
 from featstore.runtime.devices import CPU
 
 OLD_STEPS_KEY = "_extra_state"

@@ -17,7 +17,7 @@ from torch import Tensor
 from featstore.cache.row_cache import ClosedError
 from featstore.cache.slots import INDEX_BYTES_PER_SLOT, MOST_SLOTS, ClockCache
 from featstore.dtypes import Ids
-from featstore.embedding.start import Filler, Shapes, Tables
+from featstore.embedding.initial_values import Filler, Shapes, Tables
 from featstore.embedding.working_file import WorkingFile
 from featstore.ids import sorted_distinct
 from featstore.runtime import pages
@@ -62,13 +62,15 @@ class WriteBackCache:
             torch.from_numpy(table).zero_()  # So that later "auto" budgets see it as taken.
         self._clock = ClockCache(num_rows, size)
         self._dirty = np.full(size, _CLEAN)
-        """Each slot's row, if the file does not have it as it is."""
+        """Each slot's row if that has changed since it was read, and otherwise `_CLEAN`."""
         self.room_ahead = size // 2
         self._held: dict[int, Slots] = {}
         self._is_unsettled = False
         """Whether an error or Ctrl-C has cut short a change of rows."""
-        self._at_disk, self._pid = threading.Lock(), os.getpid()
-        self._at_slots = threading.RLock()  # The collector may end a prefetch during a visit.
+        self._disk_lock, self._pid = threading.Lock(), os.getpid()
+        self._slots_lock = (
+            threading.RLock()
+        )  # The garbage collector may end a `hold` inside `visit`.
 
     def visit(self, rows: Ids, use: Callable[[slice, Ids], None], writes: bool) -> int:
         """Calls `use` with consecutive pieces of `rows`, and their slots in `tables`.
@@ -84,7 +86,7 @@ class WriteBackCache:
         step, misses = min(self.room_ahead, _LARGEST_PIECE), 0
         for start in range(0, len(rows), step):
             piece = slice(start, min(start + step, len(rows)))
-            misses += self._once_cached(rows[piece], partial(use_slots, piece), used=not writes)
+            misses += self._with_slots(rows[piece], partial(use_slots, piece), used=not writes)
         return misses
 
     @contextlib.contextmanager
@@ -96,22 +98,22 @@ class WriteBackCache:
             held[:] = slots
 
         self._check_process()
-        with self._at_slots:
+        with self._slots_lock:
             rows = rows[: min(self.room_ahead - sum(map(len, self._held.values())), _LARGEST_PIECE)]
             held = np.full(len(rows), -1, np.int32)
             self._held[id(held)] = held
         try:
-            self.counters.count_prefetched(self._once_cached(rows, lease, used=False))
+            self.counters.count_prefetched(self._with_slots(rows, lease, used=False))
             yield
         finally:
-            with self._at_slots:
+            with self._slots_lock:
                 self._clock.add_leases(held, -1)
                 del self._held[id(held)]
 
     def get(self, rows: Ids) -> Tables:
         """Reads rows without caching them, so that a scan displaces none."""
         self._check_process()
-        with self._at_disk:
+        with self._disk_lock:
             file, slots = self._settled_file(), self._clock.find(rows, used=False)
             values = {
                 name: np.empty((len(rows), *table.shape[1:]), np.float32)
@@ -126,7 +128,7 @@ class WriteBackCache:
     def set(self, rows: Ids, values: Tables) -> None:
         """Writes whole rows without caching them."""
         self._check_process()
-        with self._at_disk:
+        with self._disk_lock:
             file, slots = self._settled_file(), self._clock.find(rows, used=False)
             cached, missed = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
             self._dirty[slots[cached]] = rows[cached]
@@ -142,34 +144,34 @@ class WriteBackCache:
         return self.counters.stats() + Stats(cpu=memory, staging_floor_bytes=floor)
 
     def close(self) -> None:
-        with self._at_disk if os.getpid() == self._pid else contextlib.nullcontext():
+        with self._disk_lock if os.getpid() == self._pid else contextlib.nullcontext():
             file, self._file, self.tables = self._file, None, {}
             self._memory_bytes = self._budget = 0
             if file is not None:
                 file.close()
 
-    def _once_cached(self, rows: Ids, use: Callable[[Slots], None], used: bool) -> int:
+    def _with_slots(self, rows: Ids, use: Callable[[Slots], None], used: bool) -> int:
         """Calls `use` with the rows' slots, and returns how many of the rows were missing."""
         self._check_process()
-        with self._at_slots:
+        with self._slots_lock:
             if (slots := self._clock.find(rows, used)).min(initial=0) >= 0:
                 use(slots)
                 return 0
-        with self._at_disk:  # No other thread moves a row.
+        with self._disk_lock:  # No other thread moves a row.
             file, slots = self._settled_file(), self._clock.find(rows, used=False)
             missed = np.flatnonzero(slots < 0)
-            self._bring(file, sorted_distinct(rows[missed]), slots, used)
+            self._load(file, sorted_distinct(rows[missed]), slots, used)
             slots[missed] = self._clock.find(rows[missed], used=False)
-            with self._at_slots:
+            with self._slots_lock:
                 use(slots)
         return len(missed)
 
-    def _bring(self, file: WorkingFile, rows: Ids, spared: Slots, used: bool) -> None:
+    def _load(self, file: WorkingFile, rows: Ids, spared: Slots, used: bool) -> None:
         """Reads `rows` into slots other than `spared`, once those slots' rows are in the file."""
         clock, vacant = self._clock, np.empty(0, np.int32)
         self._is_unsettled = True
         clock.add_leases(spared, 1)
-        with self._at_slots:
+        with self._slots_lock:
             while len(vacant) < len(rows):
                 vacant = np.append(vacant, clock.reserve(len(rows) - len(vacant), urgent=True))
         dirty = vacant[self._dirty[vacant] != _CLEAN].astype(np.int64)
@@ -181,11 +183,11 @@ class WriteBackCache:
         self._is_unsettled = False
 
     def _settled_file(self) -> WorkingFile:
-        """First undoes a `_bring` that was cut short, wherever that was."""
+        """Returns the file, after repairing the slots if an error interrupted `_load`."""
         if self._file is None:
             raise ClosedError("the embedding is closed")
         if self._is_unsettled:
-            with self._at_slots:
+            with self._slots_lock:
                 dirty = np.flatnonzero(self._dirty != _CLEAN)
                 self._clock.publish(self._dirty[dirty], dirty.astype(np.int32), used=False)
                 self._clock.end_all_leases()
@@ -208,7 +210,7 @@ class WorkingShard(FetchingShard):
         slots = torch.from_numpy(cache.tables[name])
         super().__init__(name, (cache.num_rows, *slots.shape[1:]), slots.dtype, None)
         self._cache, self._slots = cache, SegmentTable([slots], self.row_bytes)
-        self.room_ahead = 2 * cache.room_ahead  # A prefetcher leaves over half of its room free.
+        self.room_ahead = 2 * cache.room_ahead  # Doubled, as a sweep fills under half of its room.
 
     def hold(self, rows: Ids) -> contextlib.AbstractContextManager[object]:
         return self._cache.hold(rows)

@@ -63,13 +63,13 @@ class Epochs:
         self._batches = self._count_batches(self.split)
         self._rounds = self._count_batches(self.split._replace(rank=0))
         """The most batches that any rank has in an epoch."""
-        self.upcoming = 0
+        self.next_epoch = 0
         """The epoch that the next `iter()` starts."""
         self.skipped = 0
         """The batches that it leaves out, because they came before a resume."""
         self.ends_at: int | None = None
-        """Where Lightning breaks off each epoch. It holds for a state that is loaded next."""
-        self._place = 0, 0
+        """Lightning's `limit_train_batches`. A state saved there resumes at the next epoch."""
+        self._position = 0, 0
         """An epoch, and how many of its batches have been delivered."""
         self._checksum: int | None = None
         """Kept for an epoch, because a script may save after every batch."""
@@ -79,31 +79,31 @@ class Epochs:
 
     def begin(self) -> range:
         """Starts the next epoch, and returns the numbers of its batches."""
-        epoch, skipped = self._place = self.upcoming, self.skipped
-        self.upcoming, self.skipped = epoch + 1, 0
+        epoch, skipped = self._position = self.next_epoch, self.skipped
+        self.next_epoch, self.skipped = epoch + 1, 0
         self._checksum = self.ends_at = None
-        return range(epoch * len(self) + skipped, self.upcoming * len(self))
+        return range(epoch * len(self) + skipped, self.next_epoch * len(self))
 
     def mark_delivered(self, number: int) -> None:
         epoch, turn = divmod(number, self._batches)
-        self._place = (epoch + 1, 0) if turn + 1 == self._rounds else (epoch, turn + 1)
+        self._position = (epoch + 1, 0) if turn + 1 == self._rounds else (epoch, turn + 1)
 
     def end(self) -> None:
-        """A rank that sits out the last round is in its epoch until it asks for one batch more."""
-        epoch, delivered = self._place
+        """Ends the epoch for a rank that has one batch fewer than the others."""
+        epoch, delivered = self._position
         if delivered == len(self):
-            self._place = epoch + 1, 0
+            self._position = epoch + 1, 0
 
     def set_epoch(self, epoch: int) -> None:
         if operator.index(epoch) < 0:
             raise ValueError(f"epoch must not be negative, but is {epoch}")
-        if epoch != self.upcoming:  # A loop that names its epochs must not undo a resume.
-            self.upcoming, self.skipped = operator.index(epoch), 0
-        self._place = self.upcoming, self.skipped
+        if epoch != self.next_epoch:  # A loop that names its epochs must not undo a resume.
+            self.next_epoch, self.skipped = operator.index(epoch), 0
+        self._position = self.next_epoch, self.skipped
 
     def state_dict(self) -> dict[str, int]:
         """The same on all ranks that are in step, so that any one of them can save it."""
-        epoch, batch = self._place
+        epoch, batch = self._position
         if self._checksum is None:
             self._checksum = checksum(self.items)
         items = {"checksum": self._checksum, "owner": self._owner()}
@@ -131,7 +131,7 @@ class Epochs:
                 "order; build the same items, or start the next epoch with "
                 f"set_epoch({epoch + 1}) instead of loading it"
             )
-        self.seed, self.upcoming, self.skipped = seed, epoch, batch
+        self.seed, self.next_epoch, self.skipped = seed, epoch, batch
         self.set_epoch(epoch)
 
     def jobs(self, numbers: range) -> Iterator[Job]:
@@ -178,6 +178,6 @@ class Epochs:
         return dist.get_rank() if is_alone else 0
 
     def _layout(self) -> dict[str, int]:
-        """What must be equal for a place to mean the same items."""
+        """The settings that a saved state must share with this loader."""
         sizes = {"items": len(self.items), "batch_size": self.batch_size, "ranks": self.split.ranks}
         return {**sizes, "batches": self._rounds, "shuffle": bool(self.shuffle)}

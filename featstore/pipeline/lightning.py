@@ -17,7 +17,7 @@ from featstore.sampling.items import unordered_checksum
 
 
 def answer_trial(loader: Any, epochs: Epochs) -> bool:
-    """For a loader's `__iter__`: whether this is Lightning's trial, which must not use up an epoch.
+    """Returns whether Lightning called `__iter__` only as a test, which must not use up an epoch.
 
     If it is, and the trainer has several ranks, the trainer gets `loader._with_epochs(a share)`.
     """
@@ -49,7 +49,7 @@ def _share(epochs: Epochs, trainer: Any) -> Epochs | None:
     def is_same_on_all_ranks(value: int) -> bool:
         return bool(strategy.reduce_boolean_decision(strategy.broadcast(value) == value, all=True))
 
-    state = {**epochs.state_dict(), "epoch": epochs.upcoming, "batch": epochs.skipped}
+    state = {**epochs.state_dict(), "epoch": epochs.next_epoch, "batch": epochs.skipped}
     if not is_same_on_all_ranks(state["checksum"]):
         if is_same_on_all_ranks(unordered_checksum(epochs.items)):
             raise ValueError(
@@ -57,14 +57,14 @@ def _share(epochs: Epochs, trainer: Any) -> Epochs | None:
                 "call seed_everything first, or pass use_distributed_sampler=False to the Trainer"
             )
         return None
-    # Predictions must not repeat, and need no step in common.
+    # Prediction is not padded: no item may repeat, and ranks need not take equally many steps.
     split = RankSplit(
         place["rank"], place["num_replicas"], by_item=True, padded=not trainer.predicting
     )
     share = Epochs(epochs.items, epochs.batch_size, epochs.shuffle, epochs.drop_last, 0, split)
     share.load_state_dict(strategy.broadcast(state))  # So that all ranks shuffle alike.
     # The trainer may ask for a loader again in a later epoch, which must not repeat the first.
-    share.set_epoch(max(share.upcoming, trainer.current_epoch))
+    share.set_epoch(max(share.next_epoch, trainer.current_epoch))
     return share
 
 

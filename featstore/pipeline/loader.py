@@ -6,6 +6,7 @@ import contextlib
 import copy
 import inspect
 import operator
+import os
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -20,7 +21,14 @@ from featstore.dtypes import Ids
 from featstore.pipeline import lightning
 from featstore.pipeline.epochs import Epochs
 from featstore.pipeline.pipe import Pipe, accept_tuning
-from featstore.pipeline.stages import FetchFeature, Job, Sampling, Schedule, runs, wanted_ids
+from featstore.pipeline.stages import (
+    FetchFeature,
+    Job,
+    Sampling,
+    Schedule,
+    split_at_transforms,
+    wanted_ids,
+)
 from featstore.runtime import registry
 from featstore.runtime.limits import format_bytes, within_cpu_quota
 from featstore.runtime.threads import Replay, ThreadGroup, Workers
@@ -32,7 +40,7 @@ from featstore_kernels.threads import limit_threads
 T = TypeVar("T")
 _FEWEST_WORKERS, _MOST_WORKERS = 2, 4
 _SAMPLED_AHEAD = 8
-# A sweep does not repay an epoch that reads fewer rows than this, and less than this part of them.
+# Reading ahead is skipped if an epoch reads fewer rows than this, and under this part of the table.
 _FEWEST_ROWS, _SMALLEST_PART = 1 << 14, 1 / 8
 _BAD_INPUT = (AttributeError, IndexError, TypeError, ValueError)
 
@@ -80,7 +88,8 @@ class DataLoader:
         if min(operator.index(num_workers), 0 if lookahead == "auto" else lookahead) < 0:
             raise ValueError("num_workers and lookahead must not be negative")
         self.datapipe, self._lookahead = datapipe, lookahead
-        self._most_cores = within_cpu_quota(sys.maxsize)
+        self._most_cores = within_cpu_quota(len(os.sched_getaffinity(0)))
+        self._is_automatic = not num_workers
         self.num_workers = num_workers or min(max(self._cores, _FEWEST_WORKERS), _MOST_WORKERS)
         self._workers = Workers()
         self._paused: Prefetcher | None = None
@@ -149,7 +158,9 @@ class DataLoader:
     def _with_epochs(self, epochs: Epochs) -> DataLoader:
         """For Lightning's ranks: a copy of this loader, over a part of the items."""
         loader, pipe = copy.copy(self), self.datapipe._with_epochs(epochs)
-        DataLoader.__init__(loader, pipe, self.num_workers, self._lookahead)
+        DataLoader.__init__(
+            loader, pipe, 0 if self._is_automatic else self.num_workers, self._lookahead
+        )
         return loader
 
     @property
@@ -184,6 +195,7 @@ class DataLoader:
     ) -> Iterator[Job]:
         """Runs the stages between the head and the tail, on the workers."""
         kernel_threads = max(self._cores // self.num_workers, 1)
+        takes_turns = self._takes_turns(schedule)
 
         def in_parallel(work: Callable[[Job], Job], jobs: Iterator[Job]) -> Iterator[Job]:
             def as_worker(job: Job) -> Job:
@@ -191,7 +203,8 @@ class DataLoader:
                 schedule.device.adopt_thread()
                 return work(job)
 
-            return threads.map("worker", as_worker, jobs, self.num_workers, self.num_workers + 1)
+            depth = self.num_workers + 1
+            return threads.map("worker", as_worker, jobs, self.num_workers, depth, takes_turns)
 
         def sample_and_fetch(job: Job) -> Job:
             job.run(schedule.sampling)
@@ -203,12 +216,27 @@ class DataLoader:
             prefetcher.finish(job.run(schedule.fetching).number)
             return job
 
-        for is_users, stages in runs(schedule.middle):
-            if is_users:
+        for is_transform, stages in split_at_transforms(schedule.middle):
+            if is_transform:
                 jobs = schedule.in_order(stages, jobs)
             else:
                 jobs = in_parallel(partial(Job.run, stages=stages), jobs)
         return in_parallel(sample_and_fetch, jobs)
+
+    def _takes_turns(self, schedule: Schedule) -> bool:
+        """Whether the workers should rest while the loop trains, and work while it waits.
+
+        If torch has a thread on every core, a worker beside training holds up one of them, and the
+        others wait for that. This costs more than it saves, unless batches wait for something
+        other than the CPU: a GPU, a disk, or code of the user's that we know nothing about.
+        """
+        caches = [cache for cache, _ in schedule.caches().values()]
+        are_ours = len(caches) == len({key for fetch in schedule.fetches for key in fetch.keys})
+        in_memory = are_ours and all(cache.tiers and not cache.tiers.fetcher for cache in caches)
+        uses_gpu = schedule.gpus or torch.cuda.is_initialized()
+        fills_cores = torch.get_num_threads() >= self._most_cores
+        is_cpu_work = in_memory and not (uses_gpu or schedule.head or schedule.middle)
+        return self._is_automatic and is_cpu_work and fills_cores
 
     def _prefetcher_for(self, schedule: Schedule) -> Prefetcher | None:
         """None if the epoch has nothing to read ahead."""
@@ -238,7 +266,7 @@ class DataLoader:
         numbers: range,
         threads: ThreadGroup,
     ) -> Iterator[Job]:
-        """Shows it the coming batches, by sampling each an extra time. Returns the jobs to run."""
+        """Starts the prefetcher, for which each batch is sampled early. Returns the jobs to run."""
         epochs, most_rows, count = self.datapipe.epochs, self._most_rows, self.num_workers
         # A user's transform must run once, so the batches that one may have changed are kept.
         replay = Replay(jobs, numbers.start) if schedule.head else None
@@ -260,7 +288,7 @@ class DataLoader:
                 schedule.device.adopt_thread()
                 return digest(partial(ids_of, job.run(schedule.samplers).batch))
 
-            # A bad batch ends them. Its error is raised when its turn comes to be prepared.
+            # A bad batch ends the lookahead. A worker raises its error when it samples it again.
             with contextlib.suppress(*_BAD_INPUT):
                 yield from threads.map("sampler", sample, jobs_from(first), count, _SAMPLED_AHEAD)
 
@@ -274,7 +302,7 @@ class DataLoader:
         share = (time.perf_counter() - start) / (sum(job.seconds.values()) or 1)
         for name, seconds in job.seconds.items():
             self._wait_seconds[name] = self._wait_seconds.get(name, 0.0) + seconds * share
-        job.seconds = self._wait_seconds  # What is left to do is waited for in full.
+        job.seconds = self._wait_seconds  # Later stages run here, so all their time is waiting.
         batch = schedule.deliver(job)
         self._batches += 1
         self.datapipe.epochs.mark_delivered(job.number)

@@ -48,14 +48,14 @@ class Job:
     seconds: dict[str, float] = field(default_factory=dict)
     versions: dict[object, object] = field(default_factory=dict)
     """For each fetch, what the features' versions were."""
-    finished: dict[int, Tensor] = field(default_factory=dict)
-    """By `id`, what samplers and reads have made and waited for, and no user has touched since."""
+    ready: dict[int, Tensor] = field(default_factory=dict)
+    """Tensors that our stages made and waited for, by `id()`. A transform clears this."""
 
-    def finish(self, made: T) -> T:
+    def mark_ready(self, made: T) -> T:
         if isinstance(made, Tensor):
-            self.finished[id(made)] = made
+            self.ready[id(made)] = made
         else:
-            map_tensors(made, lambda tensor: self.finished.setdefault(id(tensor), tensor))
+            map_tensors(made, lambda tensor: self.ready.setdefault(id(tensor), tensor))
         return made
 
     def spend(self, name: str, since: float) -> None:
@@ -128,7 +128,7 @@ class SampleNeighbor(Sampling):
         batch.sampled_subgraphs = self.sampler.sample(nodes, job.key)
         batch.input_nodes = batch.sampled_subgraphs[0].original_row_node_ids
         if self.gpu:
-            job.finish(batch.sampled_subgraphs)
+            job.mark_ready(batch.sampled_subgraphs)
 
 
 @dataclass(eq=False)
@@ -173,7 +173,7 @@ class CopyTo(Stage):
 
         def upload(tensor: Tensor) -> Tensor:
             # Uploading a tensor that is there would put the side stream behind training.
-            is_there = id(tensor) in job.finished and device.holds(tensor)
+            is_there = id(tensor) in job.ready and device.holds(tensor)
             return tensor if is_there else device.upload(tensor)
 
         try:
@@ -191,7 +191,7 @@ class Transform(Stage):
         self.function = function
 
     def __call__(self, job: Job) -> None:
-        job.finished.clear()
+        job.ready.clear()
         job.batch = self.function(job.batch)
         if job.batch is None:
             raise TypeError(f"the transform {self.function!r} returned None instead of the batch")
@@ -254,7 +254,9 @@ class FetchFeature(Stage):
     def _read(self, job: Job, key: FeatureKey, ids: Tensor) -> Tensor:
         feature = self.store[key]
         if _reads_its_tiers(feature):
-            return job.finish(feature.read(_marked(job, ids), device=self.device, dtype=self.dtype))
+            return job.mark_ready(
+                feature.read(_as_ready_ids(job, ids), device=self.device, dtype=self.dtype)
+            )
         rows = self.store.read(*key, ids)
         return rows if self.dtype is None else rows.to(self.dtype)
 
@@ -269,13 +271,15 @@ class FetchFeature(Stage):
         csc = batch.sampled_subgraphs[0].sampled_csc if batch.sampled_subgraphs else None
         if not isinstance(csc, CSCFormatBase):
             raise ValueError("aggregate= needs a sampled layer; put sample_neighbor before it")
-        layer = _marked(job, ids, csc.indptr, csc.indices), csc.indptr, csc.indices
-        return job.finish(feature.aggregate(*layer, reduce, device=self.device, dtype=self.dtype))
+        layer = _as_ready_ids(job, ids, csc.indptr, csc.indices), csc.indptr, csc.indices
+        return job.mark_ready(
+            feature.aggregate(*layer, reduce, device=self.device, dtype=self.dtype)
+        )
 
 
-def _marked(job: Job, ids: Tensor, *edges: Tensor) -> Tensor | ReadyGpuIds:
-    is_finished = id(ids) in job.finished and all(id(part) in job.finished for part in edges)
-    return ReadyGpuIds(ids) if is_finished else ids
+def _as_ready_ids(job: Job, ids: Tensor, *edges: Tensor) -> Tensor | ReadyGpuIds:
+    is_ready = id(ids) in job.ready and all(id(part) in job.ready for part in edges)
+    return ReadyGpuIds(ids) if is_ready else ids
 
 
 def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:
@@ -310,7 +314,7 @@ def _of_type(ids: Any, key: FeatureKey) -> Tensor:
 
 
 class Schedule:
-    """A pipe's stages in five consecutive parts, cut where a user's transform sets a limit.
+    """A pipe's stages in five parts. Transforms divide them, as those run once and in order.
 
     Attributes:
         head: Up to the last transform before sampling. It may choose the seeds, so it runs once.
@@ -386,10 +390,10 @@ class Schedule:
             job.batch = map_tensors(job.batch, hand_over)
 
 
-def runs(stages: Iterable[Stage]) -> list[tuple[bool, list[Stage]]]:
+def split_at_transforms(stages: Iterable[Stage]) -> list[tuple[bool, list[Stage]]]:
     """Consecutive transforms (marked True), and the consecutive other stages between them."""
     groups = itertools.groupby(stages, lambda stage: isinstance(stage, Transform))
-    return [(is_users, list(run)) for is_users, run in groups]
+    return [(is_transform, list(run)) for is_transform, run in groups]
 
 
 def _sampling_where_copied(stages: Sequence[Stage]) -> Iterator[Stage]:
@@ -408,9 +412,9 @@ def _sampling_where_copied(stages: Sequence[Stage]) -> Iterator[Stage]:
 
 
 def _copies_last(stages: Iterable[Stage]) -> list[Stage]:
-    """Seeds are checked on the host, so a batch stays there until a user could tell."""
+    """Delays each `copy_to` until the next transform or the end, as samplers need host seeds."""
     ordered: list[Stage] = []
-    for _, run in runs(stages):
+    for _, run in split_at_transforms(stages):
         ordered += [stage for stage in run if not isinstance(stage, CopyTo)]
         ordered += [stage for stage in run if isinstance(stage, CopyTo)][-1:]
     return ordered

@@ -96,13 +96,13 @@ class Device:
         """Orders later work after what this thread has queued on its own stream."""
 
     def follow_transforms(self) -> None:
-        """Orders this thread's stream after the default one, which background threads work on."""
+        """Makes this thread's stream wait for the default one, where background transforms run."""
 
     def hand_over(self, tensor: Tensor) -> None:
         """Keeps a finished tensor's memory from reuse while this thread's stream may read it."""
 
     def adopt_thread(self) -> None:
-        """Makes this the device of a background thread, whose kernels leave room for training."""
+        """On a background thread: selects this card, and caps kernels that read host memory."""
 
     def page_lock(self, memory: Tensor) -> object | None:
         """Lets kernels address host memory while the result lives. None if they cannot."""
@@ -113,7 +113,7 @@ HOST = Device()
 
 
 class PinnedRows:
-    """Rows in host memory that a device's kernels can address. Its size is not rounded up."""
+    """Page-locked rows. Unlike `pin_memory()`, this does not round the size to a power of two."""
 
     def __init__(self, count: int, row_bytes: int, device: Device) -> None:
         self.tensor = torch.from_numpy(pages.zeros((count, row_bytes)))
@@ -233,7 +233,7 @@ class CudaDevice(Device):
 
 
 class _PageLock:
-    """One registration with the driver, which refuses overlaps, shared by all that lie in it."""
+    """A page-locked range. CUDA refuses overlapping ones, so all tensors inside it share this."""
 
     # By range. An entry outlives its lock until the driver has let go.
     _live: ClassVar[dict[tuple[int, int], weakref.ref[_PageLock]]] = {}

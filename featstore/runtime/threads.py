@@ -114,19 +114,27 @@ class ThreadGroup:
         self._workers.submit(role, self, task)
 
     def map(
-        self, role: str, work: Callable[[T], R], items: Iterator[T], threads: int, depth: int
+        self,
+        role: str,
+        work: Callable[[T], R],
+        items: Iterator[T],
+        threads: int,
+        depth: int,
+        on_demand: bool = False,
     ) -> Iterator[R]:
         """`map`, with up to `depth` results under way on `threads` threads.
 
-        One thread at a time advances `items`. An error is raised in its item's turn.
+        One thread at a time advances `items`. An error is raised in its item's turn. With
+        `on_demand`, more items are begun only when the caller has to wait for a result.
         """
         results: dict[int, _Outcome] = {}
         pulling, pulled, taken, is_exhausted = threading.Lock(), 0, 0, False
+        allowed = depth
 
         def work_on_next() -> None:
             nonlocal pulled, is_exhausted
             with pulling:
-                self.wait_until(pulling, lambda: is_exhausted or pulled - taken < depth)
+                self.wait_until(pulling, lambda: is_exhausted or pulled < allowed)
                 if is_exhausted:
                     raise Stopped
                 number, pulled = pulled, pulled + 1
@@ -147,11 +155,16 @@ class ThreadGroup:
         for _ in range(threads):
             self.start(role, keep_working)
         while True:
+            if on_demand and taken not in results:
+                allowed = taken + depth
+                self.notify(pulling)
             self.wait_until(results, lambda: taken in results)  # noqa: B023
             if results[taken].value is _END:
                 return
             taken += 1
-            self.notify(pulling)
+            if not on_demand:
+                allowed = taken + depth
+                self.notify(pulling)
             yield results.pop(taken - 1).result()
 
     def wait_until(self, topic: object, is_ready: Callable[[], object]) -> None:
@@ -185,7 +198,7 @@ class ThreadGroup:
         self._is_stopped = True
         for wakes in self._waiting.copy():
             wakes.put(None)
-        if self.running:  # Late in an exit none is, and this module's globals may be gone.
+        if self.running:  # At interpreter exit no task runs, and `_await_tasks` may lack globals.
             self._await_tasks()
         while self.after_stop:
             self.after_stop.pop()()
@@ -218,7 +231,9 @@ class _ThreadGroups(Registry[ThreadGroup]):
     def __init__(self) -> None:
         super().__init__()
         self._phases = OrderedDict.fromkeys(["start", "stop"])
-        on_phase: Any = self._phases.move_to_end  # A callback in Python could swallow a Ctrl-C.
+        # The collector calls this with "start" or "stop", so the last key is its present phase.
+        # It is a C method, as a callback written in Python could swallow a Ctrl-C.
+        on_phase: Any = self._phases.move_to_end
         gc.callbacks.append(on_phase)
         atexit.register(self._stop_all)
 
@@ -251,7 +266,7 @@ class Replay(Generic[T]):
             yield outcome.value
 
     def take_from(self, first: int, wait_for: Callable[[int], object]) -> Iterator[T]:
-        """Forgets each item, and raises the iterator's error. `wait_for` lets peekers go first."""
+        """Yields and drops each item, after `wait_for(its number)`. Raises the iterator's error."""
         for number in itertools.count(first):
             wait_for(number)
             if self._get(number).value is _END:
@@ -294,35 +309,32 @@ class _Outcome:
 
 
 class SharedLock:
-    """`with lock:` to read, and `with lock.alone():` to write. Waiting writers go first.
+    """Readers share it, in `with lock:`. A writer has it alone, and goes before later readers::
 
-    Readers are recorded by thread and not counted. So a reader that Ctrl-C stops on its way out
+        with lock.turn:
+            lock.await_readers()
+            ...
+
+    A writer takes that plain lock itself, because Ctrl-C can strand a context manager that is
+    written in Python. Readers are recorded by thread and not counted, so one that is stranded
     cannot lock its own thread out for good.
     """
 
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self.turn = threading.Lock()
         self._readers: set[int] = set()
         self._reader_left = threading.Event()
-        self._has_writer = False
 
     def __enter__(self) -> None:
-        with self._turn:
+        with self.turn:
             self._readers.add(threading.get_ident())
 
     def __exit__(self, *exception: object) -> None:
         self._readers.discard(threading.get_ident())
-        if self._has_writer:
+        if self.turn.locked():
             self._reader_left.set()
 
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        with self._turn:
-            try:
-                self._has_writer = True
-                while self._readers and self._readers - {threading.get_ident()}:
-                    self._reader_left.wait()
-                    self._reader_left.clear()
-                yield
-            finally:
-                self._has_writer = False
+    def await_readers(self) -> None:
+        while self._readers and self._readers - {threading.get_ident()}:
+            self._reader_left.wait()
+            self._reader_left.clear()

@@ -13,7 +13,7 @@ from torch import Tensor
 from featstore.dtypes import Ids, carrier_dtype, torch_dtype
 from featstore.runtime.pages import Borrowed, memmap_of
 from featstore.runtime.tracing import check_has_memory, refuse_tracers
-from featstore.storage.page_cache import claim_pages
+from featstore.storage.page_cache import fault_in_pages
 from featstore.storage.shard import FetchingShard
 from featstore.storage.watches import ArrayWatch, MemmapWatch, TensorWatch
 from featstore_kernels.gather import SegmentTable, gather, scatter
@@ -55,7 +55,7 @@ def _shard_on(array: NDArray[Any], name: str, dtype: torch.dtype) -> StridedShar
     if array.flags.c_contiguous and array.dtype.isnative:
         return FlatShard(array, name, dtype)
     shard = StridedShard(array, name, dtype)
-    shard.may_be_cached = False  # The host reads all memory where it is, so no write is missed.
+    shard.may_be_cached = False  # It is read in place each time, so no write to it is missed.
     return shard
 
 
@@ -71,11 +71,11 @@ class StridedShard(FetchingShard):
     """An array with any strides and byte order, which NumPy reads and writes."""
 
     def __init__(self, array: NDArray[Any], name: str, dtype: torch.dtype) -> None:
-        refusal = None if array.flags.writeable else "it is a read-only array"
+        read_only_reason = None if array.flags.writeable else "it is a read-only array"
         strides = zip(array.shape, array.strides, strict=True)
         if array.size and any(size > 1 and not stride for size, stride in strides):
-            refusal = "it is an expanded view, whose elements share memory"
-        super().__init__(name, array.shape, dtype, refusal)
+            read_only_reason = "it is an expanded view, whose elements share memory"
+        super().__init__(name, array.shape, dtype, read_only_reason)
         self.array, self.memmap = array, memmap_of(array)
         self._native = array.dtype.newbyteorder("=")
 
@@ -89,15 +89,15 @@ class StridedShard(FetchingShard):
 
     @property
     def writes_to_a_file(self) -> bool:
-        return self.memmap is not None and self.memmap.mode != "c" and self.refusal is None
+        return self.memmap is not None and self.memmap.mode != "c" and self.read_only_reason is None
 
     def write(self, rows: Ids, values: Tensor) -> None:
         if self.writes_to_a_file:
-            claim_pages(self.array, rows, self.name, for_writing=True)
+            fault_in_pages(self.array, rows, self.name, for_writing=True)
         self._store(rows, values)
 
     def flush(self) -> None:
-        if self.memmap is not None and self.refusal is None:
+        if self.memmap is not None and self.read_only_reason is None:
             self.memmap.flush()
 
     def _store(self, rows: Ids, values: Tensor) -> None:

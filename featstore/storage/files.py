@@ -22,7 +22,7 @@ from torch import Tensor
 from featstore.dtypes import Ids, stored_dtype, torch_dtype
 from featstore.storage import npy, page_cache
 from featstore.storage.arrays import StridedShard
-from featstore.storage.page_cache import claim_pages, write_rows
+from featstore.storage.page_cache import fault_in_pages, write_rows
 from featstore.storage.shard import Shard
 from featstore.storage.watches import FileWatch, OpenedFile
 
@@ -159,7 +159,7 @@ class FileShard(Shard):
 
 
 class MappedFileShard(StridedShard):
-    """A column-major or byte-swapped file. Right, but slow unless it fits in memory."""
+    """A column-major or byte-swapped file, read through a map. It is slow unless it fits in RAM."""
 
     on_disk = True
     watch: FileWatch
@@ -176,13 +176,13 @@ class MappedFileShard(StridedShard):
         super().__init__(
             array.reshape(layout.shape, order="F" if layout.fortran_order else "C"), path, dtype
         )
-        self.refusal = None if stream.writable() else _READ_ONLY
+        self.read_only_reason = None if stream.writable() else _READ_ONLY
         self._has_holes = file.status.st_blocks * 512 < layout.file_size
         self._sync, self.watch = _Sync(path), FileWatch(file, fd)
 
     @property
     def writes_to_a_file(self) -> bool:
-        return self.refusal is None
+        return self.read_only_reason is None
 
     def check_layout(self) -> None:
         self.watch.check_layout()
@@ -190,7 +190,7 @@ class MappedFileShard(StridedShard):
     def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
         self.check_layout()  # Touching a part that has been cut off would kill the process.
         if self._has_holes:
-            claim_pages(self.array, rows, self.name, for_writing=False)
+            fault_in_pages(self.array, rows, self.name, for_writing=False)
         super().fetch(rows, out, positions)
         return len(rows)
 
@@ -199,13 +199,13 @@ class MappedFileShard(StridedShard):
             super().write(rows, values)
 
     def flush(self) -> None:
-        if self.refusal is None:
+        if self.read_only_reason is None:
             self._sync(self._map.flush)
 
 
 @dataclass
 class _Sync:
-    """Linux drops the pages that it failed to write, so a sync that works later proves nothing."""
+    """Syncs a file, and repeats any earlier failure: Linux drops the pages that it cannot write."""
 
     path: str
     failure: int | None = None

@@ -1,6 +1,6 @@
 """Reads and writes that go through the operating system's page cache.
 
-Updates do, because rows need not fill sectors. Mapped pages are touched only by system calls:
+Updates do, because rows need not fill sectors. A system call touches each mapped page first:
 if the file has shrunk or the disk is full, those return an error, where a plain access would kill
 the process.
 """
@@ -56,7 +56,7 @@ def _is_cached(fd: int, offset: int) -> bool:
     return True
 
 
-def _ask_for(fd: int, pages: Ids) -> None:
+def _start_reading(fd: int, pages: Ids) -> None:
     """Starts reading the sorted, distinct `pages`. Call it only once `_is_cached` has said no."""
     starts = np.flatnonzero((np.diff(pages, prepend=-2) != 1) | (pages % _PAGES_PER_HINT == 0))
     counts = np.diff(starts, append=len(pages))
@@ -77,8 +77,8 @@ _MOST_PIECES = 1024  # IOV_MAX
 _MOST_PROBES = 1 << 18
 
 
-class Mapping:
-    """Not an `mmap.mmap`, which takes a descriptor of its own."""
+class FileMap:
+    """A writable map of a file. Unlike `mmap.mmap`, it takes no descriptor of its own."""
 
     def __init__(self, fd: int, offset: int, size: int, flags: int) -> None:
         address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
@@ -97,7 +97,7 @@ def _store_rows(fd: int, offsets: Ids, values_at: int, row_bytes: int) -> int:
     size = (int(offsets[-1]) + row_bytes - start + HUGE_PAGE - 1) & -HUGE_PAGE
     try:
         copy = _libc.process_vm_readv
-        pages = Mapping(fd, start, size, mmap.MAP_SHARED)
+        pages = FileMap(fd, start, size, mmap.MAP_SHARED)
     except (AttributeError, OSError):
         return 0
     pieces = np.full((len(offsets), 2), row_bytes)
@@ -112,7 +112,7 @@ def _store_rows(fd: int, offsets: Ids, values_at: int, row_bytes: int) -> int:
     return len(pieces)
 
 
-def claim_pages(array: NDArray[Any], rows: Ids, name: str, for_writing: bool) -> None:
+def fault_in_pages(array: NDArray[Any], rows: Ids, name: str, for_writing: bool) -> None:
     """Has the system touch each page of `array[rows]`, so that touching it here is safe.
 
     A page in a hole takes room on the disk when it is first written, and on tmpfs when it is read.
@@ -120,7 +120,7 @@ def claim_pages(array: NDArray[Any], rows: Ids, name: str, for_writing: bool) ->
     strides = zip(array.shape[1:], array.strides[1:], strict=True)
     steps = (np.arange(size) * stride for size, stride in strides)
     starts = functools.reduce(np.add.outer, steps, np.zeros(1, np.int64)).ravel()
-    # Of a row's bytes, the first and last in each page's worth reach every page that it has.
+    # Keep the first and last offset in each page-sized part of a row. They touch all its pages.
     edges = np.sort(np.concatenate([starts, starts + array.itemsize - 1]))
     pages = edges // mmap.PAGESIZE
     edges = edges[first_of_each(pages) | first_of_each(pages[::-1])[::-1]]
@@ -151,7 +151,8 @@ _LONG_RUN = 256 << 10
 
 def write_rows(fd: int, data_offset: int, rows: Ids, values_at: int, row_bytes: int) -> int:
     """Writes the distinct `rows` in order. Returns 0 or an errno."""
-    # A mapping is from twice as slow to ten times as fast, with the size of the cache's pages.
+    # A mapping may be half as fast as pwrite or ten times as fast, depending on the size of the
+    # page cache's pages. So both are timed, and each round uses the quicker.
     seconds_by_mapping = {False: 0.0, True: 0.0}
     for first in range(0, len(rows), _ROWS_PER_ROUND):
         part, part_at = rows[first : first + _ROWS_PER_ROUND], values_at + first * row_bytes
@@ -178,4 +179,4 @@ def _load_pages(fd: int, offsets: Ids, row_bytes: int) -> None:
     probes = offsets[:: len(offsets) // _PROBES].tolist()
     if not all(_is_cached(fd, offset) for offset in probes):
         ends = np.concatenate([offsets, offsets + row_bytes])
-        _ask_for(fd, sorted_distinct(ends[ends % mmap.PAGESIZE != 0] // mmap.PAGESIZE))
+        _start_reading(fd, sorted_distinct(ends[ends % mmap.PAGESIZE != 0] // mmap.PAGESIZE))

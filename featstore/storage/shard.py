@@ -42,7 +42,7 @@ class Shard:
     """How many rows it can `hold`, if it has a cache of its own."""
 
     def __init__(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, refusal: str | None
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, read_only_reason: str | None
     ) -> None:
         check_shape(name, shape, dtype)
         self.name = name
@@ -50,7 +50,7 @@ class Shard:
         self.row_shape = torch.Size(shape[1:])
         self.dtype = dtype
         self.row_bytes = math.prod(self.row_shape) * dtype.itemsize
-        self.refusal = refusal
+        self.read_only_reason = read_only_reason
         """Why the shard cannot be written, if it cannot."""
 
     @property
@@ -63,7 +63,7 @@ class Shard:
 
     @property
     def writes_to_a_file(self) -> bool:
-        return self.on_disk and self.refusal is None
+        return self.on_disk and self.read_only_reason is None
 
     def lockable_memory(self) -> Tensor | None:
         """The whole allocation around `segment`, if it may be page-locked."""

@@ -152,7 +152,7 @@ class RowSource:
         done, count = 0, len(out)
         for i in range(self.bounds.searchsorted(first, "right") - 1, len(self.shards)):
             shard, start = self.shards[i], int(self.bounds[i])
-            if done == count or first + done < start:  # Or the shard before fell short.
+            if done == count or first + done < start:  # All is read, or the last shard fell short.
                 break
             rest = out[done : start + shard.num_rows - first]
             done += shard.read_from_page_cache(first + done - start, rest)
@@ -161,8 +161,8 @@ class RowSource:
 
     def check_writable(self, rows: Ids) -> None:
         for shard, _, _ in self._split(rows):
-            if shard.refusal:
-                raise PermissionError(f"cannot update {shard.name}: {shard.refusal}")
+            if shard.read_only_reason:
+                raise PermissionError(f"cannot update {shard.name}: {shard.read_only_reason}")
 
     def write(self, rows: Ids, values: Tensor) -> None:
         """Stores host `values` at the sorted, distinct `rows`."""
@@ -196,8 +196,8 @@ class RowSource:
         flat = [
             shard.segment
             for shard in self.shards
-            # Values could share a mapped file's memory at another address.
-            if type(shard) is FlatShard and not shard.refusal and shard.memmap is None
+            # Not a memmap: `can_assign` cannot see that the values are another map of its file.
+            if type(shard) is FlatShard and not shard.read_only_reason and shard.memmap is None
         ]
         is_flat = len(flat) == len(self.shards) and self.row_bytes
         self.flat = SegmentTable(flat, self.row_bytes) if is_flat else None
@@ -273,7 +273,7 @@ def load_rows(
     device: Device = HOST,
     staging_bytes: int = LOADING_STAGING,
 ) -> None:
-    """Fills each of `parts`, which are in the memory of `device`, with the rows from its key on."""
+    """For each `first: out` in `parts`, fills `out`, on `device`, with the rows from `first` on."""
     staging_bytes = min(staging_bytes, LOADING_STAGING)
     fetcher = functools.cache(lambda: Fetcher(source, device, staging_bytes, counters))
     for first, out in parts.items() if source.row_bytes else ():

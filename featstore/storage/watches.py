@@ -22,7 +22,7 @@ from torch import Tensor
 from featstore.runtime.pages import is_cut_short
 
 SIGNATURES = range(1_000_000)
-"""What a writer can sign a file with: the digits of its time below a millisecond."""
+"""Ranks *sign* a write by setting the last six digits of the file's mtime to one of these."""
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which Python does not name. It ticks every 1 to 10 ms.
 _LONGEST_TICK_NS = 20_000_000
 _LONGEST_DIRTY_NS = 300 * 10**9  # Linux writes a changed page back after about 30 seconds.
@@ -47,7 +47,7 @@ class Watch(ABC):
         return False
 
     def guard(self) -> object:
-        """Before rows are copied: while the result lives, any change will show, or be refused."""
+        """Call it before caching rows. While the result lives, a change is noticed or refused."""
         return None
 
     def can_sign(self) -> bool:
@@ -71,7 +71,7 @@ class _Stamp(NamedTuple):
     @classmethod
     def of(cls, status: os.stat_result) -> _Stamp:
         file = status.st_dev, status.st_ino
-        return cls(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return cls._make((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
     def is_same_file(self, other: _Stamp) -> bool:
         """Whether only the rows' values can differ."""
@@ -212,7 +212,8 @@ class FileWatch(Watch):
                 fd = os.open(self._reopening_path, os.O_WRONLY)
                 held.callback(os.close, fd)
                 kind, start = _lock(fd, _F_OFD_GETLK, fcntl.F_WRLCK)
-                if kind == fcntl.F_UNLCK or start == _LOCKED_BYTE:  # Or the user has locked it.
+                # Any other lock is the user's own, and waiting for it could deadlock.
+                if kind == fcntl.F_UNLCK or start == _LOCKED_BYTE:
                     _lock(fd, _F_OFD_SETLKW, fcntl.F_WRLCK)
                     held.callback(_lock, fd, _F_OFD_SETLKW, fcntl.F_UNLCK)
                     is_locked = True
@@ -256,8 +257,7 @@ class TensorWatch(CountingWatch):
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._has_version = tensor, not tensor.is_inference()
-        self._place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad
-        self._version = tensor._version if self._has_version else 0
+        self._seen = self._look()
 
     @property
     def sees_changes(self) -> bool:
@@ -272,18 +272,22 @@ class TensorWatch(CountingWatch):
 
     @property
     def has_moved(self) -> bool:
-        tensor = self._tensor  # Sending it to another process moves it, and frees its old memory.
-        now = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad
-        return now != self._place
+        """Sending a tensor to another process moves it, and frees its old memory."""
+        return self._look()[1:] != self._seen[1:]
 
     def has_changed(self) -> bool:
-        return self.has_moved or (self._has_version and self._tensor._version != self._version)
+        return self._look() != self._seen
 
     def catch_up(self) -> bool:
         if self.has_moved:
             return False
-        self._version = self._tensor._version if self._has_version else 0
+        self._seen = self._look()
         return True
+
+    def _look(self) -> tuple[object, ...]:
+        tensor = self._tensor
+        version = self._has_version and tensor._version
+        return version, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad
 
     def announce_write(self) -> None:
         if self._has_version:
@@ -291,7 +295,7 @@ class TensorWatch(CountingWatch):
 
 
 class ArrayWatch(CountingWatch):
-    """NumPy counts no writes. Ours are counted here, and others refused while rows are copied."""
+    """NumPy counts no writes. We count ours, and make the array read-only while it is cached."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._arrays = [array]

@@ -107,7 +107,7 @@ def assert_at_rest(store):
     assert not background_threads()
     for key in store:
         tiers = store[key]._cache.tiers
-        if tiers and tiers.slots:
-            assert not tiers.slots.clock._entries["leases"].any()
-            assert not tiers.slots.clock.leased
-            assert not tiers.slots.prefetchers
+        if tiers and tiers.slot_index:
+            assert not tiers.slot_index.clock._entries["leases"].any()
+            assert not tiers.slot_index.clock.leased
+            assert not tiers.slot_index.prefetchers

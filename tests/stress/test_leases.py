@@ -18,7 +18,7 @@ def feature(tmp_path):
 
 
 def evict(tiers, first):
-    tiers.slots.release(tiers.hold(np.arange(first, NODES, 50)))
+    tiers.slot_index.release(tiers.hold(np.arange(first, NODES, 50)))
 
 
 @pytest.mark.parametrize("aggregated", [False, True])
@@ -41,7 +41,7 @@ def test_rows_that_were_read_ahead_and_never_used_are_evicted_whole(feature):
     tiers = feature._cache.tiers
     for first in (1, 2):
         evict(tiers, first)
-    buckets, entries, _ = tiers.slots.clock._index
+    buckets, entries, _ = tiers.slot_index.clock._index
     links = np.concatenate([buckets, entries["next"]])
     assert sorted(links[links > 0]) == [*range(1, len(entries) + 1)]
     ids = np.arange(NODES)[np.arange(NODES) % 50 < 3]

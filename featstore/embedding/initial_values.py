@@ -1,4 +1,4 @@
-"""What a row is before its first step."""
+"""An embedding's initial values, and the names and types of its two tables."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from featstore_kernels.random import draw_normal
 
 WEIGHT, STATE = "weight", "state"
 Shapes = dict[str, tuple[int, ...]]
-"""Of one row of `WEIGHT` and, if the optimizer has any, of `STATE`."""
+"""The shape of one row of `WEIGHT` and, if the optimizer has any, of `STATE`."""
 Tables = dict[str, NDArray[np.float32]]
 Filler = Callable[[str, Ids, Tensor], object]
 """Given a table's name and some of its rows, puts their values into a tensor on the host."""
 
 
-class Drawn(NamedTuple):
-    """Any row can be drawn alone, so the partition does not matter and none needs storing."""
+class RandomRows(NamedTuple):
+    """Random initial rows. Each depends only on `key` and its id, so none needs to be stored."""
 
     key: int
     std: float
