@@ -6,6 +6,7 @@ import torch
 
 import featstore as fs
 from featstore_kernels.gather import SegmentTable, can_assign
+from tests.support.processes import run_python
 from tests.support.tables import assert_same, random_ids, random_table
 from tests.support.threads import together
 
@@ -128,3 +129,26 @@ def test_an_update_follows_a_tensor_that_has_moved():
     table.share_memory_()
     feature.update(torch.ones(1, 4, requires_grad=True), [2000])
     assert table.sum() == feature.read(torch.arange(ROWS)).sum() == 4
+
+
+def test_ctrl_c_at_any_moment_of_an_update_leaves_the_feature_unlocked():
+    script = """
+        import signal, torch, featstore as fs
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        feature, ids, value = fs.Feature(torch.zeros(4)), torch.tensor([1]), torch.ones(1)
+        feature.update(value, ids)
+
+        def update_for_ever(seconds):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            while True:
+                feature.update(value, ids)
+
+        for step in range(3000):
+            try:
+                update_for_ever(1e-4 + step * 1e-8)
+            except KeyboardInterrupt:
+                assert not feature._cache.lock.turn.locked()
+        print(feature.read().tolist())
+    """
+    assert run_python(script) == "[0.0, 1.0, 0.0, 0.0]\n"

@@ -26,9 +26,9 @@ def main(run: Run) -> None:
         out = f"{folder}/out"
         loose = f"--edges={edges}", f"--features={features}", f"--out={out}", "--overwrite"
         commands = {
-            ("--help",): "import argparse",
-            ("convert", *loose): f"import pyarrow.compute, pyarrow.csv, yaml; {_KERNELS}",
-            ("info", out): "import numpy, yaml",
+            ("--help",): "import torch, numba, pyarrow",
+            ("convert", *loose): f"import torch, pyarrow.compute, pyarrow.csv, yaml; {_KERNELS}",
+            ("info", out): "import torch, numba, pyarrow, yaml",
             ("plan", out, "--fanouts", "5", "5"): f"import torch, yaml; {_KERNELS}",
             ("doctor", out): f"import torch; {_KERNELS}",
         }

@@ -209,6 +209,7 @@ class Prefetcher:
         if not any(target.reads_ahead for target in sweep.targets):
             batches = iter(())
         while sweep.is_overdrawn or any(map(sweep.announce_batch, batches)) or not sweep.is_idle:
+            sweep.close_group()
             sweep.release(self._unfinished)
             while (stop := sweep.batch_to_wait_for()) is not None:
                 self._release_until(sweep, stop, threads)

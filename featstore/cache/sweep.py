@@ -220,6 +220,8 @@ class Sweep:
             for t in targets
         ]
         self._turn = 0
+        self._unread: set[int] = set()
+        """The turns that have begun, and have not been read to their end."""
         self._forming: list[Sequence[Rows]] = []
         self._credits = [self._quota(i) for i in range(len(targets))]
         """For each target, the rows that the next group may have. Each turn adds a quota."""
@@ -243,6 +245,21 @@ class Sweep:
             for i, target in enumerate(self.targets)
         )
 
+    def close_group(self) -> None:
+        """Makes a group of the batches that were announced. Its cycle starts at the next turn."""
+        if not self._forming:
+            return
+        stripes = []
+        for i, edges in enumerate(self._edges):
+            rows = sorted_distinct(np.concatenate([batch[i] for batch in self._forming]))
+            self._credits[i] -= len(rows)
+            rows = self.targets[i].to_sweep(rows)
+            stripes.append(np.split(rows, rows.searchsorted(edges[1:-1].astype(rows.dtype))))
+        self.announced += len(self._forming)
+        self._forming.clear()
+        turns = range(self._turn, self._turn + self.stripes)
+        self.groups.append(BatchGroup(self.announced, turns, stripes, [[] for _ in self.targets]))
+
     def release(self, unfinished: int) -> None:
         """Lets go of the groups whose batches all come before number `unfinished`."""
         while self.groups and self.groups[0].stop <= unfinished:
@@ -251,25 +268,29 @@ class Sweep:
     def batch_to_wait_for(self) -> int | None:
         """The batch that training must reach before the next turn has room, or None to go on."""
         complete = sum(group.turns.stop <= self._turn for group in self.groups)
-        turns_of_room = min(complete, 2)  # The turn before may not have taken its slots yet.
-        is_full = any(
-            size - held < turns_of_room * group_rows(target.room, self.stripes)
-            for target in self.targets
-            if target.reads_ahead
-            for held, size in [target.usage()]
-        )
-        return self.groups[0].stop if complete > self._most_complete or is_full else None
+        # A turn that has begun may not have taken its slots yet.
+        turns = [*self._unread.copy(), self._turn]
+        for i, target in enumerate(self.targets):
+            needed = sum(
+                len(group.rows[i][turn % self.stripes])
+                for group in self.groups
+                for turn in turns
+                if turn in group.turns
+            )
+            held, size = target.usage()
+            if complete > self._most_complete or (complete and held + needed > size):
+                return self.groups[0].stop
+        return None
 
     def begin_turn(self) -> tuple[range, list[BatchGroup]]:
-        """Takes in the group that is forming, and returns the arguments for `read`."""
+        """Returns the arguments for `read`."""
         before, self._rooms = self._rooms, [target.room for target in self.targets]
         if any(now < room for now, room in zip(self._rooms, before, strict=True)):
             raise Outdated  # Starting again frees the other sweep's part of the room at once.
-        if self._forming:
-            self._close_group()
         for i, credit in enumerate(self._credits):
             quota = self._quota(i)
             self._credits[i] = min(max(credit, -self.stripes * quota), quota / 2) + quota
+        self._unread.add(self._turn)
         self._turn += 1
         return range(self._turn - 1, self._turn), list(self.groups)
 
@@ -291,6 +312,7 @@ class Sweep:
             leases = target.hold([rows for _, rows in wanted], passed)
             for (group, _), lease in zip(wanted, leases, strict=True):
                 group.leases[i].append(lease)
+        self._unread.difference_update(turns)
         return max((group.stop for group in groups if group.turns.stop <= turns.stop), default=0)
 
     def pause(self) -> None:
@@ -323,15 +345,3 @@ class Sweep:
         leases = sum(sum(map(len, group.leases[i])) for group in self.groups)
         sharing = max(leases / max(self.targets[i].usage()[0], 1), 1)
         return float(sharing * group_rows(self.targets[i].room, self.stripes))
-
-    def _close_group(self) -> None:
-        stripes = []
-        for i, edges in enumerate(self._edges):
-            rows = sorted_distinct(np.concatenate([batch[i] for batch in self._forming]))
-            self._credits[i] -= len(rows)
-            rows = self.targets[i].to_sweep(rows)
-            stripes.append(np.split(rows, rows.searchsorted(edges[1:-1].astype(rows.dtype))))
-        self.announced += len(self._forming)
-        self._forming.clear()
-        turns = range(self._turn, self._turn + self.stripes)
-        self.groups.append(BatchGroup(self.announced, turns, stripes, [[] for _ in self.targets]))

@@ -210,7 +210,7 @@ class WorkingShard(FetchingShard):
         slots = torch.from_numpy(cache.tables[name])
         super().__init__(name, (cache.num_rows, *slots.shape[1:]), slots.dtype, None)
         self._cache, self._slots = cache, SegmentTable([slots], self.row_bytes)
-        self.room_ahead = 2 * cache.room_ahead  # Doubled, as a sweep fills under half of its room.
+        self.room_ahead = cache.room_ahead
 
     def hold(self, rows: Ids) -> contextlib.AbstractContextManager[object]:
         return self._cache.hold(rows)

@@ -125,16 +125,20 @@ class ThreadGroup:
         """`map`, with up to `depth` results under way on `threads` threads.
 
         One thread at a time advances `items`. An error is raised in its item's turn. With
-        `on_demand`, more items are begun only when the caller has to wait for a result.
+        `on_demand`, an item is begun only while the caller is waiting for a result.
         """
         results: dict[int, _Outcome] = {}
         pulling, pulled, taken, is_exhausted = threading.Lock(), 0, 0, False
-        allowed = depth
+        awaited = 0
+
+        def may_begin() -> bool:
+            is_awaited = awaited == taken and taken not in results
+            return is_exhausted or (pulled - taken < depth and (is_awaited or not on_demand))
 
         def work_on_next() -> None:
             nonlocal pulled, is_exhausted
             with pulling:
-                self.wait_until(pulling, lambda: is_exhausted or pulled < allowed)
+                self.wait_until(pulling, may_begin)
                 if is_exhausted:
                     raise Stopped
                 number, pulled = pulled, pulled + 1
@@ -155,15 +159,14 @@ class ThreadGroup:
         for _ in range(threads):
             self.start(role, keep_working)
         while True:
-            if on_demand and taken not in results:
-                allowed = taken + depth
+            awaited = taken
+            if on_demand:
                 self.notify(pulling)
             self.wait_until(results, lambda: taken in results)  # noqa: B023
             if results[taken].value is _END:
                 return
             taken += 1
             if not on_demand:
-                allowed = taken + depth
                 self.notify(pulling)
             yield results.pop(taken - 1).result()
 

@@ -237,3 +237,13 @@ def test_an_inbox_that_nobody_empties_keeps_only_the_newest_rows():
     inbox.put(np.arange(0))
     inbox.put(np.arange(3))
     assert [rows.tolist() for rows in inbox.take(9)] == [[6, 7], [0, 1, 2]]
+
+
+def copy_to_a_gpu(rank, table):
+    with strict_gpu(), fs.Feature(table, "1MB", "1MB", "cuda", group=dist.group.WORLD) as feature:
+        assert_same(feature.read(), table)
+        return feature.stats().gpu.hits, feature.stats().remote_bytes_read
+
+
+def test_a_gpu_copies_mapped_shares_without_asking_their_owners(four_ranks, strict):
+    assert four_ranks.run(copy_to_a_gpu, random_table((200, 8))) == [(200, 0)] * 4

@@ -11,7 +11,7 @@ import featstore as fs
 from featstore.cache.slots import ClockCache
 from featstore.embedding import working_file
 from featstore.storage import files
-from tests.support.tables import random_ids
+from tests.support.tables import break_rows_from, random_ids
 from tests.support.training import rows_of
 
 
@@ -178,3 +178,18 @@ def test_assign_reaches_a_gpus_cache(gpu):
         step(embedding, ids := torch.arange(30))
         embedding.assign(table := torch.rand(500, 5))
         assert torch.equal(embedding(ids).cpu(), table[ids])
+
+
+def test_a_prefetch_outlives_a_failed_read_and_the_embedding(monkeypatch):
+    batches = random_ids(3000, (60, 20))
+    with counting() as embedding:
+        step(embedding, torch.arange(3000))
+        ready = embedding.prefetch(batches, lambda ids: ids, lookahead=2)
+        with monkeypatch.context() as patch:
+            break_rows_from(0, patch)
+            next(ready)
+        before = embedding.stats().prefetched_rows
+        for _ in range(30):
+            next(ready)
+        assert embedding.stats().prefetched_rows > before + 200
+    assert len(list(ready)) == 29

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import threading
+import time
 
 import pytest
 import torch
@@ -79,3 +80,27 @@ def test_a_users_code_before_the_features_never_runs_on_the_loops_thread(store, 
     list(fs.DataLoader(pipe.fetch_feature(store, ["feat"])))
     assert threads
     assert threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize(
+    ("case", "works_ahead"),
+    [("plain", False), ("idle core", True), ("num_workers", True), ("disk", True), ("code", True)],
+)
+def test_workers_rest_only_beside_training_that_fills_the_cpu(
+    store, monkeypatch, case, works_ahead
+):
+    cores = torch.get_num_threads() + (case == "idle core")
+    monkeypatch.setattr("featstore.pipeline.loader.within_cpu_quota", lambda _: cores)
+    if case != "disk":
+        store = fs.FeatureStore({"feat": world.rows(range(world.NODES))})
+    start = world.sampler().transform(lambda batch: batch) if case == "code" else world.sampler()
+    pipe = start.fetch_feature(store, ["feat"])
+    loader = fs.DataLoader(pipe, 2 if case == "num_workers" else 0, lookahead=0)
+    batches = iter(loader)
+    for taken in range(1, 9):
+        next(batches)
+        under_way = (taken + loader.num_workers + 1) * 10
+        deadline = time.monotonic() + (10 if works_ahead else 0.02)
+        while store.stats().rows_requested < under_way and time.monotonic() < deadline:
+            time.sleep(0.002)
+        assert (store.stats().rows_requested == under_way) == works_ahead
