@@ -120,7 +120,7 @@ class Feature:
         path = os.path.expanduser(path)
         with connecting(options.get("group")) as ranks:
             ranks.agree("create", lambda: {"the shape": tuple(shape), "the dtype": dtype})
-            ranks.together("create", lambda: ranks.rank or npy.create(path, shape, dtype))
+            ranks.together("create", lambda: None if ranks.rank else npy.create(path, shape, dtype))
         ranks.leave()
         try:
             return cls(path, **{**options, "writable": True})

@@ -82,10 +82,6 @@ class RowRequests:
             server.start()
         atexit.register(self.close)
 
-    def ask(self, owner: int, request: Request) -> Tensor:
-        """Return the reply of `owner`, which may be this rank. Any thread may call this."""
-        return self.ask_many({owner: request})[0]
-
     def ask_many(self, requests: Mapping[int, Request]) -> list[Tensor]:
         """RequestKind several owners at once, and return their replies in the order of `requests`.
 

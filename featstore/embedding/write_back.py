@@ -22,7 +22,7 @@ from featstore.embedding.working_file import WorkingFile
 from featstore.ids import sorted_distinct
 from featstore.runtime import pages
 from featstore.stats import Counters, Stats, TierStats
-from featstore.storage.shard import FetchingShard
+from featstore.storage.shard import Shard
 from featstore.storage.source import STAGING_FLOOR
 from featstore_kernels.gather import SegmentTable, gather, scatter
 from featstore_kernels.slots.numba_kernel import Slots
@@ -203,7 +203,7 @@ class WriteBackCache:
             )
 
 
-class WorkingShard(FetchingShard):
+class WorkingShard(Shard):
     """The weights or the optimizer state in a `WriteBackCache`, for a row cache to read."""
 
     def __init__(self, cache: WriteBackCache, name: str) -> None:

@@ -88,7 +88,7 @@ class DataLoader:
         if min(operator.index(num_workers), 0 if lookahead == "auto" else lookahead) < 0:
             raise ValueError("num_workers and lookahead must not be negative")
         self.datapipe, self._lookahead = datapipe, lookahead
-        self._most_cores = within_cpu_quota(len(os.sched_getaffinity(0)))
+        self._cpu_quota = within_cpu_quota(sys.maxsize)
         self._is_automatic = not num_workers
         self.num_workers = num_workers or min(max(self._cores, _FEWEST_WORKERS), _MOST_WORKERS)
         self._workers = Workers()
@@ -165,7 +165,7 @@ class DataLoader:
 
     @property
     def _cores(self) -> int:
-        return min(torch.get_num_threads(), self._most_cores)
+        return min(torch.get_num_threads(), self._cpu_quota)
 
     def _run(self, schedule: Schedule, numbers: range) -> Generator[Any, None, None]:
         """Yields the batches with these numbers."""
@@ -234,7 +234,7 @@ class DataLoader:
         are_ours = len(caches) == len({key for fetch in schedule.fetches for key in fetch.keys})
         in_memory = are_ours and all(cache.tiers and not cache.tiers.fetcher for cache in caches)
         uses_gpu = schedule.gpus or torch.cuda.is_initialized()
-        fills_cores = torch.get_num_threads() >= self._most_cores
+        fills_cores = self._cores >= min(len(os.sched_getaffinity(0)), self._cpu_quota)
         is_cpu_work = in_memory and not (uses_gpu or schedule.head or schedule.middle)
         return self._is_automatic and is_cpu_work and fills_cores
 

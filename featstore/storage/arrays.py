@@ -14,7 +14,7 @@ from featstore.dtypes import Ids, carrier_dtype, torch_dtype
 from featstore.runtime.pages import Borrowed, memmap_of
 from featstore.runtime.tracing import check_has_memory, refuse_tracers
 from featstore.storage.page_cache import fault_in_pages
-from featstore.storage.shard import FetchingShard
+from featstore.storage.shard import Shard
 from featstore.storage.watches import ArrayWatch, MemmapWatch, TensorWatch
 from featstore_kernels.gather import SegmentTable, gather, scatter
 
@@ -22,14 +22,14 @@ _COPY_BYTES = 1 << 20
 _MAPS = Path("/proc/self/maps")
 
 
-def shard_of_tensor(tensor: Tensor, name: str) -> FetchingShard:
+def shard_of_tensor(tensor: Tensor, name: str) -> Shard:
     if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
         raise TypeError(f"{name} must be a dense tensor on the CPU or a CUDA device")
     refuse_tracers()
     check_has_memory(tensor, name)
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(f"{name} is a lazy view; call resolve_conj() or resolve_neg() on it")
-    shard: FetchingShard
+    shard: Shard
     if tensor.is_cuda:
         shard = GpuShard(tensor.detach(), name)
     else:
@@ -40,7 +40,7 @@ def shard_of_tensor(tensor: Tensor, name: str) -> FetchingShard:
     return shard
 
 
-def shard_of_array(array: NDArray[Any], name: str) -> FetchingShard:
+def shard_of_array(array: NDArray[Any], name: str) -> Shard:
     # A view of our own stays writable while the watch makes the user's array read-only.
     shard = _shard_on(array.view(), name, torch_dtype(array.dtype))
     if shard.memmap is None:
@@ -67,7 +67,7 @@ def as_bytes(tensor: Tensor, row_bytes: int) -> Tensor:
     return flat.view(torch.uint8).view(-1, row_bytes)
 
 
-class StridedShard(FetchingShard):
+class StridedShard(Shard):
     """An array with any strides and byte order, which NumPy reads and writes."""
 
     def __init__(self, array: NDArray[Any], name: str, dtype: torch.dtype) -> None:
@@ -133,7 +133,7 @@ class FlatShard(StridedShard):
         return None if _maps_a_file(memory.data_ptr()) else memory
 
 
-class GpuShard(FetchingShard):
+class GpuShard(Shard):
     segment: Tensor
 
     def __init__(self, tensor: Tensor, name: str) -> None:

@@ -58,8 +58,8 @@ def header(shape: tuple[int, ...], dtype: np.dtype[Any], fortran_order: bool = F
     return magic + struct.pack("<H", length) + repr(fields).ljust(length - 1).encode() + b"\n"
 
 
-def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype) -> int:
-    """Creates a file of zeros, never over an existing one, and returns its data offset.
+def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype) -> None:
+    """Creates a file of zeros, never over an existing one.
 
     Its space is reserved now, so that a full disk is not found out half-way through a job.
     """
@@ -78,4 +78,3 @@ def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtyp
         except OSError as error:
             os.unlink(path)
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    return DATA_OFFSET

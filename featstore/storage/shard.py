@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -73,6 +72,13 @@ class Shard:
         """Fills `out` with rows from `first` on, while no disk is needed. Returns how many."""
         return 0
 
+    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
+        """`out[positions] = shard[rows]` on the host. Returns how many rows waited for a disk.
+
+        A source does not call it for plain files, which it gives to the disk reader all at once.
+        """
+        raise NotImplementedError
+
     def hold(self, rows: Ids) -> contextlib.AbstractContextManager[object]:
         """Reads sorted, distinct rows into its own cache, and keeps them for the `with` block."""
         return contextlib.nullcontext()
@@ -89,11 +95,3 @@ class Shard:
 
     def close(self) -> None:
         self.flush()
-
-
-class FetchingShard(Shard, ABC):
-    """A shard that fetches its rows itself. Only plain files are left to the disk reader."""
-
-    @abstractmethod
-    def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
-        """`out[positions] = shard[rows]` on the host. Returns how many rows waited for a disk."""

@@ -23,7 +23,7 @@ from featstore.stats import Counters
 from featstore.storage.arrays import FlatShard, as_bytes, shard_of_array, shard_of_tensor
 from featstore.storage.files import FileShard, RawFile, open_file
 from featstore.storage.reader import DiskReader
-from featstore.storage.shard import FetchingShard, Shard, check_shape
+from featstore.storage.shard import Shard, check_shape
 from featstore.storage.watches import CountingWatch, TensorWatch, Watch, changed_under_ranks
 from featstore_kernels.gather import SegmentTable, scatter
 
@@ -128,7 +128,7 @@ class RowSource:
         """`out[positions] = table[rows]` on the host. Returns how many rows waited for a disk."""
         parts, in_files, waited = self._split(rows), np.ones(len(rows), np.bool_), 0
         for shard, start, span in parts:
-            if isinstance(shard, FetchingShard):
+            if not isinstance(shard, FileShard):
                 waited += shard.fetch(rows[span] - start, out, positions[span])
                 in_files[span] = False
         if reader is not None:

@@ -21,6 +21,10 @@ ROW_BYTES = 8
 ECHO, STORE, FAIL, TOO_MANY = range(4)
 
 
+def ask(requests, owner, request):
+    return requests.ask_many({owner: request})[0]
+
+
 def as_rows(numbers):
     return torch.from_numpy(numbers.view(np.uint8).reshape(len(numbers), ROW_BYTES))
 
@@ -43,9 +47,9 @@ def send_every_size(rank):
         # 8,188 ids and 4,094 ids with values just fill the first part of a message.
         for count in [0, 1, 4093, 4094, 4095, 8187, 8188, 8189, 1_000_000, 2]:
             rows, owner = np.arange(2 * count)[::2], (rank + 1) % 4
-            reply = requests.ask(owner, Request(ECHO, rows, expects_rows=True))
+            reply = ask(requests, owner, Request(ECHO, rows, expects_rows=True))
             assert torch.equal(reply, as_rows(rows + owner))
-            assert not len(requests.ask(owner, Request(STORE, rows, as_rows(-rows))))
+            assert not len(ask(requests, owner, Request(STORE, rows, as_rows(-rows))))
 
 
 def test_requests_of_every_size_arrive_whole(four_ranks):
@@ -101,10 +105,10 @@ def fail_in_turns(rank):
             with pytest.raises(KeyError) as raised:
                 requests.ask_many(dict.fromkeys(range(4), Request(FAIL, rows, expects_rows=True)))
             assert raised.value.args == ("x" * length,)
-            reply = requests.ask(2, Request(ECHO, rows, expects_rows=True))
+            reply = ask(requests, 2, Request(ECHO, rows, expects_rows=True))
             assert torch.equal(reply, as_rows(rows))
         with pytest.raises(RuntimeError, match="shape"):
-            requests.ask((rank + 1) % 4, Request(TOO_MANY, rows, expects_rows=True))
+            ask(requests, (rank + 1) % 4, Request(TOO_MANY, rows, expects_rows=True))
 
 
 def test_an_owners_error_belongs_to_its_own_request(four_ranks):
@@ -131,7 +135,7 @@ def ask_after_a_long_silence(rank):
     with serving(lambda kind, rows, values: as_rows(rows), group) as requests:
         time.sleep(3)
         dist.barrier()
-        assert len(requests.ask(1 - rank, Request(ECHO, np.arange(3), expects_rows=True))) == 3
+        assert len(ask(requests, 1 - rank, Request(ECHO, np.arange(3), expects_rows=True))) == 3
 
 
 @pytest.mark.slow
@@ -147,7 +151,7 @@ def die_in_mid_reply(rank, report):
     with serving(answer, row_bytes=1 << 20) as requests:
         if rank == 0:
             with pytest.raises(fs.RankLostError) as raised:
-                requests.ask(1, Request(ECHO, np.arange(1000), expects_rows=True))
+                ask(requests, 1, Request(ECHO, np.arange(1000), expects_rows=True))
     report.write_text(str(raised.value))
 
 

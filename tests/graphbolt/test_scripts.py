@@ -6,7 +6,6 @@ import torch
 import yaml
 
 import featstore.graphbolt as gb
-from featstore.pipeline import loader
 from tests.pipeline import world
 
 INDPTR, INDICES = torch.tensor([0, 2, 3, 3, 5]), torch.tensor([2, 3, 3, 0, 1])
@@ -136,12 +135,10 @@ def test_an_argument_that_would_change_results_is_refused_by_name(option, error)
         world.sampler().sample_layer_neighbor(world.graph(), [1], **option)
 
 
-def test_a_loaders_third_argument_is_graphbolts(monkeypatch):
-    aheads = []
-    monkeypatch.setattr(loader, "Planner", lambda epochs, ahead, threads: aheads.append(ahead))
-    assert gb.DataLoader(world.sampled(), 3, False, True).num_workers == 3
-    gb.DataLoader(world.sampled(), 0, True, lookahead=5)
-    assert aheads == [None, 5]
+def test_a_loaders_third_argument_is_graphbolts():
+    loader = gb.DataLoader(world.sampled(), 3, False, True)
+    assert (loader.num_workers, loader._lookahead) == (3, "auto")
+    assert gb.DataLoader(world.sampled(), 0, True, lookahead=5)._lookahead == 5
 
 
 def deal_and_resume(rank):

@@ -90,7 +90,8 @@ def test_workers_rest_only_beside_training_that_fills_the_cpu(
     store, monkeypatch, case, works_ahead
 ):
     cores = torch.get_num_threads() + (case == "idle core")
-    monkeypatch.setattr("featstore.pipeline.loader.within_cpu_quota", lambda _: cores)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores))
+    monkeypatch.setattr("featstore.pipeline.loader.within_cpu_quota", lambda threads: threads)
     if case != "disk":
         store = fs.FeatureStore({"feat": world.rows(range(world.NODES))})
     start = world.sampler().transform(lambda batch: batch) if case == "code" else world.sampler()

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import queue
 import sys
 import threading
 
@@ -147,8 +148,13 @@ def test_the_collector_does_not_wait_long_for_threads_that_wait_for_it(monkeypat
                 pass
         return batch
 
+    class WatchedQueue(queue.SimpleQueue):
+        def get(self, timeout=None):
+            timeouts.extend([] if timeout is None else [timeout])
+            return super().get(timeout=timeout)
+
     with (held := threading.Lock()), monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "join", lambda thread, timeout: timeouts.append(timeout))
+        patch.setattr("featstore.runtime.threads.SimpleQueue", WatchedQueue)
         cycle = [iter(fs.DataLoader(world.sampled().transform(take_the_lock), 2))]
         cycle.append(cycle)
         next(cycle[0])
