@@ -12,6 +12,7 @@ from featstore.dtypes import Ids
 from featstore.runtime.tracing import refuse_tracers
 from featstore_kernels.intrinsics import Integers, kernel
 
+_INT64 = np.dtype(np.int64)
 POSITION_BITS = 24
 MOST_ROWS = 1 << (63 - POSITION_BITS)
 
@@ -24,9 +25,15 @@ def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
     """A tensor, array or sequence as an integer array, without a copy where possible."""
     if isinstance(values, torch.Tensor):
         refuse_tracers()
+    return as_untraced_integers(values, name)
+
+
+def as_untraced_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
+    """`as_integers`, for a caller that has refused tracers already."""
+    if isinstance(values, torch.Tensor):
         if values.is_floating_point():
             raise TypeError(f"{name} must be integers, not {values.dtype}")
-        array = values.numpy(force=not values.is_cpu)
+        array = values.numpy() if values.is_cpu else values.numpy(force=True)
     else:
         array = np.asarray(values)
     if array.dtype.kind in "iu":
@@ -38,7 +45,7 @@ def as_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
 
 def flat_ids(values: NDArray[np.integer[Any]]) -> Ids:
     ids: Any = values.ravel()
-    return ids if ids.dtype == np.int64 and ids.flags.carray else ids.astype(np.int64)  # type: ignore[no-any-return]
+    return ids if ids.dtype == _INT64 and ids.flags.carray else ids.astype(np.int64)  # type: ignore[no-any-return]
 
 
 @kernel

@@ -130,6 +130,7 @@ def _report_memory(run: Run, pairs: Pairs) -> None:
         {"epoch": commit["epoch"]}
         | {f"commit, {name}": commit[name] for name in ("resident MB", "peak MB")}
         | {f"checkout, {name}": checkout[name] for name in ("resident MB", "peak MB")}
+        | {"checkout, budget + extras, MB": checkout["budget + extras, MB"]}
         for commit, checkout in pairs
     ]
     run.table("Memory after each epoch, beyond the graph and the libraries", rows)

@@ -21,7 +21,13 @@ from featstore.cache.slots import SharedRows, SlotIndex
 from featstore.cache.sweep import Outdated, SlotTarget, SourceTarget, SweepTarget
 from featstore.cache.tiers import NOTHING, CacheBytes, Capacity, ShardAccess, Tiers, capacity_of
 from featstore.dtypes import Ids
-from featstore.ids import as_integers, checked_ids, first_of_each, last_of_each, sort_together
+from featstore.ids import (
+    as_untraced_integers,
+    checked_ids,
+    first_of_each,
+    last_of_each,
+    sort_together,
+)
 from featstore.runtime.devices import CPU, HOST, Device, ReadyGpuIds, checked_on_gpu, open_device
 from featstore.runtime.pages import BufferPool
 from featstore.runtime.registry import reset_in_children
@@ -459,7 +465,7 @@ class RowCache:
             self.open(open_device(device))
 
     def _checked(self, ids: Any) -> tuple[Ids, tuple[int, ...]]:
-        given = as_integers(ids, "ids")
+        given = as_untraced_integers(ids, "ids")
         return checked_ids(given, self.source.num_rows, self.name, "rows"), given.shape
 
     def _checked_value(self, value: Any, ids_shape: tuple[int, ...]) -> Tensor:

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import fcntl
 import io
+import operator
 import os
 import struct
 import time
@@ -29,6 +30,7 @@ _LONGEST_DIRTY_NS = 300 * 10**9  # Linux writes a changed page back after about 
 _F_OFD_GETLK, _F_OFD_SETLKW = 36, 38  # Some builds of Python lack these names.
 _LOCK = struct.Struct("hhqqi4x")
 _LOCKED_BYTE = 1 << 62
+_stamp_fields = operator.attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
 class Watch(ABC):
@@ -62,16 +64,15 @@ class Watch(ABC):
 
 
 class _Stamp(NamedTuple):
-    file: tuple[int, int]
-    """The device and the inode."""
+    device: int
+    inode: int
     size: int
     mtime: int
     ctime: int
 
-    @classmethod
-    def of(cls, status: os.stat_result) -> _Stamp:
-        file = status.st_dev, status.st_ino
-        return cls._make((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    @property
+    def file(self) -> tuple[int, int]:
+        return self.device, self.inode
 
     def is_same_file(self, other: _Stamp) -> bool:
         """Whether only the rows' values can differ."""
@@ -96,7 +97,7 @@ class FileWatch(Watch):
 
     def __init__(self, file: OpenedFile, fd: int) -> None:
         self._path, self._header, self._writable = file.path, file.header, file.stream.writable()
-        self._fd, self._stamp = fd, _Stamp.of(file.status)
+        self._fd, self._stamp = fd, _Stamp._make(_stamp_fields(file.status))
         self._signature: int | None = None
         self._accepted: Container[int] | None = None
         """With a group, the signatures of writes that are not changes."""
@@ -171,9 +172,9 @@ class FileWatch(Watch):
 
     def _now(self) -> _Stamp:
         try:
-            return _Stamp.of(os.stat(self._path))
+            return _Stamp._make(_stamp_fields(os.stat(self._path)))
         except (FileNotFoundError, NotADirectoryError, PermissionError):
-            return _Stamp.of(os.fstat(self._fd))
+            return _Stamp._make(_stamp_fields(os.fstat(self._fd)))
 
     def _differs(self) -> bool:
         now, known = self._now(), self._stamp
