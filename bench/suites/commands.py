@@ -5,13 +5,10 @@ from __future__ import annotations
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
 from bench import workloads
-from bench.calls._cases import Trial
-from bench.calls._datasets import Files
 from bench.harness import Run
 
 STARTS = 3
@@ -21,8 +18,11 @@ _KERNELS = "import numba; numba.njit(lambda: 0).targetctx.refresh()"
 
 def main(run: Run) -> None:
     with tempfile.TemporaryDirectory(dir=workloads.data_folder()) as folder:
-        files = Files(Trial(5_000, 1, Path(folder), np.random.default_rng(0)))
-        edges, features = files.write("e.csv", files.edges), files.write("x.npy", files.features)
+        edges, features, rng = f"{folder}/e.csv", f"{folder}/x.npy", np.random.default_rng(0)
+        np.savetxt(
+            edges, rng.integers(500, size=(5_000, 2)), "%d", ",", header="src,dst", comments=""
+        )
+        np.save(features, rng.random((500, 16), np.float32))
         out = f"{folder}/out"
         loose = f"--edges={edges}", f"--features={features}", f"--out={out}", "--overwrite"
         commands = {
