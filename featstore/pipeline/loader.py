@@ -6,7 +6,6 @@ import contextlib
 import copy
 import inspect
 import operator
-import os
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -30,7 +29,7 @@ from featstore.pipeline.stages import (
     wanted_ids,
 )
 from featstore.runtime import registry
-from featstore.runtime.limits import format_bytes, within_cpu_quota
+from featstore.runtime.limits import allowed_cores, format_bytes, within_cpu_quota
 from featstore.runtime.threads import Replay, ThreadGroup, Workers
 from featstore.sampling.minibatch import MiniBatch
 from featstore.stats import LoaderStats, Stats
@@ -234,7 +233,7 @@ class DataLoader:
         are_ours = len(caches) == len({key for fetch in schedule.fetches for key in fetch.keys})
         in_memory = are_ours and all(cache.tiers and not cache.tiers.fetcher for cache in caches)
         uses_gpu = schedule.gpus or torch.cuda.is_initialized()
-        fills_cores = self._cores >= min(len(os.sched_getaffinity(0)), self._cpu_quota)
+        fills_cores = self._cores >= min(allowed_cores(), self._cpu_quota)
         is_cpu_work = in_memory and not (uses_gpu or schedule.head or schedule.middle)
         return self._is_automatic and is_cpu_work and fills_cores
 

@@ -82,6 +82,11 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *room])
 
 
+def allowed_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def within_cpu_quota(threads: int) -> int:
     """At most the cores that a container's quota pays for. More threads would stall them all."""
     for controller, names in _QUOTA_FILES.items():
