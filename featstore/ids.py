@@ -33,7 +33,9 @@ def as_untraced_integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
     if isinstance(values, torch.Tensor):
         if values.is_floating_point():
             raise TypeError(f"{name} must be integers, not {values.dtype}")
-        array = values.numpy() if values.is_cpu else values.numpy(force=True)
+        # Autograd's lazy zeros have no memory, and old torch would give garbage for them.
+        tensor = values.clone() if values._is_zerotensor() else values
+        array = tensor.numpy() if tensor.is_cpu else tensor.numpy(force=True)
     else:
         array = np.asarray(values)
     if array.dtype.kind in "iu":

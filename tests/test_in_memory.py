@@ -61,10 +61,9 @@ def test_a_read_sees_all_of_an_update_or_none_of_it():
     together(read, lambda step: feature.update(torch.full((ROWS, 64), float(step)), ids))
 
 
-def test_ids_without_memory_reach_no_kernel():
-    ids = torch._efficientzerotensor(3, dtype=torch.int64)
-    with pytest.raises(RuntimeError, match="ZeroTensor"):
-        opened(torch.zeros(ROWS, 4)).read(ids)
+def test_ids_may_be_zeros_that_have_no_memory():
+    table, ids = torch.randn(ROWS, 4), torch._efficientzerotensor(3, dtype=torch.int64)
+    assert_same(opened(table).read(ids), table[[0, 0, 0]])
 
 
 @FEW_AND_MANY

@@ -125,4 +125,6 @@ def _rank_main(rank, function, args, world_size, backend, timeout, directory, en
     (directory / f"result-{rank}").write_bytes(pickle.dumps(result))
     if dist.is_initialized():
         dist.barrier()  # A rank that left early would break its peers' last collective.
+        # Old torch joins gloo's threads with the GIL held, which they need to free the last work.
+        time.sleep(0.2)
         dist.destroy_process_group()
