@@ -87,7 +87,7 @@ class DataLoader:
         if min(operator.index(num_workers), 0 if lookahead == "auto" else lookahead) < 0:
             raise ValueError("num_workers and lookahead must not be negative")
         self.datapipe, self._lookahead = datapipe, lookahead
-        self._cpu_quota = within_cpu_quota(sys.maxsize)
+        self._allowed_cores, self._cpu_quota = allowed_cores(), within_cpu_quota(sys.maxsize)
         self._is_automatic = not num_workers
         self.num_workers = num_workers or min(max(self._cores, _FEWEST_WORKERS), _MOST_WORKERS)
         self._workers = Workers()
@@ -233,7 +233,7 @@ class DataLoader:
         are_ours = len(caches) == len({key for fetch in schedule.fetches for key in fetch.keys})
         in_memory = are_ours and all(cache.tiers and not cache.tiers.fetcher for cache in caches)
         uses_gpu = schedule.gpus or torch.cuda.is_initialized()
-        fills_cores = self._cores >= min(allowed_cores(), self._cpu_quota)
+        fills_cores = self._cores >= min(self._allowed_cores, self._cpu_quota)
         is_cpu_work = in_memory and not (uses_gpu or schedule.head or schedule.middle)
         return self._is_automatic and is_cpu_work and fills_cores
 
