@@ -269,7 +269,7 @@ class RowCache:
             values = self._checked_value(value, shape)
             self._catch_up()
             source, tiers = self.source, self.tiers
-            has_copies = tiers and (tiers.slot_index or tiers.has_whole_copies)
+            has_copies = tiers and tiers.may_have_copies
             if not has_copies and source.flat and can_assign(source.flat, flat, values):
                 self.version += 1
                 assign(source.flat, flat, values)
@@ -542,7 +542,7 @@ class RowCache:
         self.version += 1
         if source.has_moved:
             self._drop_all()
-        elif tiers and (tiers.slot_index or tiers.has_whole_copies):
+        elif tiers and tiers.may_have_copies:
             self.tiers = None
         source.catch_up()
 

@@ -206,6 +206,11 @@ class Tiers:
             self.gpu_index = GpuIndex(device, self.on_gpu, hot_on_gpu, self.table.num_rows)
 
     @property
+    def may_have_copies(self) -> bool:
+        """False if every row is read from the source itself, so that a write can outdate none."""
+        return self.slot_index is not None or self.has_whole_copies
+
+    @property
     def pinned_bytes(self) -> int:
         own = sum(rows.tensor.nbytes for rows in self._pinned) if self.device.is_gpu else 0
         return own + self.access.pinned_bytes + (self.fetcher.pinned_bytes if self.fetcher else 0)

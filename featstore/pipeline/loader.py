@@ -88,7 +88,7 @@ class DataLoader:
             raise ValueError("num_workers and lookahead must not be negative")
         self.datapipe, self._lookahead = datapipe, lookahead
         self._allowed_cores, self._cpu_quota = allowed_cores(), within_cpu_quota(sys.maxsize)
-        self._is_automatic = not num_workers
+        self._given_workers = num_workers
         self.num_workers = num_workers or min(max(self._cores, _FEWEST_WORKERS), _MOST_WORKERS)
         self._workers = Workers()
         self._paused: Prefetcher | None = None
@@ -157,9 +157,7 @@ class DataLoader:
     def _with_epochs(self, epochs: Epochs) -> DataLoader:
         """For Lightning's ranks: a copy of this loader, over a part of the items."""
         loader, pipe = copy.copy(self), self.datapipe._with_epochs(epochs)
-        DataLoader.__init__(
-            loader, pipe, 0 if self._is_automatic else self.num_workers, self._lookahead
-        )
+        DataLoader.__init__(loader, pipe, self._given_workers, self._lookahead)
         return loader
 
     @property
@@ -235,7 +233,7 @@ class DataLoader:
         uses_gpu = schedule.gpus or torch.cuda.is_initialized()
         fills_cores = self._cores >= min(self._allowed_cores, self._cpu_quota)
         is_cpu_work = in_memory and not (uses_gpu or schedule.head or schedule.middle)
-        return self._is_automatic and is_cpu_work and fills_cores
+        return is_cpu_work and fills_cores and not self._given_workers
 
     def _prefetcher_for(self, schedule: Schedule) -> Prefetcher | None:
         """None if the epoch has nothing to read ahead."""
