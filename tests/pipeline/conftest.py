@@ -3,20 +3,21 @@ import threading
 import pytest
 
 import featstore as fs
+from featstore.runtime.threads import ThreadGroup, thread_groups
 from tests.pipeline import world
 
 
 @pytest.fixture(autouse=True)
 def no_thread_is_given_up_on(monkeypatch):
-    """A join that times out is a deadlock, though everything looks right afterwards."""
-    stuck, join = [], threading.Thread.join
+    """A wait that times out is a deadlock, though everything looks right afterwards."""
+    stuck, await_tasks = [], ThreadGroup._await_tasks
 
-    def checked_join(thread, timeout=None):
-        join(thread, timeout)
-        if thread.is_alive() and timeout > 1:  # The collector does not wait for long.
-            stuck.append(thread.name)
+    def checked_wait(group):
+        await_tasks(group)
+        if not thread_groups().is_collecting:  # The collector does not wait for long.
+            stuck.extend(t.name for t in group.running - {threading.current_thread()})
 
-    monkeypatch.setattr(threading.Thread, "join", checked_join)
+    monkeypatch.setattr(ThreadGroup, "_await_tasks", checked_wait)
     yield
     assert not stuck
 
