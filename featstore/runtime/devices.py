@@ -157,9 +157,6 @@ def _find_extremes(ids: Tensor, extremes: Tensor) -> None:
 
 PROGRAMS_BESIDE_TRAINING = 80  # Of 128 threads each: GraphBolt's cap on reads over the bus.
 _PORTABLE_AND_MAPPED = 1 | 2
-# Threads that miss Triton's cache together each compile the kernel. It keeps one copy, and unloads
-# the others as soon as their launch returns, when they may still be queued.
-_launching = threading.RLock()
 
 
 class CudaDevice(Device):
@@ -200,7 +197,7 @@ class CudaDevice(Device):
             return super().segment_table(segments, row_bytes)
 
     def launch(self, kernel: Callable[..., object], *args: Any) -> None:
-        with _launching, self._side_stream():
+        with self._side_stream():
             kernel(*args)
 
     def wait(self) -> None:

@@ -1,12 +1,82 @@
-"""What several Triton kernels share: a binary search, and the tiling of sums."""
+"""What several Triton kernels share: their launcher, a binary search, and the tiling of sums."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.runtime import JITFunction, driver
 
 _WARPS = 4
 _TILE_VALUES = 8 * 32 * _WARPS
 _WIDEST_TILE = 256
 _TALLEST_TILE = 32 * _WARPS
+
+# Threads that miss Triton's cache together each compile the kernel. It keeps one copy, and unloads
+# the others as soon as their launch returns, when they may still be queued.
+_compiling = threading.RLock()
+
+
+def gpu_kernel(do_not_specialize: Sequence[str] = ()) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit` for a kernel that the host launches, as `kernel[(programs,)](...)`.
+
+    Give its run-time arguments by position, and after them its constants and options by name.
+    """
+
+    def decorate(function: Callable[..., None]) -> Any:
+        kernel = triton.jit(function, do_not_specialize=list(do_not_specialize))
+        is_interpreted = not isinstance(kernel, JITFunction)
+        return kernel if is_interpreted else CachedLauncher(kernel)
+
+    return decorate
+
+
+class CachedLauncher:
+    """Goes through Triton's dispatch once for each form of a kernel, and then straight to its code.
+
+    A form is all that Triton compiles for: the card, the constants, the arguments' types, and
+    whether each specialised argument is 1 or a multiple of 16.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        self._specialized = [not parameter.do_not_specialize for parameter in kernel.params]
+        self._forms: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        return partial(self._launch, *grid)
+
+    def _launch(self, programs: int, *args: Any, **constants: Any) -> None:
+        active = driver.active
+        card = active.get_current_device()
+        # This is one expression, as a function for each argument would double a launch's cost.
+        traits = [
+            (-(2**31) <= arg < 2**31, arg < 2**63, special and (arg == 1, arg % 16 == 0))
+            if (kind := type(arg)) is int
+            else (arg.dtype, special and arg.data_ptr() % 16 == 0)
+            if kind is Tensor or isinstance(arg, Tensor)
+            else (kind, arg is True)
+            for arg, special in zip(args, self._specialized, strict=False)
+        ]
+        form = card, *traits, *constants.items()
+        if form in self._forms:
+            compiled, rest = self._forms[form]
+            compiled[programs, 1, 1](*args, *rest, stream=active.get_current_stream(card))
+            return
+        with _compiling:
+            if (compiled := self.kernel[(programs,)](*args, **constants)) is not None:
+                self._forms[form] = compiled, self._trailing_arguments(len(args), constants)
+
+    def _trailing_arguments(self, given: int, constants: dict[str, Any]) -> list[Any]:
+        """Since Triton 3.3, compiled code is passed its constants too."""
+        parameters = self.kernel.params
+        assert all(own.is_constexpr == (own.num >= given) for own in parameters)
+        if hasattr(self.kernel, "non_constexpr_indices"):
+            return []
+        return [constants.get(own.name, own.default) for own in parameters[given:]]
 
 
 def tiles_for_sums(count: int, width: int) -> tuple[tuple[int], dict[str, int]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import threading
 from unittest import mock
 
 import numpy as np
@@ -112,20 +111,6 @@ def test_a_registration_that_is_ending_is_not_relied_on(driver, memory):
     del lock
     driver.before_unregister = lambda: None
     assert meanwhile == [None] or driver.covers(memory.data_ptr(), memory.nbytes)
-
-
-def test_threads_launch_one_at_a_time_even_into_different_queues(driver):
-    device, order = CudaDevice(0), []
-    other = threading.Thread(target=device.for_ids.launch, args=(order.append, "second"))
-
-    def compile_slowly():
-        other.start()
-        other.join(0.05)
-        order.append("first")
-
-    device.launch(compile_slowly)
-    other.join()
-    assert order == ["first", "second"]
 
 
 def test_devices_that_cannot_be_served(monkeypatch):

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from featstore_kernels.gather.triton_kernel import locate
+from featstore_kernels.triton_common import gpu_kernel
 
 STORED_TYPES = {
     torch.float16: tl.float16,
@@ -14,7 +15,7 @@ STORED_TYPES = {
 }
 
 
-@triton.jit(do_not_specialize=["num_segments", "rows", "indptr", "indices", "count"])  # type: ignore[untyped-decorator]
+@gpu_kernel(do_not_specialize=["num_segments", "rows", "indptr", "indices", "count"])
 def add_rows(  # type: ignore[no-untyped-def]
     entries,
     num_segments,

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from featstore_kernels.triton_common import gpu_kernel
 
-@triton.jit(do_not_specialize=["num_segments", "rows", "positions", "count"])  # type: ignore[untyped-decorator]
+
+@gpu_kernel(do_not_specialize=["num_segments", "rows", "positions", "count"])
 def move_rows(  # type: ignore[no-untyped-def]
     entries,
     num_segments,

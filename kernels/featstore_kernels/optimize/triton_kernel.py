@@ -1,10 +1,11 @@
 """The sparse optimizer step on a GPU."""
 
-import triton
 import triton.language as tl
 
+from featstore_kernels.triton_common import gpu_kernel
 
-@triton.jit(do_not_specialize=["rows", "starts", "order", "count"])  # type: ignore[untyped-decorator]
+
+@gpu_kernel(do_not_specialize=["rows", "starts", "order", "count"])
 def update_rows(  # type: ignore[no-untyped-def]
     weights,
     state,

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from featstore_kernels.threads import programs_for
-from featstore_kernels.triton_common import last_at_most
+from featstore_kernels.triton_common import gpu_kernel, last_at_most
 
 MOST_NODES, MOST_PLACES = 2**32 - 1, 2**31 - 1
 _EMPTY = 2**63 - 1
@@ -101,7 +101,7 @@ def _scan(counts: Tensor, offsets: Tensor) -> None:
     torch.cumsum(counts, 0, out=offsets[1:])
 
 
-@triton.jit(do_not_specialize=["count", "spans"])  # type: ignore[untyped-decorator]
+@gpu_kernel(do_not_specialize=["count", "spans"])
 def _find_spans(indptr, nodes, count, spans, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     start = tl.program_id(0).to(tl.int64) * TILE
     while start < count:
@@ -114,7 +114,7 @@ def _find_spans(indptr, nodes, count, spans, TILE: tl.constexpr):  # type: ignor
         start += tl.num_programs(0).to(tl.int64) * TILE
 
 
-@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+@gpu_kernel(do_not_specialize=["count"])
 def _load_neighbors(indices, edges, count, neighbors, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     start = tl.program_id(0).to(tl.int64) * TILE
     while start < count:
@@ -125,7 +125,7 @@ def _load_neighbors(indices, edges, count, neighbors, TILE: tl.constexpr):  # ty
         start += tl.num_programs(0).to(tl.int64) * TILE
 
 
-@triton.jit(do_not_specialize=["count", "key", "room"])  # type: ignore[untyped-decorator]
+@gpu_kernel(do_not_specialize=["count", "key", "room"])
 def _pick_edges(spans, offsets, count, key, edges, room, REPLACE: tl.constexpr, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     """Each element of a tile makes one pick, so a node of high degree slows no program down."""
     place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
@@ -186,7 +186,7 @@ def _home(node, last_cell):  # type: ignore[no-untyped-def]
     return (node.to(tl.uint64) * 0x9E3779B97F4A7C15 >> 32).to(tl.int64) & last_cell
 
 
-@triton.jit(do_not_specialize=["length", "last_cell"])  # type: ignore[untyped-decorator]
+@gpu_kernel(do_not_specialize=["length", "last_cell"])
 def _enter(listed, length, cells, last_cell, EMPTY: tl.constexpr, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     place, node = _tile_of(listed, length, TILE)
     entry, cell, moving = node << 31 | place, _home(node, last_cell), node >= 0
@@ -196,7 +196,7 @@ def _enter(listed, length, cells, last_cell, EMPTY: tl.constexpr, TILE: tl.const
         entry, cell = tl.maximum(entry, found), (cell + 1) & last_cell
 
 
-@triton.jit(do_not_specialize=["length", "last_cell", "known"])  # type: ignore[untyped-decorator]
+@gpu_kernel(do_not_specialize=["length", "last_cell", "known"])
 def _find_firsts(listed, length, cells, last_cell, known, firsts, stays, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     place, node = _tile_of(listed, length, TILE)
     first, cell, seeking = place, _home(node, last_cell), (node >= 0) & (place >= known)
@@ -209,7 +209,7 @@ def _find_firsts(listed, length, cells, last_cell, known, firsts, stays, TILE: t
     tl.store(stays + place, ((node >= 0) & (first == place)).to(tl.int64), mask=place < length)
 
 
-@triton.jit(do_not_specialize=["length", "known", "room"])  # type: ignore[untyped-decorator]
+@gpu_kernel(do_not_specialize=["length", "known", "room"])
 def _renumber(listed, length, known, firsts, ranks, ids, nodes, room, count, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     place, node = _tile_of(listed, length, TILE)
     first = tl.load(firsts + place, mask=node >= 0, other=-1)

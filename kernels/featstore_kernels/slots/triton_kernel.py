@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from featstore_kernels.triton_common import last_at_most
+from featstore_kernels.triton_common import gpu_kernel, last_at_most
 
 _TILE = 512
 
@@ -41,7 +41,7 @@ def split_ids(
     far_count.copy_(ranks[-1:])
 
 
-@triton.jit(do_not_specialize=["ids", "count", "num_changes", "num_hot", "first_slot"])  # type: ignore[untyped-decorator]
+@gpu_kernel(do_not_specialize=["ids", "count", "num_changes", "num_hot", "first_slot"])
 def _locate(  # type: ignore[no-untyped-def]
     ids,
     count,
@@ -65,7 +65,7 @@ def _locate(  # type: ignore[no-untyped-def]
     tl.store(is_far + place, (location < 0).to(tl.int64), mask=wanted)
 
 
-@triton.jit(do_not_specialize=["ids", "count", "first_far"])  # type: ignore[untyped-decorator]
+@gpu_kernel(do_not_specialize=["ids", "count", "first_far"])
 def _list_far(ids, count, ranks, first_far, locations, far_ids, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     is_far = tl.load(locations + place, mask=place < count, other=0) < 0
