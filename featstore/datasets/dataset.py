@@ -157,9 +157,10 @@ def open_dataset(
     # Where the graph and the store have a feature of one name, the store's comes later and wins.
     opened = [(f, opener.feature(f, a)) for f, a in zip(spec.features, arrays, strict=True)]
     features = {(f.domain, f.type, f.name): feature for f, feature in opened}
-    weights = [(f, feature) for f, feature in opened if f.domain == "edge" and f.in_graph]
-    for name in {f.name for f, _ in weights}:
-        graph.add_edge_weights(name, {f.type: rows for f, rows in weights if f.name == name})
+    for domain, attributes in (("node", graph.node_attributes), ("edge", graph.edge_attributes)):
+        own = [(f, feature) for f, feature in opened if f.domain == domain and f.in_graph]
+        for name in dict.fromkeys(f.name for f, _ in own):
+            attributes.add(name, {f.type: rows for f, rows in own if f.name == name})
     store = FeatureStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
     all_nodes = {name: ItemSet(count, names="seeds") for name, count in spec.num_nodes.items()}
     if group is not None:

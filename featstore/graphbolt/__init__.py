@@ -26,7 +26,7 @@ from featstore.graphbolt.stages import (
     UniformNegativeSampler,
     seed,
 )
-from featstore.sampling.foreign import ORIGINAL_EDGE_ID
+from featstore.sampling.attributes import ORIGINAL_EDGE_ID
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
 from featstore.sampling.links import add_reverse_edges, exclude_seed_edges

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from featstore import feature
 from featstore.datasets import open_dataset
-from featstore.sampling.foreign import read_dgl, read_fused
-from featstore.sampling.graph import Graph
+from featstore.sampling.foreign import read_dgl
+from featstore.sampling.graph import Graph, from_fused
 from featstore.sampling.subgraph import indptr_for_kernel
 from featstore_kernels.csc import expand_columns
 
@@ -171,7 +171,7 @@ def fused_csc_sampling_graph(
         type_per_edge: The number of each edge's type.
         node_type_to_id: The number of each node type.
         edge_type_to_id: The number of each edge type, which is written "src:rel:dst".
-        node_attributes: Has no effect, as no sampler here reads them.
+        node_attributes: Values such as times, with a row for each node.
         edge_attributes: Weights, masks and `ORIGINAL_EDGE_ID`, in the order of `indices`.
 
     Returns:
@@ -181,7 +181,7 @@ def fused_csc_sampling_graph(
         ValueError: If the arrays are not a valid CSC, or the types are incomplete.
     """
     types = node_type_offset, type_per_edge, node_type_to_id, edge_type_to_id
-    return Graph(*read_fused(csc_indptr, indices, *types, edge_attributes))
+    return from_fused(csc_indptr, indices, *types, node_attributes, edge_attributes)
 
 
 def from_dglgraph(
@@ -294,8 +294,8 @@ class OnDiskDataset:
         self.dataset_name, self.all_nodes_set = dataset.dataset_name, dataset.all_nodes_set
         self.graph, self.feature = dataset.graph, dataset.feature
         # GraphBolt numbers types alphabetically, and a tensor of fanouts goes by those numbers.
-        self.graph.relations = dict(sorted(self.graph.relations.items()))
-        self.graph.node_counts = dict(sorted(self.graph.node_counts.items()))
+        for typed in (self.graph.relations, self.graph.node_counts):
+            _sort_in_place(typed)
         return self
 
     def _read_yaml(self) -> Any:
@@ -322,6 +322,11 @@ class BuiltinDataset(OnDiskDataset):
                 "unpack the dataset there"
             )
         super().__init__(found)
+
+
+def _sort_in_place(typed: dict[Any, Any]) -> None:
+    for kind in sorted(typed):
+        typed[kind] = typed.pop(kind)
 
 
 def _settings(value: Any) -> Any:

@@ -26,6 +26,7 @@ from featstore.sampling.links import add_negatives, exclude_seed_edges
 from featstore.sampling.minibatch import MiniBatch, map_tensors
 from featstore.sampling.neighbor import NeighborSampler, compact
 from featstore.sampling.subgraph import CSCFormatBase
+from featstore.sampling.topology import Topology
 from featstore.sampling.types import by_type
 from featstore.store import FeatureKey, FeatureStore
 from featstore_kernels.random import derive_key
@@ -92,7 +93,7 @@ class Sampling(Stage):
     It must replace the batch's attributes, and not change them in place.
     """
 
-    graph: Graph
+    graph: Topology
 
 
 class SampleNegative(Sampling):

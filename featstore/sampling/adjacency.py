@@ -22,6 +22,7 @@ from featstore.sampling.sorting import copied, sort_by_column
 from featstore_kernels.intrinsics import Integers
 
 _ARRAYS = "indptr", "indices", "edge_ids"
+_MAP_NORESERVE = 0x4000  # Python names it only from 3.13.
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,14 +103,24 @@ class MappedFile:
         if _stamp(self._fd) != self._stamp:
             raise _changed(self._path)
 
+    def copy_on_write(self) -> Integers:
+        """A copy of the array that takes memory only for the pages that are written."""
+        pages = mmap.mmap(self._fd, 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        return np.frombuffer(pages, self._array.dtype, len(self._array), self._offset)
+
+    @property
+    def _offset(self) -> int:
+        whole = memmap_of(self._array)
+        return int(whole.offset + self._array.ctypes.data - whole.ctypes.data)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as the array: mapped again, or with its values if the file has moved."""
         self.check()
-        array, whole = self._array, memmap_of(self._array)
+        array = self._array
         with contextlib.suppress(OSError):
             if os.path.samestat(os.stat(self._path), os.fstat(self._fd)):
-                offset = whole.offset + array.ctypes.data - whole.ctypes.data
-                return _map_again, (self._stamp, self._path, array.dtype, "r", offset, array.shape)
+                place = array.dtype, "r", self._offset, array.shape
+                return _map_again, (self._stamp, self._path, *place)
         return np.asarray, (array,)
 
 

@@ -10,22 +10,24 @@ import torch
 
 from featstore.ids import as_integers, first_outside
 from featstore.sampling.adjacency import Adjacency, two_rows, vector
+from featstore.sampling.attributes import Attribute
 from featstore.sampling.sorting import sort_by_column
 from featstore.sampling.types import Kind, endpoints, etype_tuple_to_str
 from featstore_kernels.csc import first_fall
+from featstore_kernels.intrinsics import Integers
 
-ORIGINAL_EDGE_ID = "_ORIGINAL_EDGE_ID"
 _UNTYPED_EDGES = "type_per_edge must give every edge a type from edge_type_to_id"
 
 
-class Attribute(NamedTuple):
-    """Values by relation, and whether they go by position in `indices` rather than by edge id."""
+class Parts(NamedTuple):
+    """The arguments of `Graph`."""
 
-    values: dict[Kind, Any]
-    by_position: bool = False
-
-
-Parts = tuple[dict[Kind, Adjacency], dict[Kind, int], dict[str, Attribute]]
+    relations: dict[Kind, Adjacency]
+    node_counts: dict[Kind, int]
+    attributes: dict[str, Attribute] | None = None
+    memory: None = None
+    node_attributes: dict[str, Attribute] | None = None
+    fused_positions: dict[Kind, Integers] | None = None
 
 
 def read_dgl(graph: Any, typed: bool) -> Parts:
@@ -39,7 +41,8 @@ def read_dgl(graph: Any, typed: bool) -> Parts:
         )
         for kind in graph.canonical_etypes
     }
-    return _from_edge_lists(edges, counts)
+    node_data = {kind if typed else None: graph.nodes[kind].data for kind in graph.ntypes}
+    return _from_edge_lists(edges, counts, node_data)
 
 
 def read_pyg(data: Any) -> Parts:
@@ -52,7 +55,8 @@ def read_pyg(data: Any) -> Parts:
         ends = as_integers(held["edge_index"].as_subclass(torch.Tensor), "edge_index")
         edges[kind] = two_rows(ends, f"the edge_index of {kind or 'the data'}"), held
     counts = {store._key if typed else None: count_pyg_nodes(store) for store in data.node_stores}
-    return _from_edge_lists(edges, counts)
+    node_data = {store._key if typed else None: store.to_dict() for store in data.node_stores}
+    return _from_edge_lists(edges, counts, node_data)
 
 
 def count_pyg_nodes(store: Any) -> int:
@@ -80,24 +84,18 @@ def count_by_features(store: Any) -> int | None:
 def read_fused(
     csc_indptr: Any,
     indices: Any,
-    node_type_offset: Any = None,
-    type_per_edge: Any = None,
-    node_type_to_id: Mapping[str, int] | None = None,
-    edge_type_to_id: Mapping[str, int] | None = None,
-    edge_attributes: Mapping[str, Any] | None = None,
+    ids: Any,
+    node_type_offset: Any,
+    type_per_edge: Any,
+    node_type_to_id: Mapping[str, int] | None,
+    edge_type_to_id: Mapping[str, int] | None,
 ) -> Parts:
     """GraphBolt's form: one set of columns, with the node types one after another."""
-    given = dict(edge_attributes or {})
-    ids = given.pop(ORIGINAL_EDGE_ID, None)
     total = len(csc_indptr) - 1
     whole = Adjacency.from_csc(csc_indptr, indices, ids, total, total)
     typing = node_type_offset, type_per_edge, node_type_to_id, edge_type_to_id
     if all(part is None for part in typing):
-        return (
-            {None: whole},
-            {None: total},
-            {n: Attribute({None: v}, True) for n, v in given.items()},
-        )
+        return Parts({None: whole}, {None: total})
     if node_type_to_id is None or edge_type_to_id is None or any(p is None for p in typing):
         raise ValueError(
             "a typed graph needs node_type_offset, type_per_edge, node_type_to_id and "
@@ -107,7 +105,7 @@ def read_fused(
     edge_types = np.asarray(vector(type_per_edge, "type_per_edge"))
     ranges: dict[Kind, range] = {k: range(*offsets[i : i + 2]) for k, i in _by_id(node_type_to_id)}
     relations: dict[Kind, Adjacency] = {}
-    attributes = {name: Attribute({}, True) for name in given}
+    given: dict[Kind, Integers] = {}
     # Sorting with each edge's type as its column groups the edges by relation.
     types = max(edge_type_to_id.values(), default=-1) + 1
     if len(edge_types) != len(whole.indices) or first_outside(edge_types, types) >= 0:
@@ -116,24 +114,27 @@ def read_fused(
     for kind, number in _by_id(edge_type_to_id):
         sources, targets = (ranges[end] for end in endpoints(kind))
         own = slice(*starts[number : number + 2])
-        positions = places[own]
+        given[kind] = positions = places[own]
         indptr = positions.searchsorted(whole.indptr[targets.start : targets.stop + 1])
         ids = positions if whole.edge_ids is None else whole.edge_ids.take(positions)
         relations[kind] = Adjacency.from_csc(
             indptr, rows[own] - sources.start, ids, len(sources), len(targets)
         )
-        for name, values in given.items():
-            attributes[name].values[kind] = values[positions.astype(np.int64)]
     if sum(len(own.indices) for own in relations.values()) != len(whole.indices):
         raise ValueError(_UNTYPED_EDGES)
-    return relations, {kind: len(nodes) for kind, nodes in ranges.items()}, attributes
+    counts = {kind: len(nodes) for kind, nodes in ranges.items()}
+    falls = np.flatnonzero(edge_types[1:] < edge_types[:-1]) + 1
+    is_by_relation = (whole.indptr[whole.indptr.searchsorted(falls)] == falls).all()
+    return Parts(relations, counts, fused_positions=None if is_by_relation else given)
 
 
 def _by_id(numbers: Mapping[str, int]) -> list[tuple[str, int]]:
     return sorted(numbers.items(), key=lambda item: item[1])
 
 
-def _from_edge_lists(edges: Mapping[Kind, tuple[Any, Any]], counts: dict[Kind, int]) -> Parts:
+def _from_edge_lists(
+    edges: Mapping[Kind, tuple[Any, Any]], counts: dict[Kind, int], node_data: Mapping[Kind, Any]
+) -> Parts:
     relations = {}
     attributes: dict[str, Attribute] = {}
     for kind, ((src, dst), data) in edges.items():
@@ -143,7 +144,15 @@ def _from_edge_lists(edges: Mapping[Kind, tuple[Any, Any]], counts: dict[Kind, i
         own = Adjacency.from_edges(src, dst, counts[source], counts[target], False)
         in_order = own.edge_ids is not None and first_fall(own.edge_ids) < 0
         relations[kind] = Adjacency(own.indptr, own.indices, None) if in_order else own
-        for name, values in data.items():
-            if tuple(getattr(values, "shape", ())) in ((len(src),), (len(src), 1)):
-                attributes.setdefault(name, Attribute({})).values[kind] = values
-    return relations, counts, attributes
+        _collect(attributes, kind, data, len(src))
+    node_attributes: dict[str, Attribute] = {}
+    for kind, data in node_data.items():
+        _collect(node_attributes, kind, data, counts[kind])
+    return Parts(relations, counts, attributes, node_attributes=node_attributes)
+
+
+def _collect(attributes: dict[str, Attribute], kind: Kind, data: Any, count: int) -> None:
+    """Takes the data that is one number for each node or edge. Wider rows are features."""
+    for name, values in data.items():
+        if tuple(getattr(values, "shape", ())) in ((count,), (count, 1)):
+            attributes.setdefault(name, Attribute({})).values[kind] = values

@@ -19,9 +19,9 @@ from torch import Tensor
 from featstore.runtime import pages
 from featstore.runtime.devices import Device
 from featstore.sampling.adjacency import Adjacency, for_random_reads
-from featstore.sampling.graph import Graph
 from featstore.sampling.neighbor import Draw, NeighborSampler, checked_seeds
 from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph, TypedIds
+from featstore.sampling.topology import Topology
 from featstore.sampling.types import Kind, as_given, endpoints
 from featstore_kernels.intrinsics import Integers
 from featstore_kernels.sample import triton_kernel as kernels
@@ -171,7 +171,7 @@ def _as_layer(targets: _Nodes, picks: Mapping[Kind, _Picks], nodes: _Nodes) -> S
     return SampledSubgraph(as_given(columns), cut(targets), cut(nodes), cut(edge_ids))
 
 
-def _place(graph: Graph, edges: Adjacency, device: Device) -> GpuEdges | None:
+def _place(graph: Topology, edges: Adjacency, device: Device) -> GpuEdges | None:
     """Puts `edges` where `Graph.to` said, at their first use. None if `device` cannot read them."""
     if graph.gpu_memory is None and edges.files:
         return None

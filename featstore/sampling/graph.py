@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
-
-import torch
 
 from featstore.sampling.adjacency import Adjacency, two_rows, vector
-from featstore.sampling.foreign import Attribute, read_dgl, read_fused, read_pyg
-from featstore.sampling.scratch import Scratch
-from featstore.sampling.types import Kind, as_given, by_type, endpoints
-from featstore.sampling.weights import Weighted, version_of, weigh
+from featstore.sampling.attributes import ORIGINAL_EDGE_ID
+from featstore.sampling.foreign import read_dgl, read_fused, read_pyg
+from featstore.sampling.keys import next_key
+from featstore.sampling.neighbor import Picker, sample_edges
+from featstore.sampling.subgraph import SampledSubgraph
+from featstore.sampling.topology import Topology
+from featstore.sampling.types import Kind, by_type, endpoints
 
 NodeCounts = int | Mapping[str, int]
 
 
-class Graph:
+class Graph(Topology):
     """A directed graph to sample from, indexed by destination.
 
     Build one with `from_edges`, `from_csc`, `from_pyg` or `from_dgl`, which check the edges. A
@@ -29,6 +29,8 @@ class Graph:
         node_counts: The number of nodes of each node type.
         attributes: Edge values by name, which a sampler's `prob_name` can choose.
         memory: Where a GPU that samples keeps the edges: "cuda", "pinned" or None. See `to`.
+        node_attributes: Node values by name.
+        fused_positions: Where each relation's edges lie in `indices`, if not in the usual order.
 
     Example:
         >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 1])
@@ -36,24 +38,6 @@ class Graph:
         >>> batch.input_nodes
         tensor([0, 1, 2])
     """
-
-    def __init__(
-        self,
-        relations: Mapping[Kind, Adjacency],
-        node_counts: Mapping[Kind, int],
-        attributes: Mapping[str, Attribute] | None = None,
-        memory: str | None = None,
-    ) -> None:
-        self.relations = dict(relations)
-        self.node_counts = dict(node_counts)
-        self.scratch = Scratch(self.node_counts)
-        self.gpu_memory = memory
-        # The relations that a GPU has sampled from, in the form that its sampler gave them.
-        self.gpu_edges: WeakKeyDictionary[Adjacency, Any] = WeakKeyDictionary()
-        self.files = [file for edges in relations.values() for file in edges.files.values()]
-        self._attributes = dict(attributes or {})
-        self._weighted: dict[str, dict[Kind, Weighted]] = {}
-        self._weight_versions: dict[str, list[object]] = {}
 
     @classmethod
     def from_csc(
@@ -178,7 +162,7 @@ class Graph:
             return cls(*read_dgl(graph, typed=graph.canonical_etypes != [("_N", "_E", "_N")]))
         types = graph.type_per_edge, graph.node_type_to_id, graph.edge_type_to_id
         arrays = graph.csc_indptr, graph.indices, graph.node_type_offset
-        return cls(*read_fused(*arrays, *types, graph.edge_attributes))
+        return from_fused(*arrays, *types, graph.node_attributes, graph.edge_attributes)
 
     @classmethod
     def from_pyg(cls, data: Any) -> Graph:
@@ -195,144 +179,88 @@ class Graph:
         """
         return cls(*read_pyg(data))
 
-    def add_edge_weights(self, name: str, values: Any) -> Graph:
-        """Name weights or a mask, for the `prob_name` of samplers that are built afterwards.
+    def sample_neighbors(
+        self, seeds: Any, fanouts: Any, replace: bool = False, probs_name: str | None = None
+    ) -> SampledSubgraph:
+        """Sample one hop of in-edges, on the CPU.
 
-        An edge of weight 0 or False is never sampled. The values are checked when a sampler first
-        uses them.
+        In a `SubgraphSampler`, the pipe's seed fixes the draws. Elsewhere torch's generator does.
 
         Args:
-            name: What to pass as `prob_name`. It replaces earlier weights of that name.
-            values: A tensor, array or feature indexed by edge id, or a dict of them by edge type.
-                A relation that the dict leaves out has weights of one.
+            seeds: The destination nodes, or on a typed graph a dict of them by node type.
+            fanouts: The most edges per seed, or a number for each relation. -1 takes every edge.
+            replace: Whether an edge can be drawn more than once.
+            probs_name: Weights or a mask of the graph's. An edge of weight zero is never taken.
 
         Returns:
-            This graph.
+            A layer with a column for each seed, and `original_edge_ids`. Its `indices` are the
+            graph's own node ids, so it has no lists of nodes.
 
         Raises:
-            ValueError: If the graph lacks one of the edge types.
+            IndexError: If a seed is not a node.
+            ValueError: If the seeds' types, the fanouts or the weights do not fit the graph.
 
         Example:
-            >>> graph = fs.Graph.from_edges([1, 2], [0, 0])
-            >>> graph = graph.add_edge_weights("train", torch.tensor([False, True]))
-            >>> pipe = fs.ItemSampler(fs.ItemSet(1), 1)
-            >>> (batch,) = pipe.sample_neighbor(graph, [2], prob_name="train")
-            >>> batch.input_nodes
-            tensor([0, 2])
+            >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 1])
+            >>> graph.sample_neighbors(torch.tensor([0, 1]), 1).sampled_csc.indptr
+            tensor([0, 1, 2])
         """
-        typed = by_type(values)
-        if unknown := typed.keys() - self.relations.keys():
-            known = list(self.relations)
-            raise ValueError(f"{name} is for the edge type {unknown.pop()!r}; there are {known}")
-        self._attributes[name] = Attribute(typed)
-        self._weighted.pop(name, None)
-        return self
+        return sample_edges(Picker(self, replace, probs_name), seeds, fanouts, next_key())
 
-    def check_files(self) -> None:
-        """Check that the files which the graph maps are as they were when it was built.
-
-        Raises:
-            ValueError: If one has changed.
-        """
-        for file in self.files:
-            file.check()
-
-    def weighted(self, name: str | None) -> dict[Kind, Weighted]:
-        """Return the relations in the form that samplers draw from.
+    def sample_layer_neighbors(
+        self, seeds: Any, fanouts: Any, replace: bool = False, probs_name: str | None = None
+    ) -> SampledSubgraph:
+        """Do as `sample_neighbors` does, by LABOR, so that seeds tend to pick the same sources.
 
         Args:
-            name: The name of edge weights, or None for equal weights.
+            seeds: The destination nodes, or on a typed graph a dict of them by node type.
+            fanouts: The most edges per seed, or a number for each relation. -1 takes every edge.
+            replace: Whether an edge can be drawn more than once.
+            probs_name: Weights or a mask of the graph's. An edge of weight zero is never taken.
 
         Returns:
-            For each edge type, the edges whose weight is not zero, and their weights.
-
-        Raises:
-            ValueError: If the name is unknown, a weight is negative or not finite, there are too
-                few or too many, or a mapped file has changed.
-            IndexError: If an edge's id is beyond the weights.
+            A layer like that of `sample_neighbors`.
         """
-        self.check_files()
-        plain = {kind: Weighted(edges) for kind, edges in self.relations.items()}
-        if name is None:
-            return plain
-        if name not in self._attributes:
-            raise ValueError(f"no edge weights {name!r}; the graph has {list(self._attributes)}")
-        typed, by_position = self._attributes[name]
-        versions = list(map(version_of, typed.values()))
-        if name not in self._weighted or versions != self._weight_versions[name]:
-            self._weighted[name] = {
-                kind: weigh(self.relations[kind], values, by_position, name)
-                for kind, values in typed.items()
-            }
-            self._weight_versions[name] = versions
-        return plain | self._weighted[name]
+        picker = Picker(self, replace, probs_name, by_source=True)
+        return sample_edges(picker, seeds, fanouts, next_key())
 
-    def to(self, device: torch.device | str | int) -> Graph:
-        """Choose where a GPU that samples will keep the edges.
-
-        It takes effect at the next epoch. Samplers on the CPU keep reading the original edges.
+    def in_subgraph(self, nodes: Any) -> SampledSubgraph:
+        """Find every edge into some nodes.
 
         Args:
-            device: "cuda" for a copy in the GPU's memory, "pinned" for page-locked host memory, or
-                "cpu" for the default, which page-locks edges in RAM and leaves mapped files to
-                the CPU.
+            nodes: The destination nodes, or on a typed graph a dict of them by node type.
 
         Returns:
-            This graph.
+            A layer like that of `sample_neighbors`.
 
-        Raises:
-            ValueError: For any other kind of device.
+        Example:
+            >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 1])
+            >>> graph.in_subgraph(torch.tensor([1, 0])).sampled_csc
+            CSCFormatBase(indptr=tensor([0, 1, 3]), indices=tensor([3, 1, 2]))
         """
-        kind = "pinned" if device == "pinned" else torch.device(device).type
-        if kind not in ("cpu", "pinned", "cuda"):
-            raise ValueError(f'a graph goes to "cpu", "pinned" or "cuda", not to {device}')
-        if (memory := None if kind == "cpu" else kind) != self.gpu_memory:
-            self.gpu_memory, self.gpu_edges = memory, WeakKeyDictionary()
-        return self
-
-    def pin_memory_(self) -> Graph:
-        """Do as `to("pinned")` does.
-
-        Returns:
-            This graph.
-        """
-        return self.to("pinned")
-
-    @property
-    def num_nodes(self) -> int | dict[str, int]:
-        """The number of nodes, or for a typed graph a dict of them by node type."""
-        return as_given(self.node_counts)
-
-    @property
-    def num_edges(self) -> int | dict[str, int]:
-        """The number of edges, or for a typed graph a dict of them by edge type."""
-        return as_given({kind: len(edges.indices) for kind, edges in self.relations.items()})
-
-    @property
-    def total_num_nodes(self) -> int:
-        """The number of nodes of all types together."""
-        return sum(self.node_counts.values())
-
-    @property
-    def total_num_edges(self) -> int:
-        """The number of edges of all types together."""
-        return sum(len(edges.indices) for edges in self.relations.values())
-
-    @property
-    def node_type_to_id(self) -> dict[str, int] | None:
-        """Each node type's number, or None for an untyped graph."""
-        return _numbered(self.node_counts)
-
-    @property
-    def edge_type_to_id(self) -> dict[str, int] | None:
-        """Each edge type's position in a fanout per relation, or None for an untyped graph."""
-        return _numbered(self.relations)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, (self.relations, self.node_counts, self._attributes, self.gpu_memory)
+        return sample_edges(Picker(self), nodes, -1, key=0)
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+
+def from_fused(
+    csc_indptr: Any,
+    indices: Any,
+    node_type_offset: Any,
+    type_per_edge: Any,
+    node_type_to_id: Mapping[str, int] | None,
+    edge_type_to_id: Mapping[str, int] | None,
+    node_attributes: Mapping[str, Any] | None,
+    edge_attributes: Mapping[str, Any] | None,
+) -> Graph:
+    """Builds a graph from GraphBolt's form."""
+    given = dict(edge_attributes or {})
+    types = node_type_offset, type_per_edge, node_type_to_id, edge_type_to_id
+    graph = Graph(*read_fused(csc_indptr, indices, given.pop(ORIGINAL_EDGE_ID, None), *types))
+    graph.node_attributes.replace_all(node_attributes)
+    graph.edge_attributes.replace_all(given)
+    return graph
 
 
 def _node_counts(num_nodes: NodeCounts | None, relations: Mapping[Kind, Any]) -> dict[Kind, int]:
@@ -342,7 +270,3 @@ def _node_counts(num_nodes: NodeCounts | None, relations: Mapping[Kind, Any]) ->
             if counts.get(end, -1) < 0:
                 raise ValueError(f"num_nodes must give the number of {end or 'the'} nodes")
     return counts
-
-
-def _numbered(typed: Mapping[Kind, Any]) -> dict[str, int] | None:
-    return None if None in typed else {str(kind): i for i, kind in enumerate(typed)}

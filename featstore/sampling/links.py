@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.sampling.graph import Graph
 from featstore.sampling.minibatch import MiniBatch
 from featstore.sampling.neighbor import count_of, seeds_by_type
 from featstore.sampling.subgraph import TypedIds, as_pairs, as_tensors
+from featstore.sampling.topology import Topology
 from featstore.sampling.types import Kind, by_type, endpoints
 from featstore_kernels.sample.pairs import draw_negatives
 
 
-def add_negatives(batch: MiniBatch, graph: Graph, ratio: int, key: int) -> None:
+def add_negatives(batch: MiniBatch, graph: Topology, ratio: int, key: int) -> None:
     """Appends `ratio` pairs for each pair of seeds, with its source and a uniform destination."""
     seeds, labels, indexes = {}, {}, {}
     for number, (kind, given) in enumerate(seeds_by_type(batch.seeds).items()):

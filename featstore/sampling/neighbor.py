@@ -11,9 +11,9 @@ import torch
 
 from featstore.dtypes import Ids
 from featstore.ids import as_integers, checked_ids
-from featstore.sampling.graph import Graph
 from featstore.sampling.scratch import AnyNumbering, NumberingWithRepeats
 from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph, TypedIds, as_tensors
+from featstore.sampling.topology import Topology
 from featstore.sampling.types import Kind, as_given, by_type, endpoints
 from featstore_kernels.random import derive_key
 from featstore_kernels.sample import numba_kernel as kernels
@@ -69,12 +69,8 @@ class NeighborSampler:
         for draws, own_key in self.outwards(key):
             targets, picks = nodes, picker.pick(draws, nodes, own_key)
             nodes = number_sources(picker, picks, numberings)
-            columns = {}
-            for kind, (_, target) in picker.ends.items():
-                offsets, _, sources = picks.get(kind) or _no_picks(len(targets[target]))
-                columns[kind] = CSCFormatBase(torch.from_numpy(offsets), torch.from_numpy(sources))
             ids = as_tensors(targets), as_tensors(nodes), partial(_edge_ids, picker, picks)
-            layers.append(SampledSubgraph(as_given(columns), *ids))
+            layers.append(SampledSubgraph(_columns(picker, picks, targets), *ids))
         return layers[::-1]
 
 
@@ -105,12 +101,12 @@ class Picker:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: Topology,
         replace: bool = False,
         prob_name: str | None = None,
         by_source: bool = False,
     ) -> None:
-        if not isinstance(graph, Graph):
+        if not isinstance(graph, Topology):
             raise TypeError(f"expected an fs.Graph, not {type(graph).__name__}")
         self.graph, self._replace, self._by_source = graph, replace, by_source
         weighted = graph.weighted(prob_name)
@@ -187,6 +183,23 @@ class Picker:
         return race.Relation(self.relations[kind].indices, self._weights.get(kind), source_key)
 
 
+def sample_edges(picker: Picker, seeds: Any, fanout: Any, key: int) -> SampledSubgraph:
+    """One hop, whose sources keep the graph's ids."""
+    targets = checked_seeds(picker.graph, seeds)
+    picks = picker.pick(picker.draws(fanout), targets, key)
+    return SampledSubgraph(
+        _columns(picker, picks, targets), original_edge_ids=_edge_ids(picker, picks)
+    )
+
+
+def _columns(picker: Picker, picks: Mapping[Kind, Picks], targets: Mapping[Kind, Ids]) -> Any:
+    columns = {}
+    for kind, (_, target) in picker.ends.items():
+        offsets, _, sources = picks.get(kind) or _no_picks(len(targets[target]))
+        columns[kind] = CSCFormatBase(torch.from_numpy(offsets), torch.from_numpy(sources))
+    return as_given(columns)
+
+
 def number_sources(
     picker: Picker, picks: Mapping[Kind, Picks], numberings: Mapping[Kind, AnyNumbering]
 ) -> dict[Kind, Ids]:
@@ -209,7 +222,7 @@ def _edge_ids(picker: Picker, picks: Mapping[Kind, Picks]) -> TypedIds:
     return as_tensors({kind: picker.edge_ids(kind, own) for kind, own in edges.items()})
 
 
-def checked_seeds(graph: Graph, seeds: Any) -> dict[Kind, Ids]:
+def checked_seeds(graph: Topology, seeds: Any) -> dict[Kind, Ids]:
     """Checks the seeds and the graph's files. Returns a copy of the seeds for every node type."""
     for file in graph.files:
         file.check()
@@ -223,7 +236,7 @@ def checked_seeds(graph: Graph, seeds: Any) -> dict[Kind, Ids]:
     return checked
 
 
-def compact(graph: Graph, seeds: Any) -> tuple[Any, TypedIds | None]:
+def compact(graph: Topology, seeds: Any) -> tuple[Any, TypedIds | None]:
     """For seeds that are rows, such as pairs: their distinct nodes, and the rows as positions.
 
     A plain list of nodes is returned as it is, with None.
@@ -251,18 +264,18 @@ def seeds_by_type(seeds: Any) -> dict[Kind, Any]:
     return {kind: as_integers(ids, "seeds") for kind, ids in by_type(seeds).items()}
 
 
-def count_of(graph: Graph, kind: Kind) -> int:
+def count_of(graph: Topology, kind: Kind) -> int:
     if kind not in graph.node_counts:
         known = list(graph.node_counts)
         raise ValueError(f"the seeds' node type is {kind!r}; the graph has {known}")
     return graph.node_counts[kind]
 
 
-def _checked(graph: Graph, kind: Kind, ids: Any) -> Ids:
+def _checked(graph: Topology, kind: Kind, ids: Any) -> Ids:
     return checked_ids(ids, count_of(graph, kind), kind or "the graph", "nodes").copy()
 
 
-def _parts(graph: Graph, kind: Kind, width: int) -> list[tuple[Kind, slice]]:
+def _parts(graph: Topology, kind: Kind, width: int) -> list[tuple[Kind, slice]]:
     """Each column's node type. "a:b:c" names the types of three columns, or a pair's relation."""
     if kind is None:
         return [(None, slice(None))]

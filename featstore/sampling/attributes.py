@@ -1,0 +1,208 @@
+"""The values that a graph keeps for its samplers, such as weights, masks and times."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, MutableMapping
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featstore.ids import checked_ids
+from featstore.sampling.fused import FusedLayout
+from featstore.sampling.types import Kind, by_type
+from featstore.sampling.weights import version_of
+
+ORIGINAL_EDGE_ID = "_ORIGINAL_EDGE_ID"
+
+
+class Attribute(NamedTuple):
+    """Values by type, and whether edges' go by position in `indices` rather than by edge id."""
+
+    values: dict[Kind, Any]
+    by_position: bool = False
+
+
+class _Joined(NamedTuple):
+    """An attribute as one tensor, with the versions at which that and its parts were equal."""
+
+    tensor: Tensor
+    tensor_version: object
+    parts_version: object
+
+
+class Attributes(MutableMapping[str, Tensor]):
+    """Shows values that are kept by type as GraphBolt does: one tensor in the fused order.
+
+    Editing that tensor in place changes the attribute, and so does editing the values by type.
+    """
+
+    domain: str
+    filler: int
+    """The value in the joined tensor for the types that an attribute leaves out."""
+
+    def __init__(self, layout: FusedLayout, stored: Mapping[str, Attribute] | None) -> None:
+        self._layout, self._stored = layout, dict(stored or {})
+        self._joined: dict[str, _Joined] = {}
+        self._tokens = {name: object() for name in self._stored}
+        """Replaced with the attribute, as new values may have the versions of the old ones."""
+
+    def add(self, name: str, values: Any, by_position: bool = False) -> None:
+        """Keeps a tensor, array or feature, or a dict of them by type, without reading it."""
+        typed, known = by_type(values), list(self._counts())
+        if unknown := typed.keys() - known:
+            raise ValueError(
+                f"{name} is for the {self.domain} type {unknown.pop()!r}; there are {known}"
+            )
+        self._stored[name], self._tokens[name] = Attribute(typed, by_position), object()
+        self._joined.pop(name, None)
+
+    def stored(self, name: str) -> Attribute:
+        """The values as they were given. It raises `ValueError` for an unknown name."""
+        if name not in self._stored:
+            raise ValueError(f"no {self.domain} attribute {name!r}; the graph has {self.names}")
+        joined = self._joined.get(name)
+        if joined and version_of(joined.tensor) != joined.tensor_version:
+            self[name] = joined.tensor
+        return self._stored[name]
+
+    def typed(self, name: str) -> dict[Kind, Tensor]:
+        """A CPU tensor for each type that has values. Edges' are in the order of its `indices`."""
+        typed, by_position = self.stored(name)
+        tensors = {kind: _as_tensor(values).cpu() for kind, values in typed.items()}
+        for kind, values in tensors.items():
+            if not by_position and (ids := self._ids(kind)) is not None:
+                order = checked_ids(ids, len(values), name, "entries")
+                tensors[kind] = values[torch.from_numpy(np.require(order, requirements="W"))]
+            else:
+                self._check_length(name, values, self._counts()[kind])
+        return tensors
+
+    def version(self, name: str) -> object:
+        """A value that changes whenever the attribute does."""
+        return [*map(version_of, self.stored(name).values.values()), self._tokens[name]]
+
+    def replace_all(self, attributes: Mapping[str, Any] | None) -> None:
+        given = dict(attributes or {})
+        self.update(given)
+        for name in self._stored.keys() - given.keys():
+            del self[name]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._stored)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._stored:
+            raise KeyError(name)
+        version, joined = self.version(name), self._joined.get(name)
+        if joined is None or joined.parts_version != version:
+            joined = self._remember(name, self._join(name))
+        return joined.tensor
+
+    def __setitem__(self, name: str, values: Any) -> None:
+        if isinstance(values, Mapping):
+            self.add(name, values, by_position=True)
+            return
+        tensor, counts = _as_tensor(values), self._counts()
+        self._check_length(name, tensor, sum(counts.values()))
+        self.add(name, {kind: tensor[self._positions(kind)] for kind in counts}, by_position=True)
+        self._remember(name, tensor)
+
+    def __delitem__(self, name: str) -> None:
+        del self._stored[name], self._tokens[name]
+        self._joined.pop(name, None)
+
+    def __contains__(self, name: object) -> bool:
+        return name in list(self)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self)})"
+
+    def _remember(self, name: str, tensor: Tensor) -> _Joined:
+        self._joined[name] = joined = _Joined(tensor, version_of(tensor), self.version(name))
+        return joined
+
+    def _join(self, name: str) -> Tensor:
+        typed = self.typed(name)
+        if None in typed:
+            return typed[None]
+        shapes = {values.shape[1:] for values in typed.values()} or {torch.Size()}
+        if len(shapes) > 1:
+            raise ValueError(f"the rows of {name} differ in shape between the types: {shapes}")
+        dtype = reduce(torch.promote_types, (part.dtype for part in typed.values()), torch.bool)
+        joined = torch.full((sum(self._counts().values()), *shapes.pop()), self.filler, dtype=dtype)
+        for kind, values in typed.items():
+            joined[self._positions(kind)] = values.to(dtype)
+        return joined
+
+    def _check_length(self, name: str, values: Tensor, count: int) -> None:
+        if len(values) != count:
+            raise ValueError(f"{name} has {len(values)} entries, for {count} {self.domain}s")
+
+    @abstractmethod
+    def _counts(self) -> Mapping[Kind, int]: ...
+
+    @abstractmethod
+    def _positions(self, kind: Kind) -> slice | Tensor: ...
+
+    def _ids(self, kind: Kind) -> Any:
+        """The id at each of a type's positions, or None if they are the same."""
+        return None
+
+
+class NodeAttributes(Attributes):
+    domain, filler = "node", 0
+
+    def _counts(self) -> Mapping[Kind, int]:
+        return self._layout.node_counts
+
+    def _positions(self, kind: Kind) -> slice:
+        return self._layout.node_positions(kind)
+
+
+class EdgeAttributes(Attributes):
+    """Also shows the edges' ids as `ORIGINAL_EDGE_ID`, unless they are just their positions."""
+
+    domain, filler = "edge", 1
+
+    def __getitem__(self, name: str) -> Tensor:
+        is_ids = name == ORIGINAL_EDGE_ID and name in self
+        return self._layout.edge_ids if is_ids else super().__getitem__(name)
+
+    def __setitem__(self, name: str, values: Any) -> None:
+        if name != ORIGINAL_EDGE_ID:
+            super().__setitem__(name, values)
+        elif name not in self or not np.array_equal(_as_tensor(values).cpu(), self[name]):
+            raise ValueError("a graph's edge ids cannot change; build a new graph with these")
+
+    def __iter__(self) -> Iterator[str]:
+        has_ids = any(edges.edge_ids is not None for edges in self._layout.relations.values())
+        return iter(self.names + [ORIGINAL_EDGE_ID] * (has_ids or self._layout.is_typed))
+
+    def _counts(self) -> Mapping[Kind, int]:
+        return {kind: len(edges.indices) for kind, edges in self._layout.relations.items()}
+
+    def _positions(self, kind: Kind) -> slice | Tensor:
+        return self._layout.edge_positions(kind)
+
+    def _ids(self, kind: Kind) -> Any:
+        return self._layout.relations[kind].edge_ids
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    rows = values[:]  # For a feature, this reads its rows.
+    return (
+        rows if isinstance(rows, Tensor) else torch.from_numpy(np.require(rows, None, ["C", "W"]))
+    )
