@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from featstore.ids import as_integers, first_outside, flat_ids
-from featstore_kernels.aggregate import WIDENED
+from featstore_kernels.aggregate import OUTPUTS
 from featstore_kernels.csc import first_fall
 from featstore_kernels.intrinsics import Integers
 
@@ -98,15 +98,17 @@ def check_reduction(reduce: object) -> None:
         raise ValueError(f'neighbours are aggregated by "mean" or "sum", not by {reduce!r}')
 
 
-def check_widening(name: str, stored: torch.dtype, wanted: torch.dtype | None) -> None:
-    """Raises `TypeError` unless rows of `stored` can be summed, into `wanted` if that is given."""
-    if stored not in WIDENED:
+def converted_dtype(name: str, held: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    """The dtype in which converted or summed rows come back. Raises `TypeError` if none can."""
+    if held not in OUTPUTS:
         raise TypeError(
-            f"{name} holds {stored}, but only float16, bfloat16, float32 and float64 can be "
-            "widened or aggregated; read it without dtype= and aggregate="
+            f"{name} holds {held}, but only float16, bfloat16, float32 and float64 can be "
+            "converted or aggregated; read it without dtype= and aggregate="
         )
-    if wanted not in (None, WIDENED[stored]):
+    if wanted not in (None, *OUTPUTS[held]):
+        choices = " or ".join(map(str, OUTPUTS[held]))
         raise TypeError(
-            f"{name} holds {stored}, which is widened and aggregated to {WIDENED[stored]}, "
+            f"{name} holds {held}, which is converted and aggregated to {choices}, "
             f"not to {wanted!r}"
         )
+    return wanted or OUTPUTS[held][0]

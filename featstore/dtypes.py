@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,22 @@ def stored_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return np.dtype([(str(dtype).removeprefix("torch."), carrier_dtype(dtype))])
 
 
+def scaled_dtype(row_shape: tuple[int, ...]) -> np.dtype[Any]:
+    """The record for a whole row of int8 with its scale. The values are `int8 * scale`.
+
+    The fields' names stand for the format's version: any other record is refused.
+    """
+    padding = [("padding", "u1", (spare,))] if (spare := -math.prod(row_shape) % 4) else []
+    return np.dtype([("int8", "i1", row_shape), *padding, ("scale", "<f4")])
+
+
+def scaled_shape(dtype: np.dtype[Any]) -> tuple[int, ...] | None:
+    """The shape that `scaled_dtype` made `dtype` from, or None for any other type."""
+    if "int8" in (dtype.names or ()) and dtype == scaled_dtype(shape := dtype["int8"].shape):
+        return shape
+    return None
+
+
 def torch_dtype(dtype: torch.dtype | DTypeLike) -> torch.dtype:
     """The torch type that `dtype` names, in either byte order."""
     if isinstance(dtype, torch.dtype):
@@ -42,6 +59,8 @@ def torch_dtype(dtype: torch.dtype | DTypeLike) -> torch.dtype:
     given = np.dtype(dtype)
     if (native := given.newbyteorder("=")) in _TO_TORCH:
         return _TO_TORCH[native]
+    if scaled_shape(given) is not None:
+        raise TypeError("rows of int8 with scales are read from their .npy file; pass its path")
     named = getattr(torch, given.names[0] if given.names else given.name, None)
     if isinstance(named, torch.dtype) and (
         native == stored_dtype(named) if given.names else named.itemsize == given.itemsize

@@ -138,14 +138,14 @@ class Feature:
         Args:
             ids: Row numbers of any shape, as a tensor, an array or a list. By default, every row.
             device: Where the rows go, if the feature has no device of its own.
-            dtype: `torch.float32` widens float16 or bfloat16 rows as they are gathered.
+            dtype: float32, float16 or bfloat16, to convert floats as they are gathered.
 
         Returns:
             A tensor of shape `ids.shape + self.size()`.
 
         Raises:
             IndexError: If an id is negative, or not below `count()`.
-            TypeError: If the ids are not integers, or the rows cannot be widened to `dtype`.
+            TypeError: If the ids are not integers, or the rows cannot be converted to `dtype`.
             OSError: If the disk fails, or the file no longer has its shape and dtype.
 
         Example:
@@ -173,11 +173,11 @@ class Feature:
             indices: Each edge's source, as a position in `ids`.
             reduce: "mean" or "sum".
             device: Where the results go, if the feature has no device of its own.
-            dtype: If given, it is checked to be the results' dtype.
+            dtype: float16 or bfloat16, to round the results once they are summed.
 
         Returns:
-            The destinations' own rows and their neighbours' mean or sum. Both are float32, or
-            float64 from such a table.
+            The destinations' own rows and their neighbours' mean or sum. By default both are
+            float32, or float64 from such a table.
 
         Raises:
             IndexError: If an id or an index is out of range.
@@ -231,7 +231,8 @@ class Feature:
 
         Raises:
             IndexError: If an id is out of range.
-            PermissionError: If the source is a file that was opened without `writable=True`.
+            PermissionError: If the source is a file that was opened without `writable=True`, or
+                that holds int8 with scales.
             TypeError: If `value` has another dtype.
             ValueError: If `value` has the wrong shape, or if `ids` are left out for a feature that
                 has a group or writes to a file.
@@ -263,7 +264,7 @@ class Feature:
 
     def size(self) -> torch.Size:
         """Return the shape of one row."""
-        return self._cache.source.row_shape
+        return self._cache.source.row_type.shape
 
     def count(self) -> int:
         """Return the number of rows."""
@@ -278,8 +279,13 @@ class Feature:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the values."""
-        return self._cache.source.dtype
+        """The type of the values. For int8 with scales it is float32, as they are read."""
+        return self._cache.source.row_type.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the rows as they are stored and cached."""
+        return len(self) * self._cache.source.row_bytes
 
     @property
     def name(self) -> str:

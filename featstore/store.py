@@ -314,9 +314,7 @@ class FeatureStore:
         for key, counts in partition.items() if isinstance(partition, Mapping) else ():
             self[key]
             partitions[_full(key)] = counts
-        sizes = {
-            feature: feature.shape.numel() * feature.dtype.itemsize for feature in own.values()
-        }
+        sizes = {feature: feature.nbytes for feature in own.values()}
         spread: dict[Feature, Feature] = {}
         total = self._budget.most(HOST)
         with contextlib.ExitStack() as undoing:

@@ -134,14 +134,23 @@ def test_bad_layers_are_refused(arguments, error, message):
         fs.Feature(TABLE).aggregate(*arguments)
 
 
-def test_only_floats_are_converted_and_never_with_loss():
+def test_only_floats_are_converted_and_only_to_floats():
     counts = fs.Feature(torch.arange(5))
     assert counts.read([3], dtype=torch.int64).tolist() == [3]
     with pytest.raises(TypeError, match=r"holds torch\.int64"):
         counts.read([3], dtype=torch.float32)
     with pytest.raises(TypeError, match=r"holds torch\.int64"):
         counts.aggregate([3], [0, 1], [0])
+    with pytest.raises(TypeError, match=r"not to torch\.int32"):
+        fs.Feature(torch.ones(5)).read([3], dtype=torch.int32)
     with pytest.raises(TypeError, match=r"not to torch\.float16"):
-        fs.Feature(torch.ones(5)).read([3], dtype=torch.float16)
-    with pytest.raises(TypeError, match=r"not to torch\.float16"):
-        fs.Feature(TABLE).aggregate([3], [0, 1], [0], dtype=torch.float16)
+        fs.Feature(TABLE.double()).aggregate([3], [0, 1], [0], dtype=torch.float16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_results_are_the_wide_ones_rounded(device, dtype):
+    feature = fs.Feature(TABLE, device=device)
+    assert_same(feature.read(IDS, dtype=dtype), TABLE[IDS].to(dtype))
+    narrow, wide = feature.aggregate(IDS, *LAYER, dtype=dtype), feature.aggregate(IDS, *LAYER)
+    for actual, expected in zip(narrow, wide.to(dtype), strict=True):
+        assert_same(actual, expected)

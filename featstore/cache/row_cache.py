@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.aggregation import Aggregated, Edges, check_widening, checked_edges
+from featstore.aggregation import Aggregated, Edges, checked_edges, converted_dtype
 from featstore.cache.budget import Amount, Budget, Demand
 from featstore.cache.placement import Profile, place
 from featstore.cache.slots import SharedRows, SlotIndex
@@ -37,7 +37,7 @@ from featstore.stats import Counters, Stats, TierStats
 from featstore.storage.arrays import as_bytes
 from featstore.storage.reader import DiskCost
 from featstore.storage.source import STAGING_FLOOR, RowSource
-from featstore_kernels.aggregate import WIDENED, aggregate
+from featstore_kernels.aggregate import aggregate
 from featstore_kernels.gather import SegmentTable, assign, can_assign, gather, scatter
 from featstore_kernels.slots.numba_kernel import Slots
 
@@ -210,18 +210,27 @@ class RowCache:
 
     # Reading and writing.
 
-    def read(self, ids: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-        """See `Feature.read`."""
+    def read(
+        self,
+        ids: Any,
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        as_bytes: bool = False,
+    ) -> Tensor:
+        """See `Feature.read`. With `as_bytes`, each row is its stored bytes, for another cache."""
 
         def read_rows(tiers: Tiers, flat: Ids | Tensor, shape: tuple[int, ...]) -> Tensor:
             source, outputs = self.source, self._outputs
-            if widens := dtype is not None and dtype != source.dtype:
-                check_widening(self.name, source.dtype, dtype)
-            out = _empty(outputs, tiers.device, (*shape, *source.row_shape), dtype or source.dtype)
-            for part_ids, part in _in_parts(flat, out) if source.row_bytes else ():
+            held, row_shape, converts = source.row_type
+            if as_bytes:
+                held, row_shape, converts = torch.uint8, torch.Size([source.row_bytes]), False
+            if converts := converts or dtype not in (None, held):
+                held = converted_dtype(self.name, held, dtype)
+            out = _empty(outputs, tiers.device, (*shape, *row_shape), held)
+            for part_ids, part in _in_parts(flat, out) if out.numel() else ():
                 with ReadPlan(tiers, part_ids, outputs) as plan:
-                    if widens:
-                        plan.run(partial(_widen, tiers, part))
+                    if converts:
+                        plan.run(partial(_convert, tiers, part))
                     else:
                         plan.gather(part)
             return _delivered(out, tiers.device, device)
@@ -240,16 +249,16 @@ class RowCache:
 
         def read_layer(tiers: Tiers, flat: Ids | Tensor, shape: tuple[int, ...]) -> Aggregated:
             source, here = self.source, tiers.device
-            check_widening(self.name, source.dtype, dtype)
+            wanted = converted_dtype(self.name, source.row_type.dtype, dtype)
             if len(shape) != 1:
                 raise ValueError(f"a layer's ids have one dimension, but these have shape {shape}")
             is_ours = isinstance(ids, ReadyGpuIds) and isinstance(flat, Tensor)
             layer = edges if is_ours else checked_edges(*edges, len(flat))
-            shape, wide = (len(layer.indptr) - 1, *source.row_shape), WIDENED[source.dtype]
-            own, neighbors = (_empty(self._outputs, here, shape, wide) for _ in range(2))
+            shape = len(layer.indptr) - 1, *source.row_type.shape
+            own, neighbors = (_empty(self._outputs, here, shape, wanted) for _ in range(2))
 
             def add_up(table: SegmentTable, rows: Tensor) -> None:
-                _widen(tiers, own, table, rows[: len(own)])
+                _convert(tiers, own, table, rows[: len(own)])
                 indptr, indices = (t if here.holds(t) else here.upload(t) for t in layer)
                 here.launch(aggregate, table, source.dtype, rows, neighbors, indptr, indices, mean)
 
@@ -471,6 +480,11 @@ class RowCache:
     def _checked_value(self, value: Any, ids_shape: tuple[int, ...]) -> Tensor:
         """`value` as a contiguous tensor on the host."""
         source, rows = self.source, value if isinstance(value, Tensor) else torch.as_tensor(value)
+        if source.row_type.is_scaled:
+            raise PermissionError(
+                f"cannot update {self.name}: it holds int8 with scales, which would round the new "
+                "rows; convert the changed table again"
+            )
         check_has_memory(rows, "the value")
         if rows.dtype is not source.dtype:
             raise TypeError(f"{self.name} holds {source.dtype}, but the value is {rows.dtype}")
@@ -560,7 +574,7 @@ def _in_parts(ids: Ids | Tensor, out: Tensor) -> list[tuple[Ids | Tensor, Tensor
     return [(ids[part], out.view(count, -1)[part]) for part in parts]
 
 
-def _widen(tiers: Tiers, out: Tensor, table: SegmentTable, rows: Tensor) -> None:
+def _convert(tiers: Tiers, out: Tensor, table: SegmentTable, rows: Tensor) -> None:
     """Copies rows to `out`, in its dtype."""
     if out.dtype is (dtype := tiers.source.dtype):
         tiers.device.launch(gather, table, rows, out)

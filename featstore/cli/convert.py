@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from featstore.cli import info
 from featstore.datasets.convert import Options, convert
+from featstore.datasets.narrowing import DTYPES
 from featstore.datasets.spec import SET_NAMES, TypeName
 from featstore.datasets.tabular.input_file import InputFile
 from featstore.datasets.tabular.raw_files import FileOptions
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace a dataset that is at --out")
     add("--undirected", action=switch, help="give every edge a reverse, unless it has one")
     add("--self-loops", action="store_true", help="give every node a loop, unless it has one")
-    add("--dtype", choices=["float16", "float32", "float64"], help="for the node features")
+    add("--dtype", choices=DTYPES, help="for the node features")
     add(
         "--split",
         nargs=3,

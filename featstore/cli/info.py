@@ -10,6 +10,7 @@ from featstore.datasets.array_files import ArrayFile
 from featstore.datasets.derived import DerivedCache
 from featstore.datasets.formats import read_spec
 from featstore.datasets.spec import FeatureSpec, TaskSpec, TypeName
+from featstore.dtypes import scaled_shape
 from featstore.runtime.limits import format_bytes
 from featstore.terminal import aligned
 
@@ -55,7 +56,9 @@ def _feature(feature: FeatureSpec, expected_rows: int | None) -> str:
         first = next(array.chunks())
         shape, dtype = (expected_rows or array.count_rows(), *first.shape[1:]), first.dtype
     size = format_bytes(math.prod(shape) * dtype.itemsize)
-    return f"{' x '.join(f'{n:,}' for n in shape)} {dtype}, {size}"
+    name = dtype.names[0] if dtype.names else dtype  # A record's first field names our type.
+    shape = *shape, *(scaled_shape(dtype) or ())
+    return f"{' x '.join(f'{n:,}' for n in shape)} {name}, {size}"
 
 
 def _task(task: TaskSpec) -> list[tuple[str, str]]:

@@ -20,8 +20,9 @@ from featstore.datasets.array_files import ArrayFile, save_npy, write_npy
 from featstore.datasets.derived import BUNDLED, entry_name
 from featstore.datasets.formats import ondisk, read_spec
 from featstore.datasets.graphs import mark_unpaired_edges, marked_rows, missing_loops, reverse
-from featstore.datasets.lazy_array import Array, DatasetError, cast, progress
+from featstore.datasets.lazy_array import Array, DatasetError, progress
 from featstore.datasets.memory_limit import MemoryLimit
+from featstore.datasets.narrowing import Narrowed, holds_floats
 from featstore.datasets.spec import (
     DatasetSpec,
     FeatureSpec,
@@ -84,7 +85,7 @@ def convert(
         if options.undirected:
             spec = graphs.with_reverse_relations(spec)
         _check_outside(out, [file for table in spec.tables() for file in table.files])
-        _Writer(spec, options, limit, draft).write()
+        _Writer(spec, options, limit, draft, report).write()
         _check_replaceable(out, source, options.overwrite)
         draft.publish()
 
@@ -126,8 +127,14 @@ class _Writer:
     """Writes a dataset's arrays into a draft folder, and the metadata.yaml that names them."""
 
     def __init__(
-        self, spec: DatasetSpec, options: Options, limit: MemoryLimit, draft: Draft
+        self,
+        spec: DatasetSpec,
+        options: Options,
+        limit: MemoryLimit,
+        draft: Draft,
+        report: Callable[[str], None],
     ) -> None:
+        self._report = report
         self._spec, self._options, self._limit, self._draft = spec, options, limit, draft
         self._edge_counts: dict[TypeName, int] = {}
         self._reversed: dict[TypeName, Array | None] = {}
@@ -201,8 +208,8 @@ class _Writer:
         table = feature.rows()
         dtype = self._options.dtype if feature.domain == "node" and not feature.in_graph else None
         # --dtype leaves alone integer features such as years, but not `feat`.
-        if dtype and (feature.name == "feat" or next(table.chunks()).dtype.kind == "f"):
-            table = cast(table, dtype)
+        if dtype and (feature.name == "feat" or holds_floats(next(table.chunks()).dtype)):
+            table = Narrowed(table, dtype)
 
         def chunks() -> Iterator[Array]:
             rows = 0
@@ -216,6 +223,8 @@ class _Writer:
         path = f"{'graph-features' if feature.in_graph else 'features'}/{feature.file_stem}.npy"
         total = self._spec.num_nodes[feature.type] if feature.domain == "node" else None
         write_npy(self._draft.folder / path, progress(chunks(), path, total))
+        if isinstance(table, Narrowed):
+            self._report(f"{path} is {dtype}: {table.error_meter}")
         entry = {"domain": feature.domain, "name": feature.name, "format": "numpy", "path": path}
         return {**_typed(feature.type, entry), "in_memory": feature.in_graph, **feature.metadata}
 

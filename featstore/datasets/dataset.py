@@ -34,6 +34,7 @@ from featstore.datasets.spec import (
 )
 from featstore.distributed.graph import share_graph
 from featstore.distributed.partition import Partition
+from featstore.dtypes import scaled_shape
 from featstore.feature import Feature
 from featstore.runtime.limits import available_memory, local_ranks
 from featstore.sampling.graph import Graph
@@ -199,7 +200,11 @@ class _Opener:
     def feature_file(self, feature: FeatureSpec) -> ArrayFile:
         """Returns a file that a `Feature` can read: the dataset's own, or a converted copy."""
         array = feature.table
-        if isinstance(array, ArrayFile) and array.is_usable_in_place and len(array.shape) > 1:
+        if (
+            isinstance(array, ArrayFile)
+            and array.is_usable_in_place
+            and (len(array.shape) > 1 or scaled_shape(array.dtype) is not None)
+        ):
             return array
         return self._save(feature.file_stem + "-in_graph" * feature.in_graph, feature.rows())
 

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import numpy as np
 
 from featstore.datasets.lazy_array import Array, DatasetError, LazyArray, node_ids
-from featstore.dtypes import torch_dtype
+from featstore.dtypes import scaled_shape, torch_dtype
 
 TypeName = str | None
 """A node type, or an edge type as "source:relation:destination". None in a graph without types."""
@@ -40,6 +40,8 @@ class FeatureSpec:
         """Returns the rows as GraphBolt serves them: in a store, a scalar is a row of one value."""
 
         def shaped(start: int, chunk: Array) -> Array:
+            if scaled_shape(chunk.dtype) is not None:  # Each record is a whole row.
+                return chunk
             try:
                 torch_dtype(chunk.dtype)
             except TypeError as error:

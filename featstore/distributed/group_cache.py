@@ -66,8 +66,13 @@ class GroupCache(RowCache):
         def describe() -> dict[str, Any]:
             self._table_cache = open_table()
             source = self._table_cache.source
-            shape = source.num_rows, *source.row_shape
-            return {"the shape": shape, "the dtype": source.dtype, "writable": writable}
+            shape = source.num_rows, *source.row_type.shape
+            return {
+                "the shape": shape,
+                "the dtype": source.dtype,
+                "scales": source.row_type.is_scaled,
+                "writable": writable,
+            }
 
         def take_share() -> None:
             span = range(0) if is_alone else groups.rows

@@ -54,7 +54,7 @@ class MemberShard(Shard):
         self, name: str, num_rows: int, like: RowSource, memory: Bytes | None, is_whole: bool
     ) -> None:
         super().__init__(name, (num_rows, *like.row_shape), like.dtype, read_only_reason=None)
-        self.on_disk = not is_whole
+        self.on_disk, self.row_type = not is_whole, like.row_type
         self.hot_rows: HotRowsBuffer | None = None
         if memory is not None and is_whole:
             self.segment = torch.from_numpy(memory.reshape(num_rows, self.row_bytes))

@@ -16,7 +16,6 @@ from featstore.dtypes import Bytes, Ids
 from featstore.runtime.devices import CPU, HOST
 from featstore.runtime.shared_memory import SharedMemory
 from featstore.stats import Stats, TierStats
-from featstore.storage.arrays import as_bytes
 from featstore.storage.source import LOADING_STAGING, Fetcher, RowSource, load_rows
 
 LOCAL_PART = 1 / 4
@@ -56,7 +55,7 @@ class LocalPartition:
 
     def read(self, rows: Ids) -> Tensor:
         if self._whole is None:
-            return as_bytes(self.cache.read(rows + self.span.start, CPU), self.row_bytes)
+            return self.cache.read(rows + self.span.start, CPU, as_bytes=True)
         self.cache.follow_source()
         return self._whole.read(rows, CPU)
 

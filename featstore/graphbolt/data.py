@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 from functools import cached_property
@@ -144,7 +143,7 @@ def _with_budget(features: Features, tier: str, budget: int) -> Features:
     for own in features.values() if isinstance(features, Mapping) else [features]:
         if not isinstance(own, feature.Feature):
             raise TypeError(f"only featstore's features can be cached, not {type(own).__name__}")
-        sizes[own] = max(math.prod(own.shape) * own.dtype.itemsize, 1)
+        sizes[own] = max(own.nbytes, 1)
     for own, size in sizes.items():
         own.resize(**{tier: int(budget) * size // sum(sizes.values())})
     return features

@@ -163,7 +163,7 @@ class Pipe:
             node_feature_keys: Names, or in a typed graph a dict of them by type. The rows go to
                 `batch.node_features`.
             edge_feature_keys: Likewise, for `batch.edge_features`.
-            dtype: `torch.float32` widens float16 or bfloat16 rows as they are gathered.
+            dtype: float32, float16 or bfloat16, to convert floats as they are gathered.
             aggregate: With "mean" or "sum", node features go to `batch.aggregated_features`, as
                 the rows of the first layer's destinations and that of their neighbours' rows.
             **ignored: GraphBolt's tuning arguments, which change nothing here.

@@ -19,11 +19,11 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from featstore.dtypes import Ids, stored_dtype, torch_dtype
+from featstore.dtypes import Ids, scaled_shape, stored_dtype, torch_dtype
 from featstore.storage import npy, page_cache
 from featstore.storage.arrays import StridedShard
 from featstore.storage.page_cache import fault_in_pages, write_rows
-from featstore.storage.shard import Shard
+from featstore.storage.shard import RowType, Shard
 from featstore.storage.watches import FileWatch, OpenedFile
 
 _READ_ONLY = "it was opened without writable=True"
@@ -91,13 +91,18 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
                 f"{path} is cut short: it has {size:,} bytes, and its header, "
                 f"{layout.dtype} {layout.shape}, needs {layout.file_size:,}"
             )
+        opened = OpenedFile(path, file, status, os.pread(file.fileno(), layout.data_offset, 0))
+        if (row_shape := scaled_shape(layout.dtype)) is not None and len(layout.shape) == 1:
+            in_bytes = layout._replace(shape=(*layout.shape, layout.dtype.itemsize))
+            shard = FileShard(opened, in_bytes, torch.uint8)
+            shard.row_type = RowType(torch.float32, torch.Size(row_shape), is_scaled=True)
+            return shard
         try:
             dtype = torch_dtype(layout.dtype)
         except TypeError as error:
             raise TypeError(f"{path}: {error}") from None
         by_columns = layout.fortran_order and len(layout.shape) > 1
         foreign = (by_columns or not layout.dtype.isnative) and 0 not in layout.shape
-        opened = OpenedFile(path, file, status, os.pread(file.fileno(), layout.data_offset, 0))
         return (MappedFileShard if foreign else FileShard)(opened, layout, dtype)
 
 

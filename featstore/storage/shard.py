@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +29,17 @@ def check_shape(name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         )
 
 
+class RowType(NamedTuple):
+    """What a row is to a user. To the caches, a row of int8 with its scale is only bytes."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    is_scaled: bool = False
+
+    def describe(self, *num_rows: int) -> str:
+        return f"{'scaled int8' if self.is_scaled else self.dtype} {(*num_rows, *self.shape)}"
+
+
 class Shard:
     """Consecutive rows of a table. Rows travel as uint8 tensors of shape `[n, row_bytes]`."""
 
@@ -49,6 +61,7 @@ class Shard:
         self.row_shape = torch.Size(shape[1:])
         self.dtype = dtype
         self.row_bytes = math.prod(self.row_shape) * dtype.itemsize
+        self.row_type = RowType(dtype, self.row_shape)
         self.read_only_reason = read_only_reason
         """Why the shard cannot be written, if it cannot."""
 

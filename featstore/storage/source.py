@@ -47,12 +47,12 @@ class RowSource:
         shards = [_open(part, f"shard {i}", writable) for i, part in enumerate(self.parts)]
         first = shards[0]
         for shard in shards:
-            if (shard.dtype, shard.row_shape) != (first.dtype, first.row_shape):
+            if shard.row_type != first.row_type:
                 raise ValueError(
-                    f"shards must agree, but {first.name} has rows of {first.dtype} "
-                    f"{tuple(first.row_shape)} and {shard.name} of {shard.dtype} "
-                    f"{tuple(shard.row_shape)}"
+                    f"shards must agree, but {first.name} has rows of {first.row_type.describe()} "
+                    f"and {shard.name} of {shard.row_type.describe()}"
                 )
+        self.row_type = first.row_type
         self.dtype, self.row_shape, self.row_bytes = first.dtype, first.row_shape, first.row_bytes
         self.shards = [shard for shard in shards if shard.num_rows]
         self.num_rows = sum(shard.num_rows for shard in shards)
@@ -215,7 +215,7 @@ class RowSource:
         old, part = self.shards[i], self._parts_with_rows[i]
         try:
             new = _open(part, old.name, self._writable)
-            was, now = (f"{s.dtype} {(s.num_rows, *s.row_shape)}" for s in (old, new))
+            was, now = (s.row_type.describe(s.num_rows) for s in (old, new))
             if now != was:
                 raise ValueError(f"it was {was}, and is {now}")
         except (TypeError, ValueError) as error:

@@ -3,7 +3,7 @@ import torch
 
 from featstore.runtime import pages
 from featstore.runtime.devices import open_device
-from featstore_kernels.aggregate import WIDENED, aggregate
+from featstore_kernels.aggregate import OUTPUTS, aggregate
 from featstore_kernels.gather import SegmentTable
 from tests.support.layers import FLOATS, random_layer, random_numbers, reference, widened
 from tests.support.tables import assert_same, random_ids
@@ -11,11 +11,11 @@ from tests.support.tables import assert_same, random_ids
 GUARD = 7.0
 
 
-def run(device, segments, rows, layer=(None, None), reduce="sum"):
+def run(device, segments, rows, layer=(None, None), reduce="sum", dtype=None):
     """The kernel's output, which has a guard row on each side."""
     device, last = open_device(torch.device(device)), segments[-1]
     count = len(rows) if layer[0] is None else len(layer[0]) - 1
-    padded = torch.full((count + 2, *last.shape[1:]), GUARD, dtype=WIDENED[last.dtype])
+    padded = torch.full((count + 2, *last.shape[1:]), GUARD, dtype=dtype or OUTPUTS[last.dtype][0])
     padded, rows, *layer = (t if t is None else device.upload(t) for t in (padded, rows, *layer))
     segments = [part if isinstance(part, int) else device.upload(part) for part in segments]
     table = SegmentTable(segments, last[0].nbytes, device.torch_device, device.backend)
@@ -77,6 +77,29 @@ def test_every_narrow_value_is_widened_exactly(device, dtype):
     out, expected = run(device, [table], rows), widened(table[rows])
     assert torch.equal(out.isnan(), expected.isnan())
     assert_same(out[~out.isnan()], expected[~out.isnan()])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")  # From the interpreter.
+def test_values_are_rounded_as_torch_rounds_them(device, dtype):
+    """Around every tie between two 16-bit values, which includes overflow and the subnormals."""
+    on_interpreter = device != "cpu" and not torch.cuda.is_available()
+    narrow = torch.arange(-(2**15), 2**15).short().view(dtype).float().view(torch.int32)
+    tie = 1 << (12 if dtype is torch.float16 else 15)
+    bits = narrow[:, None] + torch.tensor([0, 1, tie - 1, tie, tie + 1, 2 * tie - 1]).int()
+    subnormal_ties = (torch.arange(3 * 1024) / 2**25).view(-1, 192)
+    table = torch.cat([bits.view(torch.float32).view(-1, 192), subnormal_ties])
+    table = table[:: 127 if on_interpreter else 1].contiguous()
+    out, expected = run(device, [table], torch.arange(len(table)), dtype=dtype), table.to(dtype)
+    assert torch.equal(out.isnan(), expected.isnan())
+    assert_same(out[~out.isnan()], expected[~out.isnan()])
+
+
+@pytest.mark.parametrize(("width", "most"), [(21, 1500), (2100, 3)])
+def test_a_16_bit_sum_is_rounded_only_once(width, most):
+    table, rows = random_numbers((30, width), torch.float16), random_ids(30, 40)
+    given = "cpu", [table], rows, random_layer(6, 40, most), "mean"
+    assert_same(run(*given, torch.bfloat16), run(*given).bfloat16())
 
 
 def test_ids_past_32_bits(device):

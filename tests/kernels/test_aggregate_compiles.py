@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from featstore_kernels.aggregate import WIDENED, aggregate
+from featstore_kernels.aggregate import OUTPUTS, aggregate
 from featstore_kernels.gather import SegmentTable
 from tests.support.triton_compile import ARCHITECTURES, compile_launches
 
@@ -14,7 +14,7 @@ def launch(operation, dtype, width, shift=0, count=100):
     table = SegmentTable([rows] * 3, rows[0].nbytes, backend="triton")
     ids = torch.arange(count + 2)[count % 2 :]
     layer = () if operation == "widen" else (ids[: count + 1], ids[:count], operation == "mean")
-    aggregate(table, dtype, ids[:count], rows.to(WIDENED[dtype], copy=True), *layer)
+    aggregate(table, dtype, ids[:count], rows.to(OUTPUTS[dtype][0], copy=True), *layer)
 
 
 ALIGNED = [

@@ -86,13 +86,14 @@ def _check_aggregate(table, dtype, rows, out, indptr=None, indices=None, mean=Fa
     starts, addresses = table.entries.numpy()
     segments = starts.searchsorted(_ids(rows, table.num_rows), side="right") - 1
     assert addresses[segments].all(), "a row is in an absent segment"
-    count = _rows_in(out, table.row_bytes // dtype.itemsize * out.element_size())
-    if indptr is None:
-        assert count <= len(rows)
-    else:
+    count = len(rows)
+    if indptr is not None:
         steps = np.diff(_ids(indptr, len(_ids(indices, len(rows))) + 1))
-        assert len(steps) == count
         assert (steps >= 0).all()
+        count = len(steps)
+    width, rest = divmod(len(_flat(out)), count)
+    size = (width + 7) // 4 * 4 if dtype is aggregate.SCALED else width * dtype.itemsize
+    assert (size, rest) == (table.row_bytes, 0)
 
 
 def _check_optimize(weights, state, rows, starts, order, gradients, coefficients, backend):

@@ -1,4 +1,4 @@
-"""Reads a table's rows as numbers, and widens or sums them on their way out of it."""
+"""Reads a table's rows as numbers, and converts or sums them on their way out of it."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ from torch import Tensor
 from featstore_kernels.aggregate import numba_kernel
 from featstore_kernels.gather import SegmentTable
 
-WIDENED = {
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-    torch.float32: torch.float32,
-    torch.float64: torch.float64,
-}
-"""The dtypes that a table may hold, and for each that of the sums and the output."""
+_SINGLE = torch.float32, torch.float16, torch.bfloat16
+OUTPUTS = {**dict.fromkeys(_SINGLE, _SINGLE), torch.float64: (torch.float64,)}
+"""For each dtype of a table's values, those that the output may have. Sums are in the first."""
+SCALED = torch.uint8
+"""Stands for rows of int8 that are padded to a multiple of 4 bytes, and end in a float32 scale."""
 
 
 def aggregate(
@@ -28,20 +26,20 @@ def aggregate(
 ) -> None:
     """`out[v]` is the sum or mean of `table[rows[indices[indptr[v] : indptr[v + 1]]]]`.
 
-    Without `indptr` and `indices` it only widens: `out[v] = table[rows[v]]`. Sums run in the order
-    given, so results are repeatable. The mean of no rows is zero. All tensors are contiguous.
+    Without `indptr` and `indices` it only converts: `out[v] = table[rows[v]]`. Sums run in a fixed
+    order, so results are repeatable. The mean of no rows is zero. All tensors are contiguous.
 
     Args:
-        dtype: what the table holds. On a GPU its segments are aligned to it.
+        dtype: what the table holds, or `SCALED`. On a GPU its floats are aligned.
         rows: int64 `[n]`, each in a segment that is present.
-        out: `m` rows of `WIDENED[dtype]`, each with as many values as the table's, in any shape.
+        out: `m` rows of any shape, in one of the `OUTPUTS`, rounded as by `Tensor.to`.
         indptr: int64 `[m + 1]`, never decreasing, each in `range(e + 1)`.
         indices: int64 `[e]`, each in `range(n)`.
     """
     if not out.numel():
         return
-    width = table.row_bytes // dtype.itemsize
-    count = out.numel() // width
+    count = rows.numel() if indptr is None else indptr.numel() - 1
+    width = out.numel() // count
     if table.backend == "numba":
         numba_kernel.add_rows(
             int((count if indices is None else indices.numel()) / table.rows_per_thread),
@@ -51,9 +49,9 @@ def aggregate(
             0 if indices is None else indices.data_ptr(),
             count,
             out.data_ptr(),
-            out.nbytes // count,
             width,
             numba_kernel.FORMAT_CODES[dtype],
+            numba_kernel.FORMAT_CODES[out.dtype],
             mean,
         )
         return
@@ -69,7 +67,7 @@ def aggregate(
         rows if indptr is None else indptr,
         rows if indices is None else indices,
         count,
-        out,
+        out.view(torch.int16) if out.dtype is torch.bfloat16 else out,
         STORED=triton_kernel.STORED_TYPES[dtype],
         ALIGNMENT=table.alignment,
         ROW_BYTES=table.row_bytes,
