@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 import sys
@@ -41,6 +42,28 @@ def _bounds_checks_cover_raw_addresses():
 
             enforce(patch)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_epoch_outlives_its_test():
+    """Blames the test that left threads at work, and stops them, so that later tests still pass."""
+    from featstore.runtime.threads import thread_groups
+
+    def at_work():
+        return [group for group in thread_groups().alive() if group.running]
+
+    yield
+    if at_work():
+        gc.collect()
+        left = [
+            thread.name
+            for group in at_work()
+            if not group._is_stopped
+            for thread in group.running.copy()
+        ]
+        for group in at_work():
+            group.stop()
+        assert not left
 
 
 @pytest.fixture(scope="session")

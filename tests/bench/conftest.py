@@ -1,5 +1,13 @@
 import pytest
 
+from bench.contenders import timing
+
+
+@pytest.fixture(autouse=True)
+def _timed_loaders_end_with_the_test(monkeypatch):
+    """A benchmark leaves its epoch open until its process ends, and this process goes on."""
+    monkeypatch.setattr(timing, "_streams", [])
+
 
 @pytest.fixture(autouse=True)
 def bench_dir(tmp_path, monkeypatch):
