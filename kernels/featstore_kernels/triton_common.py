@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import JITFunction, driver
 
-_WARPS = 4
+# With one warp, a program waits at no barrier, and for no other warp's longer sums.
+_WARPS = 1
 _TILE_VALUES = 8 * 32 * _WARPS
 _WIDEST_TILE = 256
 _TALLEST_TILE = 32 * _WARPS

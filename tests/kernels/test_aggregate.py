@@ -52,6 +52,14 @@ def test_counts_around_a_tile(device, destinations):
     check(device, random_numbers((30, 4)), [0, 20, 0, 10], destinations, most=2)
 
 
+def test_every_degree_up_to_several_passes(device):
+    table, degrees = random_numbers((50, 5)), torch.arange(19) * 7 % 19
+    rows, indptr = random_ids(50, 60), torch.cat([degrees[:1], degrees.cumsum(0)])
+    layer = indptr, random_ids(60, int(indptr[-1]))
+    out = run(device, table.split([20, 30]), rows, layer)
+    torch.testing.assert_close(out, reference(table[rows], *layer, "sum"))
+
+
 def test_a_layer_with_no_edges_gives_zeros(device):
     check(device, random_numbers((4, 20)), [4], 3, most=0)
 

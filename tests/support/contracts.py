@@ -79,7 +79,7 @@ def _check_assign(table, rows, values):
     assert len(_ids(rows, table.num_rows)) * table.row_bytes == _flat(values).nbytes
 
 
-def _check_aggregate(table, dtype, rows, out, indptr=None, indices=None, mean=False):
+def _check_aggregate(table, dtype, rows, out, indptr=None, indices=None, mean=False, own=None):
     if table.backend != "numba" or not out.numel():
         return
     rows = _flat(rows)
@@ -91,6 +91,7 @@ def _check_aggregate(table, dtype, rows, out, indptr=None, indices=None, mean=Fa
         steps = np.diff(_ids(indptr, len(_ids(indices, len(rows))) + 1))
         assert (steps >= 0).all()
         count = len(steps)
+    assert own is None or (count <= len(rows) and _flat(own).nbytes == out.nbytes)
     width, rest = divmod(len(_flat(out)), count)
     size = (width + 7) // 4 * 4 if dtype is aggregate.SCALED else width * dtype.itemsize
     assert (size, rest) == (table.row_bytes, 0)
