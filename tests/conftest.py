@@ -97,9 +97,21 @@ def strict():
         yield double
 
 
+@pytest.fixture
+def cuda(request):
+    """The stand-in for CUDA, as a `Card`. Each test has an order of streams of its own."""
+    pytest.importorskip("triton")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs Triton's interpreter")
+    from tests.support.cuda import simulated_cuda
+
+    with simulated_cuda(request.node.name + os.environ.get("FEATSTORE_TEST_SEED", "")) as card:
+        yield card
+
+
 def _open(request):
-    if request.param == "strict":
-        request.getfixturevalue("strict")
+    if request.param in ("strict", "simulated"):
+        request.getfixturevalue("strict" if request.param == "strict" else "cuda")
     return "cpu" if request.param == "cpu" else "cuda"
 
 

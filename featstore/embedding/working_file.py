@@ -65,7 +65,7 @@ class WorkingFile:
         size = num_rows * record.itemsize
         wanted = min(size // _FEWEST_EXTENTS, _LARGEST_EXTENT)
         sectors = -(-max(wanted, _FEWEST_RECORDS * record.itemsize) // LARGEST_SECTOR)
-        self._extent = pages.zeros(sectors * LARGEST_SECTOR, for_direct_reads=True)
+        self._extent = pages.zeros(sectors * LARGEST_SECTOR, is_inherited=False)
         self._capacity = len(self._extent) // record.itemsize - 1
 
         folder.mkdir(parents=True, exist_ok=True)

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from featstore.dtypes import Ids
-from featstore.runtime import pages
+from featstore.runtime import cuda_driver, page_locks, pages
 from featstore.runtime.allocator import enable_expandable_segments
 from featstore_kernels.gather import Backend, SegmentTable
 from featstore_kernels.threads import limit_programs
@@ -116,7 +113,9 @@ class PinnedRows:
     """Page-locked rows. Unlike `pin_memory()`, this does not round the size to a power of two."""
 
     def __init__(self, count: int, row_bytes: int, device: Device) -> None:
-        self.tensor = torch.from_numpy(pages.zeros((count, row_bytes)))
+        # A fork copies page-locked memory at once, and a child has no use for a GPU's buffers.
+        memory = pages.zeros((count, row_bytes), is_inherited=not device.is_gpu)
+        self.tensor = torch.from_numpy(memory)
         self._lock = device.page_lock(self.tensor)
         if self._lock is None:
             raise MemoryError(
@@ -156,7 +155,6 @@ def _find_extremes(ids: Tensor, extremes: Tensor) -> None:
 
 
 PROGRAMS_BESIDE_TRAINING = 80  # Of 128 threads each: GraphBolt's cap on reads over the bus.
-_PORTABLE_AND_MAPPED = 1 | 2
 
 
 class CudaDevice(Device):
@@ -194,7 +192,7 @@ class CudaDevice(Device):
 
     def segment_table(self, segments: Sequence[Tensor | int], row_bytes: int) -> SegmentTable:
         with self._side_stream():  # Its upload blocks, and must not wait for training.
-            return super().segment_table(segments, row_bytes)
+            return SegmentTable(segments, row_bytes, self.torch_device, self.backend, _address)
 
     def launch(self, kernel: Callable[..., object], *args: Any) -> None:
         with self._side_stream():
@@ -217,11 +215,12 @@ class CudaDevice(Device):
 
     def adopt_thread(self) -> None:
         torch.cuda.set_device(self.torch_device)
+        cuda_driver.ignore_captures()
         limit_programs(PROGRAMS_BESIDE_TRAINING)
 
     def page_lock(self, memory: Tensor) -> object | None:
         with self._side_stream():
-            return _PageLock.covering(memory)
+            return page_locks.page_lock(memory, self.torch_device)
 
     @contextlib.contextmanager
     def _side_stream(self) -> Iterator[None]:
@@ -229,43 +228,14 @@ class CudaDevice(Device):
             yield
 
 
-class _PageLock:
-    """A page-locked range. CUDA refuses overlapping ones, so all tensors inside it share this."""
-
-    # By range. An entry outlives its lock until the driver has let go.
-    _live: ClassVar[dict[tuple[int, int], weakref.ref[_PageLock]]] = {}
-    _registering = threading.Lock()
-
-    def __init__(self, memory: Tensor) -> None:
-        span = memory.data_ptr(), memory.data_ptr() + memory.nbytes
-        self._live[span] = weakref.ref(self)
-        weakref.finalize(self, self._unregister, memory, span, os.getpid()).atexit = False
-
-    @classmethod
-    def covering(cls, memory: Tensor) -> object | None:
-        start, stop = memory.data_ptr(), memory.data_ptr() + memory.nbytes
-        if start == stop:
-            return memory
-        with cls._registering:
-            for (low, high), lock in cls._live.copy().items():
-                if low < stop and start < high:
-                    return lock() if low <= start and stop <= high else None
-            # `is_pinned` asks about a storage's first byte, so the last needs one of its own.
-            if memory.is_pinned() and torch.from_numpy(memory.view(-1)[-1:].numpy()).is_pinned():
-                return memory
-            cudart = torch.cuda.cudart()
-            if int(cudart.cudaHostRegister(start, stop - start, _PORTABLE_AND_MAPPED)):
-                # The failure would surface at the user's next launch: let ours take it instead.
-                with contextlib.suppress(RuntimeError):
-                    torch.ones(1, device="cuda")
-                return None
-            return cls(memory)
-
-    @classmethod
-    def _unregister(cls, kept_alive: Tensor, span: tuple[int, int], pid: int) -> None:
-        if pid == os.getpid():
-            torch.cuda.cudart().cudaHostUnregister(span[0])
-        del cls._live[span]
+def _address(segment: Tensor) -> int:
+    """Triton translates host addresses among a kernel's arguments, but not those in a table."""
+    address = segment.data_ptr()
+    if segment.is_cuda or not address:
+        return address
+    if (translated := cuda_driver.device_address(address)) is None:
+        raise RuntimeError("CUDA has no address for rows in host memory, which must be page-locked")
+    return translated
 
 
 def open_device(device: torch.device) -> Device:

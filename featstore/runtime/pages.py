@@ -19,11 +19,12 @@ _MADV_WIPEONFORK = 18  # Linux 4.14. Python does not name it.
 
 
 def zeros(
-    shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8, *, for_direct_reads: bool = False
+    shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8, *, is_inherited: bool = True
 ) -> NDArray[Any]:
     """A page-aligned array that takes memory only where it is written.
 
-    A fork during a direct read can send its bytes to the child, so such memory is not inherited.
+    Unless it `is_inherited`, a forked child finds zeros in it. Direct reads need that, as a fork
+    during one can send its bytes to the child.
     """
     count = math.prod(shape) if isinstance(shape, tuple) else shape
     size = count * np.dtype(dtype).itemsize
@@ -36,7 +37,7 @@ def zeros(
     if slack and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # A kernel without them still works, more slowly.
             region.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
-    if for_direct_reads and sys.platform == "linux":
+    if not is_inherited and sys.platform == "linux":
         with contextlib.suppress(OSError):
             region.madvise(_MADV_WIPEONFORK)
     return np.frombuffer(region, dtype, count, start).reshape(shape)

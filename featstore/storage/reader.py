@@ -70,7 +70,7 @@ class Engine:
         self.row_bytes = row_bytes
         self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
         one_row = (row_bytes // LARGEST_SECTOR + 2) * LARGEST_SECTOR
-        self.staging: Bytes = pages.zeros(max(staging_bytes, one_row), for_direct_reads=True)
+        self.staging: Bytes = pages.zeros(max(staging_bytes, one_row), is_inherited=False)
         most_runners = len(self.staging) // one_row
         try:
             # With two, one keeps the disk busy while the other copies or faults pages in.

@@ -7,8 +7,6 @@ not touch "device" memory at all. It notes who waits, and what crosses the bus.
 """
 
 import contextlib
-import os
-import random
 import threading
 import weakref
 from collections import Counter, deque
@@ -24,35 +22,10 @@ from featstore.runtime.pages import Borrowed
 from featstore_kernels import gather
 from featstore_kernels.gather import SegmentTable
 from featstore_kernels.threads import limit_programs, program_limit
+from tests.support.cuda.kernels import interpreter_lock, shuffled_programs
 
 POISON = 0xA5
 PROGRAMS_BESIDE_TRAINING = 2
-_interpreter = threading.RLock()  # Triton's interpreter is not thread-safe.
-
-
-@contextlib.contextmanager
-def shuffled_programs(seed=0):
-    """Makes the interpreter run a launch's programs in random order, as a GPU may.
-
-    Yields a list that gains each launch's number of programs.
-    """
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    assert os.environ.get("TRITON_INTERPRET") == "1", "set TRITON_INTERPRET=1 before importing"
-    generator, order, grids = random.Random(seed), [], []
-    set_dim, set_idx = builder.set_grid_dim, builder.set_grid_idx
-
-    def start_launch(x, y, z):
-        order[:] = generator.sample(range(x), x)
-        grids.append(x)
-        set_dim(x, y, z)
-
-    with (
-        _interpreter,
-        mock.patch.object(builder, "set_grid_dim", start_launch),
-        mock.patch.object(builder, "set_grid_idx", lambda x, y, z: set_idx(order[x], y, z)),
-    ):
-        yield grids
 
 
 @contextlib.contextmanager
@@ -162,7 +135,7 @@ class StrictDevice(Device):
 
     def wait(self):
         self.waits[threading.current_thread()] += 1
-        with _interpreter:
+        with interpreter_lock:
             while self._queue:
                 self._queue.popleft()()
 

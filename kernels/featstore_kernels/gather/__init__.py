@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -38,6 +38,7 @@ class SegmentTable:
             absent rows, which kernels skip. Empty segments are allowed.
         device: where the kernels run.
         backend: Triton on a GPU and Numba on the CPU, unless Triton's interpreter is wanted.
+        address_of: where `device` finds a segment.
     """
 
     def __init__(
@@ -46,11 +47,12 @@ class SegmentTable:
         row_bytes: int,
         device: torch.device | str = "cpu",
         backend: Backend | None = None,
+        address_of: Callable[[Tensor], int] = Tensor.data_ptr,
     ) -> None:
         counts = [len(part) if isinstance(part, Tensor) else part for part in segments]
         *starts, self.num_rows = itertools.accumulate(counts, initial=0)
         filled = [i for i, count in enumerate(counts) if count]
-        addresses = [part.data_ptr() if isinstance(part, Tensor) else 0 for part in segments]
+        addresses = [address_of(part) if isinstance(part, Tensor) else 0 for part in segments]
 
         self.segments = tuple(segments)  # An address alone keeps no buffer alive.
         self.row_bytes = row_bytes
