@@ -258,9 +258,9 @@ class RowCache:
             own, neighbors = (_empty(self._outputs, here, shape, wanted) for _ in range(2))
 
             def add_up(table: SegmentTable, rows: Tensor) -> None:
-                _convert(tiers, own, table, rows[: len(own)])
                 indptr, indices = (t if here.holds(t) else here.upload(t) for t in layer)
-                here.launch(aggregate, table, source.dtype, rows, neighbors, indptr, indices, mean)
+                summing = neighbors, indptr, indices, mean, own
+                here.launch(aggregate, table, source.dtype, rows, *summing)
 
             if own.numel():
                 with ReadPlan(tiers, flat, self._outputs) as plan:
@@ -576,10 +576,7 @@ def _in_parts(ids: Ids | Tensor, out: Tensor) -> list[tuple[Ids | Tensor, Tensor
 
 def _convert(tiers: Tiers, out: Tensor, table: SegmentTable, rows: Tensor) -> None:
     """Copies rows to `out`, in its dtype."""
-    if out.dtype is (dtype := tiers.source.dtype):
-        tiers.device.launch(gather, table, rows, out)
-    else:
-        tiers.device.launch(aggregate, table, dtype, rows, out)
+    tiers.device.launch(aggregate, table, tiers.source.dtype, rows, out)
 
 
 def _empty(pool: BufferPool, device: Device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
