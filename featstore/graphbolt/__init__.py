@@ -23,6 +23,8 @@ from featstore.graphbolt.stages import (
     LayerNeighborSampler,
     MiniBatchTransformer,
     NeighborSampler,
+    TemporalLayerNeighborSampler,
+    TemporalNeighborSampler,
     UniformNegativeSampler,
     seed,
 )
@@ -67,6 +69,8 @@ __all__ = [
     "OnDiskDataset",
     "SampledSubgraph",
     "SampledSubgraphImpl",
+    "TemporalLayerNeighborSampler",
+    "TemporalNeighborSampler",
     "TorchBasedFeature",
     "UniformNegativeSampler",
     "add_reverse_edges",

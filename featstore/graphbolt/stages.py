@@ -14,6 +14,8 @@ from featstore.sampling.items import HeteroItemSet, ItemSet
 UniformNegativeSampler = Pipe.sample_uniform_negative
 NeighborSampler = Pipe.sample_neighbor
 LayerNeighborSampler = Pipe.sample_layer_neighbor
+TemporalNeighborSampler = Pipe.temporal_sample_neighbor
+TemporalLayerNeighborSampler = Pipe.temporal_sample_layer_neighbor
 FeatureFetcher = Pipe.fetch_feature
 CopyTo = Pipe.copy_to
 

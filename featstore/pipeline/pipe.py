@@ -24,10 +24,12 @@ from featstore.pipeline.stages import (
     Transform,
     feature_keys,
 )
+from featstore.pipeline.temporal import SampleInTime
 from featstore.runtime.devices import DeviceLike
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
 from featstore.sampling.neighbor import NeighborSampler, Picker
+from featstore.sampling.temporal import TemporalPicker, TemporalSampler, TimeRule
 from featstore.store import FeatureStore
 
 
@@ -121,6 +123,89 @@ class Pipe:
         picker = Picker(graph, replace, prob_name, by_source=True)
         sampler = NeighborSampler(picker, fanouts, deduplicate, layer_dependency)
         return self._sample(sampler, "sample_layer_neighbor", ignored)
+
+    def temporal_sample_neighbor(
+        self,
+        graph: Graph,
+        fanouts: Sequence[Any],
+        replace: bool = False,
+        prob_name: str | None = None,
+        node_timestamp_attr_name: str | None = None,
+        edge_timestamp_attr_name: str | None = None,
+        *,
+        temporal_strategy: str = "uniform",
+        time_window: int | None = None,
+    ) -> Pipe:
+        """Sample layers in which each seed sees only what came before its own time.
+
+        The items need a column "timestamp" of integers. All hops of a seed go by its time, so each
+        sampled edge has a source node of its own, and each end of a pair is a seed of its own.
+
+        Args:
+            graph: The graph to sample.
+            fanouts: As for `sample_neighbor`.
+            replace: As for `sample_neighbor`.
+            prob_name: As for `sample_neighbor`.
+            node_timestamp_attr_name: The nodes' times, by their name in `graph.node_attributes`.
+            edge_timestamp_attr_name: The edges' times, by their name in `graph.edge_attributes`.
+                With both, an edge's time is its own or its source's, whichever is later.
+            temporal_strategy: "uniform", or "last" for the most recent edges.
+            time_window: If given, a seed sees only the times above its own minus this.
+
+        Returns:
+            The longer pipe.
+
+        Raises:
+            TypeError: If the times are not integers.
+            ValueError: If the graph lacks the times, or it comes after a fetch.
+
+        Example:
+            >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 0])
+            >>> graph.add_edge_attribute("time", torch.tensor([10, 20, 30]))
+            >>> items = fs.ItemSet(([0], [30]), ("seeds", "timestamp"))
+            >>> pipe = fs.ItemSampler(items, 1)
+            >>> pipe = pipe.temporal_sample_neighbor(graph, [5], edge_timestamp_attr_name="time")
+            >>> next(iter(pipe)).input_nodes
+            tensor([0, 1, 2])
+        """
+        names = node_timestamp_attr_name, edge_timestamp_attr_name
+        rule = TimeRule(*names, False, temporal_strategy, time_window)
+        picker = TemporalPicker(graph, rule, replace, prob_name)
+        return self._sample_in_time(picker, fanouts, "temporal_sample_neighbor")
+
+    def temporal_sample_layer_neighbor(
+        self,
+        graph: Graph,
+        fanouts: Sequence[Any],
+        replace: bool = False,
+        prob_name: str | None = None,
+        node_timestamp_attr_name: str | None = None,
+        edge_timestamp_attr_name: str | None = None,
+        *,
+        time_window: int | None = None,
+    ) -> Pipe:
+        """Do as `temporal_sample_neighbor` does, and pick among the earlier edges by LABOR.
+
+        Args:
+            graph: The graph to sample.
+            fanouts: As for `sample_neighbor`.
+            replace: As for `sample_neighbor`.
+            prob_name: As for `sample_neighbor`.
+            node_timestamp_attr_name: As for `temporal_sample_neighbor`.
+            edge_timestamp_attr_name: As for `temporal_sample_neighbor`.
+            time_window: As for `temporal_sample_neighbor`.
+
+        Returns:
+            The longer pipe.
+
+        Raises:
+            TypeError: If the times are not integers.
+            ValueError: If the graph lacks the times, or it comes after a fetch.
+        """
+        names = node_timestamp_attr_name, edge_timestamp_attr_name
+        rule = TimeRule(*names, with_ties=False, window=time_window)
+        picker = TemporalPicker(graph, rule, replace, prob_name, by_source=True)
+        return self._sample_in_time(picker, fanouts, "temporal_sample_layer_neighbor")
 
     def exclude_seed_edges(
         self,
@@ -246,6 +331,10 @@ class Pipe:
         accept_tuning(name, ignored)
         self._refuse_after(name, (FetchFeature, ExcludeSeedEdges))
         return self._then(SampleNeighbor(sampler, name))
+
+    def _sample_in_time(self, picker: TemporalPicker, fanouts: Sequence[Any], name: str) -> Pipe:
+        self._refuse_after(name, (FetchFeature, ExcludeSeedEdges))
+        return self._then(SampleInTime(TemporalSampler(picker, fanouts), name))
 
     def _refuse_after(self, name: str, kinds: tuple[type[Stage], ...]) -> None:
         for stage in self.stages:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.dtypes import Ids
-from featstore.sampling.neighbor import Picker, Picks, checked_seeds, number_sources
+from featstore.sampling.neighbor import Picker, Picks, checked_seeds, no_picks, number_sources
 from featstore.sampling.scratch import Scratch
+from featstore.sampling.topology import Topology
 from featstore.sampling.types import Kind
 from featstore_kernels.csc import expand_columns
 from featstore_kernels.random import derive_key
@@ -66,7 +67,8 @@ class HopSampler:
         self.graph, self._picker, self._disjoint = picker.graph, picker, disjoint
         self._hops = [picker.draws(fanout) for fanout in fanouts]
 
-    def sample(self, seeds: Any, key: int) -> Hops:
+    def sample(self, seeds: Any, key: int, times: Ids | None = None) -> Hops:
+        """A temporal picker needs disjoint samples, and the seeds' `times`, type after type."""
         checked = checked_seeds(self.graph, seeds)
         if self._disjoint:
             # Trees are numbered in the order of the seeds, across their types.
@@ -74,20 +76,25 @@ class HopSampler:
             for kind in (*(seeds if isinstance(seeds, Mapping) else ()), *checked):
                 first = sum(len(own.nodes) for own in by_seed.values())
                 by_seed.setdefault(kind, NumberingBySeed(checked[kind], first, self.graph.scratch))
-            return self._sample(by_seed, checked, key)
+            return self._sample(by_seed, checked, key, times)
         with self.graph.scratch.numberings() as numberings:
             for kind, ids in checked.items():
                 numberings[kind].start(ids)
-            return self._sample(numberings, checked, key)
+            return self._sample(numberings, checked, key, None)
 
-    def _sample(self, found: Mapping[Kind, Any], seeds: dict[Kind, Ids], key: int) -> Hops:
+    def _sample(
+        self, found: Mapping[Kind, Any], seeds: dict[Kind, Ids], key: int, times: Ids | None
+    ) -> Hops:
         picker, hops = self._picker, []
         # Hop `i` expands `nodes[bounds[i] : bounds[i + 1]]`.
         bounds = {kind: [0, len(ids)] for kind, ids in seeds.items()}
         nodes = {kind: own.nodes for kind, own in found.items()}
         for hop, draws in enumerate(self._hops):
             newest = {kind: ids[bounds[kind][hop] :] for kind, ids in nodes.items()}
-            hops.append(picks := picker.pick(draws, newest, derive_key(key, hop)))
+            limits = None
+            if times is not None:
+                limits = {k: times.take(own.trees[bounds[k][hop] :]) for k, own in found.items()}
+            hops.append(picks := picker.pick(draws, newest, derive_key(key, hop), limits))
             if self._disjoint:
                 for kind, own in picks.items():
                     source, target = picker.ends[kind]
@@ -114,3 +121,20 @@ class HopSampler:
                     start = append_hop(*hop[kind], own.edge_ids, first, start, ends, ids)
             joined[kind] = Edges(ends, ids, counts)
         return joined
+
+
+def induced_edges(graph: Topology, nodes: dict[Kind, Ids]) -> dict[Kind, Edges]:
+    """Every edge of the graph between two of `nodes`. They belong to no hop."""
+    picker, induced = Picker(graph), {}
+    picks = picker.pick(picker.draws(-1), nodes, 0)
+    with graph.scratch.numberings() as numberings:
+        for kind, ids in nodes.items():
+            numberings[kind].start(ids)
+        number_sources(picker, picks, numberings)
+    for kind, (source, target) in picker.ends.items():
+        offsets, edges, sources = picks.get(kind) or no_picks(len(nodes[target]))
+        kept = np.flatnonzero(sources < len(nodes[source]))  # Other nodes got the later numbers.
+        expand_columns(offsets, 0, columns := np.empty(len(edges), np.int64))
+        ends = np.stack([sources[kept], columns[kept]])
+        induced[kind] = Edges(ends, picker.edge_ids(kind, edges[kept]), [])
+    return induced

@@ -69,9 +69,14 @@ class NeighborSampler:
         for draws, own_key in self.outwards(key):
             targets, picks = nodes, picker.pick(draws, nodes, own_key)
             nodes = number_sources(picker, picks, numberings)
-            ids = as_tensors(targets), as_tensors(nodes), partial(_edge_ids, picker, picks)
-            layers.append(SampledSubgraph(_columns(picker, picks, targets), *ids))
+            layers.append(self._layer(targets, nodes, picks))
         return layers[::-1]
+
+    def _layer(
+        self, targets: Mapping[Kind, Ids], nodes: Mapping[Kind, Ids], picks: Mapping[Kind, Picks]
+    ) -> SampledSubgraph:
+        ids = as_tensors(targets), as_tensors(nodes), partial(_edge_ids, self.picker, picks)
+        return SampledSubgraph(_columns(self.picker, picks, targets), *ids)
 
 
 class Picks(NamedTuple):
@@ -139,12 +144,22 @@ class Picker:
         """The key of draw `number` in the layer whose key is `key`."""
         return key if self._by_source else derive_key(key, number)
 
-    def pick(self, draws: list[Draw], targets: dict[Kind, Ids], key: int) -> dict[Kind, Picks]:
-        """The picks, in the order of `relations`. Those with no target or no fanout are absent."""
+    def pick(
+        self,
+        draws: list[Draw],
+        targets: dict[Kind, Ids],
+        key: int,
+        times: Mapping[Kind, Ids] | None = None,
+    ) -> dict[Kind, Picks]:
+        """The picks, in the order of `relations`. Those with no target or no fanout are absent.
+
+        Only a temporal picker needs the targets' `times`.
+        """
         picks: dict[Kind, Picks] = {}
         for number, draw in enumerate(draws):
             if draw.fanout and len(nodes := targets[draw.target]):
-                self._pick(draw, nodes, self.key_of(number, key), picks)
+                spans = self._spans(draw, nodes, times[draw.target] if times else None)
+                self._pick(draw, spans, self.key_of(number, key), picks)
         return {k: picks[k] for k in self.relations if k in picks} if len(picks) > 1 else picks
 
     def edge_ids(self, kind: Kind, edges: Ids) -> Ids:
@@ -156,14 +171,18 @@ class Picker:
         kernels.load_neighbors(values, edges, loaded)
         return loaded
 
-    def _pick(self, draw: Draw, nodes: Ids, key: int, picks: dict[Kind, Picks]) -> None:
-        empty, (kinds, fanout, _) = self.graph.scratch.empty, draw
-        spans = empty(len(kinds), len(nodes), 2)
-        for number, kind in enumerate(kinds):
+    def _spans(self, draw: Draw, nodes: Ids, times: Ids | None) -> Ids:
+        """`[relations, nodes, 2]`: the first edge that a node may pick, and how many it may."""
+        spans = self.graph.scratch.empty(len(draw.relations), len(nodes), 2)
+        for number, kind in enumerate(draw.relations):
             kernels.find_spans(self.relations[kind].indptr, nodes, spans[number])
+        return spans
+
+    def _pick(self, draw: Draw, spans: Ids, key: int, picks: dict[Kind, Picks]) -> None:
+        empty, (kinds, fanout, _) = self.graph.scratch.empty, draw
         # Several relations are drawn from as if their edges were laid end to end.
         joined = spans[0] if len(kinds) == 1 else spans.sum(axis=0) * np.array([0, 1])
-        replace, offsets = self.replaces(fanout), empty(len(nodes) + 1)
+        replace, offsets = self.replaces(fanout), empty(len(joined) + 1)
         edges = empty(kernels.count_picks(joined, fanout, replace, offsets))
         if fanout > 0 and not self.is_uniform and (self._by_source or self._weights.keys() & kinds):
             racing = [self._for_race(kind, key) for kind in kinds]
@@ -195,7 +214,7 @@ def sample_edges(picker: Picker, seeds: Any, fanout: Any, key: int) -> SampledSu
 def _columns(picker: Picker, picks: Mapping[Kind, Picks], targets: Mapping[Kind, Ids]) -> Any:
     columns = {}
     for kind, (_, target) in picker.ends.items():
-        offsets, _, sources = picks.get(kind) or _no_picks(len(targets[target]))
+        offsets, _, sources = picks.get(kind) or no_picks(len(targets[target]))
         columns[kind] = CSCFormatBase(torch.from_numpy(offsets), torch.from_numpy(sources))
     return as_given(columns)
 
@@ -212,13 +231,13 @@ def number_sources(
     return {kind: numbering.nodes for kind, numbering in numberings.items()}
 
 
-def _no_picks(nodes: int) -> Picks:
+def no_picks(nodes: int) -> Picks:
     return Picks(np.zeros(nodes + 1, np.int64), np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 def _edge_ids(picker: Picker, picks: Mapping[Kind, Picks]) -> TypedIds:
     picker.graph.check_files()  # The ids may be asked for long after the sampling.
-    edges = {kind: (picks.get(kind) or _no_picks(0)).edges for kind in picker.relations}
+    edges = {kind: (picks.get(kind) or no_picks(0)).edges for kind in picker.relations}
     return as_tensors({kind: picker.edge_ids(kind, own) for kind, own in edges.items()})
 
 
@@ -250,7 +269,7 @@ def compact(graph: Topology, seeds: Any) -> tuple[Any, TypedIds | None]:
     with graph.scratch.numberings() as numberings:
         for kind, rows in typed.items():
             compacted[kind] = positions = np.empty(rows.shape, np.int64)
-            for node_type, part in _parts(graph, kind, rows.shape[1]):
+            for node_type, part in column_types(graph, kind, rows.shape[1]):
                 ids = _checked(graph, node_type, rows[:, part])
                 numberings[node_type].extend(ids)
                 positions[:, part] = ids.reshape(positions[:, part].shape)
@@ -275,7 +294,7 @@ def _checked(graph: Topology, kind: Kind, ids: Any) -> Ids:
     return checked_ids(ids, count_of(graph, kind), kind or "the graph", "nodes").copy()
 
 
-def _parts(graph: Topology, kind: Kind, width: int) -> list[tuple[Kind, slice]]:
+def column_types(graph: Topology, kind: Kind, width: int) -> list[tuple[Kind, slice]]:
     """Each column's node type. "a:b:c" names the types of three columns, or a pair's relation."""
     if kind is None:
         return [(None, slice(None))]
