@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +16,15 @@ from torch import Tensor
 from featstore.dtypes import Ids
 from featstore.runtime import cuda_driver, page_locks, pages
 from featstore.runtime.allocator import enable_expandable_segments
+from featstore.runtime.parcels import Parcel, can_pack
 from featstore_kernels.gather import Backend, SegmentTable
 from featstore_kernels.threads import limit_programs
 
 DeviceLike = torch.device | str | int
 CPU = torch.device("cpu")
 _INTEGERS = torch.int32, torch.int64
+_NO_CHANGE = contextlib.nullcontext()
+_MOST_UNPACKED = 2  # For so few tensors, a copy each is no more than one copy and one launch.
 
 
 class Device:
@@ -39,6 +45,13 @@ class Device:
     def free_memory(self) -> int:
         """Bytes that a GPU cache could take."""
         return 0
+
+    def queueing(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which this device's calls cost less, as the thread has its stream set already.
+
+        Torch's own operations go to that stream too, so no code of the user's may run inside.
+        """
+        return _NO_CHANGE
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self.torch_device)
@@ -89,14 +102,20 @@ class Device:
     def wait(self) -> None:
         """Blocks this thread until the work queued so far is done."""
 
+    def wait_for(self, mark: int = 0) -> None:
+        """Blocks until this thread's uploads are done, and the work before a `Gpu.mark`.
+
+        It costs nothing if an earlier `wait`, on any thread, has covered those.
+        """
+
     def follow_caller(self) -> None:
         """Orders later work after what this thread has queued on its own stream."""
 
     def follow_transforms(self) -> None:
         """Makes this thread's stream wait for the default one, where background transforms run."""
 
-    def hand_over(self, tensor: Tensor) -> None:
-        """Keeps a finished tensor's memory from reuse while this thread's stream may read it."""
+    def hand_over(self, *tensors: Tensor) -> None:
+        """Keeps finished tensors' memory from reuse while this thread's stream may read it."""
 
     def adopt_thread(self) -> None:
         """On a background thread: selects this card, and caps kernels that read host memory."""
@@ -157,61 +176,177 @@ def _find_extremes(ids: Tensor, extremes: Tensor) -> None:
 PROGRAMS_BESIDE_TRAINING = 80  # Of 128 threads each: GraphBolt's cap on reads over the bus.
 
 
-class CudaDevice(Device):
+class _Outbox(threading.local):
+    """What one thread has for one of a GPU's queues."""
+
+    parcel: Parcel | None = None
+    last_upload = 0
+    """The mark after it."""
+
+
+class Gpu(Device, ABC):
+    """One queue of a GPU. A thread's small uploads travel together, before its next other call."""
+
     is_gpu = True
     backend = "triton"
 
+    def __init__(self) -> None:
+        self._outbox, self._marks, self._finished = _Outbox(), itertools.count(1), 0
+
+    @property
+    @abstractmethod
+    def for_ids(self) -> Gpu: ...
+
+    @abstractmethod
+    def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Host memory for brief use. If a kernel is given it, keep it until `wait`."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if can_pack(tensor) and not self.holds(tensor):
+            copy = self.empty(tensor.shape, tensor.dtype)
+            self._parcel().uploads.append((tensor, copy))
+        else:
+            copy = self._upload_alone(tensor)
+            self._outbox.last_upload = next(self._marks)
+        return copy
+
+    def cut_rows(self, matrix: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+        """Queues a copy of the first `lengths[i]` values of each row of an int64 matrix."""
+        rows = [self.empty((length,), torch.int64) for length in lengths]
+        self._parcel().cuts.append((matrix, rows))
+        return rows
+
+    def download(self, tensor: Tensor) -> Tensor:
+        self._send_parcel()
+        self._copy(tensor, copy := self.pinned(tensor.shape, tensor.dtype))
+        return copy
+
+    def launch(self, kernel: Callable[..., object], *args: Any) -> None:
+        self._send_parcel()
+        self._launch(kernel, args)
+
+    def mark(self) -> int:
+        """Stands for the work queued so far, in `wait_for`."""
+        self._send_parcel()
+        return next(self._marks)
+
+    def wait(self) -> None:
+        mark = self.mark()
+        self._synchronize()
+        if mark > self._finished:
+            self._finished = mark
+
+    def wait_for(self, mark: int = 0) -> None:
+        if self._outbox.parcel or self._finished < max(mark, self._outbox.last_upload):
+            self.wait()
+
+    def _parcel(self) -> Parcel:
+        parcel = self._outbox.parcel = self._outbox.parcel or Parcel()
+        return parcel
+
+    def _send_parcel(self) -> None:
+        if (parcel := self._outbox.parcel) is None:
+            return
+        self._outbox.parcel = None
+        with self.queueing():
+            if parcel.cuts or len(parcel.uploads) > _MOST_UNPACKED:
+                here, there, *sizes = parcel.pack(self.pinned, self.empty)
+                self._copy(here, there)
+                self._launch(parcel.unpack, (there, *sizes))
+            else:
+                for tensor, copy in parcel.uploads:
+                    self._copy(self.pinned(copy.shape, copy.dtype).copy_(tensor), copy)
+        self._outbox.last_upload = next(self._marks)
+
+    @abstractmethod
+    def _upload_alone(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _copy(self, source: Tensor, target: Tensor) -> None:
+        """Queues a copy between this device and memory from `pinned`, which may then be dropped."""
+
+    @abstractmethod
+    def _launch(self, kernel: Callable[..., object], args: tuple[Any, ...]) -> None: ...
+
+    @abstractmethod
+    def _synchronize(self) -> None: ...
+
+
+class _ThreadState(threading.local):
+    block: _OnStream | None = None
+    """The innermost `queueing` block that the thread is in."""
+    stream: torch.cuda.Stream | None = None
+    """That block's stream."""
+
+
+_thread = _ThreadState()
+
+
+class _OnStream:
+    """As `torch.cuda.stream` within `torch.cuda.device`, at a third of their cost."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.stream, self.card = stream, stream.device_index
+
+    def __enter__(self) -> None:
+        self.outer, self.outer_card = _thread.block, torch.cuda.current_device()
+        self.outer_stream = torch.cuda.current_stream(self.card)
+        if self.outer_card != self.card:
+            torch.cuda.set_device(self.card)
+        torch.cuda.set_stream(self.stream)
+        _thread.block, _thread.stream = self, self.stream
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.block, _thread.stream = self.outer, self.outer.stream if self.outer else None
+        torch.cuda.set_stream(self.outer_stream)
+        if self.outer_card != self.card:
+            torch.cuda.set_device(self.outer_card)
+
+
+class CudaDevice(Gpu):
     def __init__(self, index: int) -> None:
-        self.torch_device = torch.device("cuda", index)
+        super().__init__()
+        self.torch_device, self._card = torch.device("cuda", index), index
         self._stream = torch.cuda.Stream(self.torch_device, priority=-1)
 
     @functools.cached_property
-    def for_ids(self) -> Device:
-        return CudaDevice(self.torch_device.index)
+    def for_ids(self) -> Gpu:
+        return CudaDevice(self._card)
 
     def free_memory(self) -> int:
         return int(torch.cuda.mem_get_info(self.torch_device)[0])
 
+    def queueing(self) -> contextlib.AbstractContextManager[None]:
+        return _NO_CHANGE if _thread.stream is self._stream else _OnStream(self._stream)
+
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        with self._side_stream():
+        if _thread.stream is self._stream:  # A batch has many tensors, so this spares each a block.
+            return torch.empty(size=shape, dtype=dtype, device=self.torch_device)
+        with self.queueing():
             return super().empty(shape, dtype)
 
-    def upload(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cuda:
-            self.follow_caller()
-        with self._side_stream():
-            return tensor.to(self.torch_device, non_blocking=True)
-
-    def download(self, tensor: Tensor) -> Tensor:
-        with self._side_stream():
-            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-            return pinned.copy_(tensor, non_blocking=True)
+    def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        with self.queueing():
+            return torch.empty(size=shape, dtype=dtype, device=CPU, pin_memory=True)
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.device == self.torch_device
 
     def segment_table(self, segments: Sequence[Tensor | int], row_bytes: int) -> SegmentTable:
-        with self._side_stream():  # Its upload blocks, and must not wait for training.
+        with self.queueing():  # Its upload blocks, and must not wait for training.
             return SegmentTable(segments, row_bytes, self.torch_device, self.backend, _address)
 
-    def launch(self, kernel: Callable[..., object], *args: Any) -> None:
-        with self._side_stream():
-            kernel(*args)
-
-    def wait(self) -> None:
-        # An event, because other threads keep adding to the stream.
-        self._stream.record_event().synchronize()
-
     def follow_caller(self) -> None:
-        self._stream.wait_stream(torch.cuda.current_stream(self.torch_device))
+        self._stream.wait_stream(self._callers_stream())
 
     def follow_transforms(self) -> None:
-        card = self.torch_device
-        torch.cuda.current_stream(card).wait_stream(torch.cuda.default_stream(card))
+        self._callers_stream().wait_stream(torch.cuda.default_stream(self.torch_device))
 
-    def hand_over(self, tensor: Tensor) -> None:
-        if self.holds(tensor) and tensor.numel():
-            tensor.record_stream(torch.cuda.current_stream(self.torch_device))
+    def hand_over(self, *tensors: Tensor) -> None:
+        stream = self._callers_stream()
+        for tensor in tensors:
+            if tensor.device == self.torch_device and 0 not in tensor.shape:
+                tensor.record_stream(stream)
 
     def adopt_thread(self) -> None:
         torch.cuda.set_device(self.torch_device)
@@ -219,13 +354,33 @@ class CudaDevice(Device):
         limit_programs(PROGRAMS_BESIDE_TRAINING)
 
     def page_lock(self, memory: Tensor) -> object | None:
-        with self._side_stream():
+        with self.queueing():
             return page_locks.page_lock(memory, self.torch_device)
 
-    @contextlib.contextmanager
-    def _side_stream(self) -> Iterator[None]:
-        with torch.cuda.device(self.torch_device), torch.cuda.stream(self._stream):
-            yield
+    def _callers_stream(self) -> torch.cuda.Stream:
+        """The thread's stream on this card, outside all `queueing` blocks."""
+        stream, block = None, _thread.block
+        while block:
+            stream, block = block.outer_stream if block.card == self._card else stream, block.outer
+        return torch.cuda.current_stream(self._card) if stream is None else stream
+
+    def _upload_alone(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cuda:
+            self.follow_caller()
+        with self.queueing():
+            return tensor.to(self.torch_device, non_blocking=True)
+
+    def _copy(self, source: Tensor, target: Tensor) -> None:
+        with self.queueing():
+            target.copy_(source, non_blocking=True)
+
+    def _launch(self, kernel: Callable[..., object], args: tuple[Any, ...]) -> None:
+        with self.queueing():
+            kernel(*args)
+
+    def _synchronize(self) -> None:
+        # An event, because other threads keep adding to the stream.
+        self._stream.record_event().synchronize()
 
 
 def _address(segment: Tensor) -> int:

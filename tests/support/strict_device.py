@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import featstore.runtime.devices
-from featstore.runtime.devices import Device
+from featstore.runtime.devices import Gpu
 from featstore.runtime.pages import Borrowed
 from featstore_kernels import gather
 from featstore_kernels.gather import SegmentTable
@@ -47,11 +47,9 @@ class _Region:
         regions[id(self)] = self
 
 
-class StrictDevice(Device):
-    is_gpu = True
-    backend = "triton"
-
+class StrictDevice(Gpu):
     def __init__(self, free_memory=1 << 30):
+        super().__init__()
         self.can_lock = True
         self.launches = 0
         self.grids = []
@@ -67,8 +65,10 @@ class StrictDevice(Device):
         self._queue = deque()
         self._on_device = weakref.WeakValueDictionary()
         self._locked = weakref.WeakValueDictionary()
+        self._briefly_locked = weakref.WeakValueDictionary()
         self._for_ids = shallow_copy(self)
         self._for_ids._queue = deque()
+        Gpu.__init__(self._for_ids)
 
     @property
     def for_ids(self):
@@ -90,16 +90,22 @@ class StrictDevice(Device):
         return self._free_memory
 
     def empty(self, shape, dtype):
+        return self._allocate(shape, dtype, self._on_device)
+
+    def pinned(self, shape, dtype):
+        return self._allocate(shape, dtype, self._briefly_locked)
+
+    def _allocate(self, shape, dtype, regions):
         size = int(np.prod(shape)) * dtype.itemsize
         if not size:
             return torch.empty(shape, dtype=dtype)
         memory = torch.full((size,), POISON, dtype=torch.uint8)
-        region = _Region(self._on_device, memory)
+        region = _Region(regions, memory)
         weakref.finalize(region, memory.fill_, POISON).atexit = False
         alias = np.asarray(Borrowed(region, region.start, (size,), "|u1"))
         return torch.from_numpy(alias).view(dtype).view(shape)
 
-    def upload(self, tensor):
+    def _upload_alone(self, tensor):
         if self.holds(tensor):
             self.totals["follows"] += bool(tensor.numel())
             return tensor
@@ -108,23 +114,21 @@ class StrictDevice(Device):
         self._queue.append(lambda: copy.copy_(tensor))
         return copy
 
-    def download(self, tensor):
-        assert self.holds(tensor)
-        self.totals["downloaded"] += tensor.nbytes
-        copy = torch.full((tensor.nbytes,), POISON, dtype=torch.uint8).view(tensor.dtype)
-        self._queue.append(lambda: copy.copy_(tensor.reshape(-1)))
-        return copy.view(tensor.shape)
+    def _copy(self, source, target):
+        is_upload = self.holds(target)
+        assert is_upload or self.holds(source)
+        self.totals["uploaded" if is_upload else "downloaded"] += source.nbytes
+        self._queue.append(lambda: target.copy_(source))
 
-    def launch(self, kernel, *args):
+    def _launch(self, kernel, args):
         tensors, limit = _tensors_in(args), program_limit()
         self.limits.add(limit)
         assert all(arg.backend == "triton" for arg in args if isinstance(arg, SegmentTable))
 
         def run():
             for tensor in tensors:
-                reachable = self.holds(tensor) or _covered(
-                    self._locked, tensor.data_ptr(), tensor.nbytes
-                )
+                memories = self._on_device, self._locked, self._briefly_locked
+                reachable = any(_covered(own, tensor.data_ptr(), tensor.nbytes) for own in memories)
                 assert reachable, "a kernel was given memory that is neither on the GPU nor locked"
             with shuffled_programs(self.launches) as grids, programs_limited(limit):
                 kernel(*args)
@@ -133,7 +137,7 @@ class StrictDevice(Device):
 
         self._queue.append(run)
 
-    def wait(self):
+    def _synchronize(self):
         self.waits[threading.current_thread()] += 1
         with interpreter_lock:
             while self._queue:
@@ -148,8 +152,8 @@ class StrictDevice(Device):
     def adopt_thread(self):
         limit_programs(PROGRAMS_BESIDE_TRAINING)
 
-    def hand_over(self, tensor):
-        self.handed_over[id(tensor)] = tensor
+    def hand_over(self, *tensors):
+        self.handed_over.update({id(tensor): tensor for tensor in tensors})
 
     def page_lock(self, memory):
         # Users' allocations come flat, and CUDA may refuse those. The store's own have rows.
@@ -158,9 +162,12 @@ class StrictDevice(Device):
         return _Region(self._locked, memory)
 
 
-def _tensors_in(args):
-    parts = (arg.segments if isinstance(arg, SegmentTable) else [arg] for arg in args)
-    return [item for part in parts for item in part if isinstance(item, torch.Tensor)]
+def _tensors_in(value):
+    if isinstance(value, SegmentTable):
+        value = value.segments
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def _alive(regions):

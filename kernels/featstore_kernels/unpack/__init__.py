@@ -1,0 +1,1 @@
+"""Unpacks many small tensors that crossed the bus in one buffer."""
