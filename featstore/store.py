@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -86,7 +87,7 @@ class FeatureStore:
         self.device = None if device is None else torch.device(device)
         self._writable = writable
         self._features: dict[FeatureKey, Any] = {}
-        self._changes: dict[tuple[str, str | None, str], int] = {}
+        self._changes: Counter[tuple[str, str | None, str]] = Counter()
         for key, feature in (features or {}).items():
             self[key] = feature
 
@@ -370,7 +371,7 @@ class FeatureStore:
             del self._features[key]
         else:
             self._features[key] = feature
-        self._changes[key] = self._changes.get(key, 0) + 1
+        self._changes[key] += 1
         has_left = isinstance(previous, Feature) and previous not in self._own_features()
         if has_left and (cache := previous._cache).budget is self._budget:
             cache.join(cache.own_budget)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +18,8 @@ from featstore.datasets import open_dataset
 from featstore.sampling.foreign import read_dgl
 from featstore.sampling.graph import Graph, from_fused
 from featstore.sampling.subgraph import indptr_for_kernel
+from featstore.storage.files import FileShard
+from featstore.store import FeatureStore
 from featstore_kernels.csc import expand_columns
 
 Features = TypeVar("Features", feature.Feature, Mapping[Any, feature.Feature])
@@ -66,8 +68,19 @@ class TorchBasedFeature(feature.Feature):
         super().__init__(torch_feature, metadata=metadata)
 
 
-class DiskBasedFeature(feature.Feature):
+class _AnyFeatureOfFiles(type):
+    """Scripts ask `isinstance(feature, DiskBasedFeature)` before they set a dataset's budget."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        if cls is DiskBasedFeature and type(instance) is feature.Feature:
+            return any(isinstance(shard, FileShard) for shard in instance._cache.source.shards)
+        return super().__instancecheck__(instance)
+
+
+class DiskBasedFeature(feature.Feature, metaclass=_AnyFeatureOfFiles):
     """An `fs.Feature` over a file, with GraphBolt's arguments. It has an automatic cache.
+
+    For `isinstance`, every `fs.Feature` of files is one, as are those of a dataset.
 
     Args:
         path: A `.npy` file.
@@ -94,6 +107,58 @@ class DiskBasedFeature(feature.Feature):
             A new feature with the same rows and metadata.
         """
         return TorchBasedFeature(self.read(device=torch.device("cpu")), self.metadata())
+
+
+class OnDiskFeatureData:
+    """Describes a feature's file, for `TorchBasedFeatureStore`.
+
+    Args:
+        domain: "node", "edge" or "graph".
+        name: The feature's name.
+        format: "numpy".
+        path: A `.npy` file.
+        type: The node or edge type, or None.
+        in_memory: Whether to load the whole file.
+        **extra_fields: The feature's metadata.
+    """
+
+    def __init__(
+        self,
+        *,
+        domain: str,
+        name: str,
+        format: str,
+        path: str | os.PathLike[str],
+        type: str | None = None,
+        in_memory: bool = True,
+        **extra_fields: Any,
+    ) -> None:
+        self.domain, self.type, self.name, self.extra_fields = domain, type, name, extra_fields
+        self.format, self.path, self.in_memory = format, path, in_memory
+
+
+class TorchBasedFeatureStore(FeatureStore):
+    """An `fs.FeatureStore` of some files.
+
+    Args:
+        feat_data: An `OnDiskFeatureData` for each.
+
+    Raises:
+        ValueError: If a format is not "numpy". Torch's files are pickles, which are never loaded.
+    """
+
+    def __init__(self, feat_data: Iterable[OnDiskFeatureData]) -> None:
+        super().__init__()
+        for file in feat_data:
+            if file.format != "numpy":
+                raise ValueError(f"{file.path} has the format {file.format!r}; use numpy.save")
+            rows = DiskBasedFeature(file.path, file.extra_fields)
+            key = file.domain, file.type, file.name
+            if file.in_memory:
+                with rows:
+                    self[key] = rows.read_into_memory()
+            else:
+                self[key] = rows
 
 
 def cpu_cached_feature(
@@ -298,7 +363,10 @@ class OnDiskDataset:
         return self
 
     def _read_yaml(self) -> Any:
-        return yaml.safe_load((self._path / "metadata.yaml").read_bytes())
+        fields = yaml.safe_load((self._path / "metadata.yaml").read_bytes())
+        for entry in fields.get("feature_data") or ():
+            entry.setdefault("type", None)  # Scripts look it up, and a file may leave it out.
+        return fields
 
 
 class BuiltinDataset(OnDiskDataset):

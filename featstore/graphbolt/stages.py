@@ -3,34 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
+from featstore.graphbolt.minibatch import MiniBatch, minibatcher_default
 from featstore.pipeline import loader, pipe
 from featstore.pipeline.pipe import Pipe
-from featstore.sampling.items import HeteroItemSet, ItemSet
+from featstore.pipeline.stages import Job, Stage, Transform
+from featstore.sampling.items import HeteroItemSet, ItemSet, as_items
 
 UniformNegativeSampler = Pipe.sample_uniform_negative
 NeighborSampler = Pipe.sample_neighbor
 LayerNeighborSampler = Pipe.sample_layer_neighbor
 TemporalNeighborSampler = Pipe.temporal_sample_neighbor
 TemporalLayerNeighborSampler = Pipe.temporal_sample_layer_neighbor
+InSubgraphSampler = Pipe.sample_in_subgraph
 FeatureFetcher = Pipe.fetch_feature
 CopyTo = Pipe.copy_to
 
 
-def MiniBatchTransformer(datapipe: Pipe, transformer: Callable[[Any], Any] | None = None) -> Pipe:
-    """Adds a stage that replaces each batch by `transformer(batch)`.
+Minibatcher = Callable[[Any, tuple[str, ...]], Any]
 
-    Args:
-        datapipe: The pipe so far.
-        transformer: The function to apply. With None, no stage is added.
 
-    Returns:
-        The longer pipe.
-    """
-    return datapipe if transformer is None else datapipe.transform(transformer)
+class _MakeBatch(Stage):
+    """The default `minibatcher`. Unlike a user's, it need not run once and in order."""
+
+    name = "minibatcher"
+
+    def __call__(self, job: Job) -> None:
+        batch = MiniBatch()
+        vars(batch).update(vars(job.batch))
+        job.batch = batch
 
 
 class ItemSampler(pipe.ItemSampler):
@@ -39,26 +44,23 @@ class ItemSampler(pipe.ItemSampler):
     Args:
         item_set: The items to make batches of.
         batch_size: The number of items in a batch.
-        minibatcher: Must be None. Add a transform instead.
+        minibatcher: Makes a batch of `(items, names)`, once for each and in order.
         drop_last: Whether to drop a last batch that is short.
         shuffle: Whether each epoch takes the items in a new order.
         seed: Fixes the order and every sample. By default it is drawn from torch's generator.
-
-    Raises:
-        NotImplementedError: If a `minibatcher` is given.
     """
 
     def __init__(
         self,
         item_set: ItemSet | HeteroItemSet,
         batch_size: int,
-        minibatcher: None = None,
+        minibatcher: Minibatcher | None = minibatcher_default,
         drop_last: bool = False,
         shuffle: bool = False,
         seed: int | None = None,
     ) -> None:
-        _refuse_minibatcher(minibatcher)
         super().__init__(item_set, batch_size, shuffle=shuffle, drop_last=drop_last, seed=seed)
+        self.stages = (_first_stage(minibatcher, item_set.names),)
 
 
 class DistributedItemSampler(pipe.DistributedItemSampler):
@@ -69,27 +71,23 @@ class DistributedItemSampler(pipe.DistributedItemSampler):
     Args:
         item_set: The items to make batches of.
         batch_size: The number of items in a batch.
-        minibatcher: Must be None. Add a transform instead.
+        minibatcher: Makes a batch of `(items, names)`, once for each and in order.
         drop_last: Whether to drop a last batch that is short.
         shuffle: Whether each epoch takes the items in a new order.
         drop_uneven_inputs: Whether to drop the last batches, so that all ranks get equally many.
         seed: The same on every rank. By default it is drawn from the first rank's generator.
-
-    Raises:
-        NotImplementedError: If a `minibatcher` is given.
     """
 
     def __init__(
         self,
         item_set: ItemSet | HeteroItemSet,
         batch_size: int,
-        minibatcher: None = None,
+        minibatcher: Minibatcher | None = minibatcher_default,
         drop_last: bool = False,
         shuffle: bool = False,
         drop_uneven_inputs: bool = False,
         seed: int | None = None,
     ) -> None:
-        _refuse_minibatcher(minibatcher)
         super().__init__(
             item_set,
             batch_size,
@@ -98,6 +96,7 @@ class DistributedItemSampler(pipe.DistributedItemSampler):
             drop_uneven_inputs=drop_uneven_inputs,
             seed=seed,
         )
+        self.stages = (_first_stage(minibatcher, item_set.names),)
 
 
 class DataLoader(loader.DataLoader):
@@ -128,6 +127,13 @@ def seed(val: int) -> None:
     torch.manual_seed(val)
 
 
-def _refuse_minibatcher(minibatcher: object) -> None:
-    if minibatcher is not None:
-        raise NotImplementedError("minibatcher is not supported; add a transform instead")
+def _first_stage(minibatcher: Minibatcher | None, names: tuple[str, ...]) -> Stage:
+    if minibatcher is None or minibatcher is minibatcher_default:
+        return _MakeBatch()
+    if not callable(minibatcher):
+        raise TypeError(f"the third argument is minibatcher, a function, and not {minibatcher!r}")
+    return Transform(partial(_call_minibatcher, minibatcher, names))
+
+
+def _call_minibatcher(minibatcher: Minibatcher, names: tuple[str, ...], batch: Any) -> Any:
+    return minibatcher(as_items({name: vars(batch)[name] for name in names}), names)

@@ -136,6 +136,7 @@ class Epochs:
 
     def jobs(self, numbers: range) -> Iterator[Job]:
         order, ordered_epoch, count = None, None, len(self.items)
+        run_key = derive_key(self.seed, "run", self.split.rank)
         for number in numbers:
             epoch, turn = divmod(number, self._batches)
             index = turn * self.split.ranks + self.split.rank
@@ -153,7 +154,7 @@ class Epochs:
                 positions = range(start, stop) if order is None else order[start:stop]
             batch = MiniBatch()
             vars(batch).update(self.items.take(positions))
-            yield Job(number, derive_key(self.seed, epoch, index), batch)
+            yield Job(number, derive_key(self.seed, epoch, index), batch, run_key)
 
     def _count_batches(self, split: RankSplit) -> int:
         items = split.count(len(self.items)) if split.by_item else len(self.items)

@@ -270,7 +270,8 @@ class DataLoader:
 
         def jobs_from(first: int) -> Iterator[Job]:
             if replay:
-                return (Job(j.number, j.key, copy.copy(j.batch)) for j in replay.peek_from(first))
+                kept = replay.peek_from(first)
+                return (Job(j.number, j.key, copy.copy(j.batch), j.run_key) for j in kept)
             # Only a training loader is likely to be run again, and so looks past its epoch.
             goes_on = epochs.shuffle and (self._epochs_prefetched or prefetcher.has_profiled)
             return epochs.jobs(range(first, sys.maxsize if goes_on else numbers.stop))

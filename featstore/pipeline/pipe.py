@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import IterDataPipe
 
 from featstore.aggregation import Reduction
 from featstore.distributed.communicator import connecting
@@ -87,7 +89,7 @@ class Pipe:
             ValueError: If it comes after a fetch or `exclude_seed_edges`.
         """
         sampler = NeighborSampler(Picker(graph, replace, prob_name), fanouts, deduplicate)
-        return self._sample(sampler, "sample_neighbor", ignored)
+        return self._add_sampler(sampler, "sample_neighbor", ignored)
 
     def sample_layer_neighbor(
         self,
@@ -97,6 +99,7 @@ class Pipe:
         prob_name: str | None = None,
         deduplicate: bool = True,
         layer_dependency: bool = False,
+        batch_dependency: int = 1,
         **ignored: Any,
     ) -> Pipe:
         """Sample as many edges as `sample_neighbor`, on fewer nodes.
@@ -112,6 +115,8 @@ class Pipe:
             prob_name: Weights or a mask of the graph's. An edge of weight zero is never taken.
             deduplicate: With False, each sampled edge has a source node of its own.
             layer_dependency: Whether all layers share those numbers.
+            batch_dependency: For how many batches a source keeps its number, so that consecutive
+                batches share more rows. 0 or less is for ever.
             **ignored: GraphBolt's tuning arguments, which change nothing here.
 
         Returns:
@@ -120,9 +125,9 @@ class Pipe:
         Raises:
             ValueError: If it comes after a fetch or `exclude_seed_edges`.
         """
-        picker = Picker(graph, replace, prob_name, by_source=True)
+        picker = Picker(graph, replace, prob_name, by_source=True, lifetime=batch_dependency)
         sampler = NeighborSampler(picker, fanouts, deduplicate, layer_dependency)
-        return self._sample(sampler, "sample_layer_neighbor", ignored)
+        return self._add_sampler(sampler, "sample_layer_neighbor", ignored)
 
     def temporal_sample_neighbor(
         self,
@@ -206,6 +211,17 @@ class Pipe:
         rule = TimeRule(*names, with_ties=False, window=time_window)
         picker = TemporalPicker(graph, rule, replace, prob_name, by_source=True)
         return self._sample_in_time(picker, fanouts, "temporal_sample_layer_neighbor")
+
+    def sample_in_subgraph(self, graph: Graph) -> Pipe:
+        """Take one layer, of every edge into the seeds.
+
+        Args:
+            graph: The graph to take them from.
+
+        Returns:
+            The longer pipe.
+        """
+        return self.sample_neighbor(graph, [-1])
 
     def exclude_seed_edges(
         self,
@@ -315,6 +331,15 @@ class Pipe:
             return iter(())
         return self._run(Schedule(self.stages), self.epochs.begin())
 
+    if not TYPE_CHECKING:  # A type checker would accept any name.
+
+        def __getattr__(self, name: str) -> Any:
+            """Finds the stages that users have named with torch's `functional_datapipe`."""
+            registered = IterDataPipe.functions.get(name)
+            if isinstance(registered, partial) and issubclass(registered.args[0], Pipe):
+                return partial(registered, self)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
     def _with_epochs(self, epochs: Epochs) -> Pipe:
         """For Lightning's ranks: the same stages, over a share of the items."""
         return Pipe(epochs, self.stages)
@@ -327,7 +352,7 @@ class Pipe:
             yield batch
         self.epochs.end()
 
-    def _sample(self, sampler: NeighborSampler, name: str, ignored: Mapping[str, Any]) -> Pipe:
+    def _add_sampler(self, sampler: NeighborSampler, name: str, ignored: Mapping[str, Any]) -> Pipe:
         accept_tuning(name, ignored)
         self._refuse_after(name, (FetchFeature, ExcludeSeedEdges))
         return self._then(SampleNeighbor(sampler, name))

@@ -22,8 +22,9 @@ from featstore.feature import Feature
 from featstore.ids import as_integers, flat_ids
 from featstore.runtime.devices import CPU, HOST, Device, DeviceLike, ReadyGpuIds, open_device
 from featstore.sampling.graph import Graph
+from featstore.sampling.keys import keys_from
 from featstore.sampling.links import add_negatives, exclude_seed_edges
-from featstore.sampling.minibatch import MiniBatch, map_tensors
+from featstore.sampling.minibatch import MiniBatch, map_tensors, move_foreign_layers
 from featstore.sampling.neighbor import NeighborSampler, compact
 from featstore.sampling.subgraph import CSCFormatBase
 from featstore.sampling.topology import Topology
@@ -46,6 +47,10 @@ class Job:
     key: int
     """The source of all its randomness."""
     batch: Any
+    run_key: int = 0
+    """The same for all of a rank's batches, for randomness that they share."""
+    transforms: int = 0
+    """How many transforms have run, which gives each its own random keys."""
     seconds: dict[str, float] = field(default_factory=dict)
     versions: dict[object, object] = field(default_factory=dict)
     """For each fetch, what the features' versions were."""
@@ -126,7 +131,10 @@ class SampleNeighbor(Sampling):
     def __call__(self, job: Job) -> None:
         batch = self.minibatch(job)
         nodes, batch.compacted_seeds = compact(self.graph, batch.seeds)
-        batch.sampled_subgraphs = self.sampler.sample(nodes, job.key)
+        sampler, key = self.sampler, job.key
+        if isinstance(sampler, NeighborSampler) and sampler.picker.lifetime != 1:
+            sampler, key = sampler.at_step(job.number), job.run_key
+        batch.sampled_subgraphs = sampler.sample(nodes, key)
         batch.input_nodes = batch.sampled_subgraphs[0].original_row_node_ids
         if self.gpu:
             job.mark_ready(batch.sampled_subgraphs)
@@ -181,6 +189,8 @@ class CopyTo(Stage):
             job.batch = map_tensors(job.batch, upload)
             if not isinstance(job.batch, MiniBatch | dict | list | tuple | torch.Tensor):
                 job.batch = job.batch.to(device.torch_device)  # Such as a transform's PyG Data.
+            elif isinstance(job.batch, MiniBatch):
+                move_foreign_layers(job.batch, device.torch_device)
         finally:
             device.wait()
 
@@ -193,9 +203,15 @@ class Transform(Stage):
 
     def __call__(self, job: Job) -> None:
         job.ready.clear()
-        job.batch = self.function(job.batch)
+        job.transforms += 1
+        with keys_from(job.key, self.name, job.transforms):
+            job.batch = self.function(job.batch)
         if job.batch is None:
             raise TypeError(f"the transform {self.function!r} returned None instead of the batch")
+
+
+class EndOfUserSampler(Transform):
+    """Ends the transforms of a user's sampler. The prefetcher cannot run those a second time."""
 
 
 FeatureNames = Sequence[str] | Mapping[str, Sequence[str]]
@@ -318,7 +334,7 @@ class Schedule:
     """A pipe's stages in five parts. Transforms divide them, as those run once and in order.
 
     Attributes:
-        head: Up to the last transform before sampling. It may choose the seeds, so it runs once.
+        head: Up to the last transform before our samplers. It may choose nodes, so it runs once.
         middle: Up to the last transform before the first fetch.
         sampling: Up to that fetch.
         fetching: Up to the next transform. It runs again if the features change.
@@ -329,9 +345,10 @@ class Schedule:
     def __init__(self, stages: Sequence[Stage]) -> None:
         ordered = _with_devices(_copies_last(_sampling_where_copied(stages)))
         fetch = _first(FetchFeature, ordered)
-        seeding = itertools.takewhile(_leaves_seeds_open, ordered[:fetch])
-        head = _after_last_transform(list(seeding))
-        middle = _after_last_transform(ordered[:fetch])
+        own = _after_last(EndOfUserSampler, ordered[:fetch])
+        seeding = itertools.takewhile(_leaves_seeds_open, ordered[own:fetch])
+        head = own + _after_last(Transform, list(seeding))
+        middle = _after_last(Transform, ordered[:fetch])
         tail = fetch + _first(Transform, ordered[fetch:])
         self.head, self.middle = ordered[:head], ordered[head:middle]
         self.sampling, self.fetching = ordered[middle:fetch], ordered[fetch:tail]
@@ -408,7 +425,7 @@ def _sampling_where_copied(stages: Sequence[Stage]) -> Iterator[Stage]:
             device = open_device(copy.device)
             stage = stage.on(device) if device.is_gpu else stage
         yield stage
-        if copy and isinstance(stage, Sampling):
+        if copy and isinstance(stage, Sampling | EndOfUserSampler):
             yield copy
 
 
@@ -439,5 +456,5 @@ def _first(kind: type[Stage], stages: Sequence[Stage]) -> int:
     return next((i for i, stage in enumerate(stages) if isinstance(stage, kind)), len(stages))
 
 
-def _after_last_transform(stages: Sequence[Stage]) -> int:
-    return len(stages) - _first(Transform, stages[::-1])
+def _after_last(kind: type[Stage], stages: Sequence[Stage]) -> int:
+    return len(stages) - _first(kind, stages[::-1])

@@ -184,7 +184,7 @@ class Graph(Topology):
     ) -> SampledSubgraph:
         """Sample one hop of in-edges, on the CPU.
 
-        In a `SubgraphSampler`, the pipe's seed fixes the draws. Elsewhere torch's generator does.
+        In a stage of a pipe, the pipe's seed fixes the draws. Elsewhere torch's generator does.
 
         Args:
             seeds: The destination nodes, or on a typed graph a dict of them by node type.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from featstore.dtypes import Ids
 from featstore.ids import as_integers
-from featstore.sampling.types import Kind, by_type
+from featstore.sampling.types import Kind, as_given, by_type
 
 Positions = Ids | range | int
 """Checked positions of items. If it is a range, it has a step of one and is not empty."""
@@ -90,6 +90,23 @@ class ItemSet:
         index = torch.from_numpy(positions) if isinstance(positions, np.ndarray) else positions
         return {name: _taken(column, index) for name, column in self._columns.items()}
 
+    @property
+    def _items(self) -> Any:
+        """The columns, or the count of a plain range. GraphBolt's own scripts use this name."""
+        columns = tuple(self._columns.values())
+        if len(columns) == 1 and isinstance(columns[0], range) and columns[0] == range(len(self)):
+            return len(self)
+        return tuple(own if isinstance(own, Tensor) else torch.tensor(own) for own in columns)
+
+    @_items.setter
+    def _items(self, items: Any) -> None:
+        replacement = ItemSet(items, self.names)
+        if len(replacement) != len(self):  # Samplers and typed sets have counted them.
+            raise ValueError(
+                f"the set has {len(self)} items, not {len(replacement)}; build another"
+            )
+        self._columns = replacement._columns
+
     def __repr__(self) -> str:
         return f"ItemSet({len(self)} items, names={self.names})"
 
@@ -158,8 +175,26 @@ class HeteroItemSet:
                 typed[kind] = items.take(own)
         return typed
 
+    @property
+    def _itemsets(self) -> dict[str, ItemSet]:
+        """GraphBolt's own scripts use this name."""
+        return self.itemsets
+
     def __repr__(self) -> str:
         return f"HeteroItemSet({self.itemsets})"
+
+
+def join_types(sets: Mapping[Kind, ItemSet]) -> ItemSet | HeteroItemSet:
+    given = as_given(sets)
+    return HeteroItemSet(given) if isinstance(given, dict) else given
+
+
+def as_items(columns: Mapping[str, Any]) -> Any:
+    """The result of `take`, in the form that indexing the set gives."""
+    first = next(iter(columns.values()))
+    if not isinstance(first, dict):
+        return _as_item(dict(columns))
+    return {kind: _as_item({name: own[kind] for name, own in columns.items()}) for kind in first}
 
 
 def refuse_transposed_pairs(items: ItemSet | HeteroItemSet) -> None:

@@ -15,9 +15,9 @@ _keys: ContextVar[Iterator[int] | None] = ContextVar("keys", default=None)
 
 
 @contextlib.contextmanager
-def keys_from(key: int) -> Iterator[None]:
-    """Inside the block, this thread's keys depend only on `key` and on how many came before."""
-    token = _keys.set(derive_key(key, call) for call in itertools.count())
+def keys_from(*parts: int | str) -> Iterator[None]:
+    """Inside the block, this thread's keys depend only on `parts` and on how many came before."""
+    token = _keys.set(derive_key(*parts, call) for call in itertools.count())
     try:
         yield
     finally:

@@ -148,7 +148,16 @@ class MiniBatch:
             This batch.
         """
         map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        move_foreign_layers(self, device)
         return self
+
+
+def move_foreign_layers(batch: MiniBatch, device: torch.device | str | int) -> None:
+    """Moves the layers that a user's sampler has made of another class, such as sparse matrices."""
+    layers: Any = batch.sampled_subgraphs
+    for number, layer in enumerate(layers if isinstance(layers, list) else ()):
+        if not isinstance(layer, SampledSubgraph | Tensor) and hasattr(layer, "to"):
+            layers[number] = layer.to(device)
 
 
 def map_tensors(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,6 +52,13 @@ class NeighborSampler:
         """Each layer's draws and key, from the seeds outwards."""
         for layer in reversed(range(len(self._layers))):
             yield self._layers[layer], derive_key(key, 0 if self._layer_dependency else layer)
+
+    def at_step(self, step: int) -> NeighborSampler:
+        """This sampler for one of a row of batches that share a key; see `Picker.lifetime`."""
+        sampler = copy.copy(self)
+        sampler.picker = copy.copy(self.picker)
+        sampler.picker.step = step
+        return sampler
 
     def sample(self, seeds: Any, key: int) -> list[SampledSubgraph]:
         """The layers, outermost first. They are a function of the seeds and `key` alone."""
@@ -110,10 +119,13 @@ class Picker:
         replace: bool = False,
         prob_name: str | None = None,
         by_source: bool = False,
+        lifetime: int = 1,
     ) -> None:
         if not isinstance(graph, Topology):
             raise TypeError(f"expected an fs.Graph, not {type(graph).__name__}")
         self.graph, self._replace, self._by_source = graph, replace, by_source
+        self.lifetime, self.step = max(operator.index(lifetime), 0), 0
+        """For how many steps a source keeps its LABOR number under one key. 0 is for ever."""
         weighted = graph.weighted(prob_name)
         self.relations = {kind: own.edges for kind, own in weighted.items()}
         self.ends = {kind: endpoints(kind) for kind in weighted}
@@ -199,7 +211,8 @@ class Picker:
 
     def _for_race(self, kind: Kind, key: int) -> race.Relation:
         source_key = derive_key(key, self.ends[kind][0] or "") if self._by_source else None
-        return race.Relation(self.relations[kind].indices, self._weights.get(kind), source_key)
+        arrays = self.relations[kind].indices, self._weights.get(kind)
+        return race.Relation(*arrays, source_key, self.step, self.lifetime)
 
 
 def sample_edges(picker: Picker, seeds: Any, fanout: Any, key: int) -> SampledSubgraph:
@@ -294,16 +307,17 @@ def _checked(graph: Topology, kind: Kind, ids: Any) -> Ids:
     return checked_ids(ids, count_of(graph, kind), kind or "the graph", "nodes").copy()
 
 
-def column_types(graph: Topology, kind: Kind, width: int) -> list[tuple[Kind, slice]]:
+def column_types(graph: Topology | None, kind: Kind, width: int) -> list[tuple[Kind, slice]]:
     """Each column's node type. "a:b:c" names the types of three columns, or a pair's relation."""
     if kind is None:
         return [(None, slice(None))]
     names = kind.split(":")
-    if len(names) != width or (width == 3 and names[1] not in graph.node_counts):
+    known = names if graph is None else list(graph.node_counts)
+    if len(names) != width or (width == 3 and names[1] not in known):
         names = names[::2]
     if len(names) != width:
         raise ValueError(
             f"the seeds of {kind!r} have {width} columns, which that does not name among the node "
-            f"types {list(graph.node_counts)}; pairs need the shape (n, 2), so transpose (2, n)"
+            f"types {known}; pairs need the shape (n, 2), so transpose (2, n)"
         )
     return [(name, slice(i, i + 1)) for i, name in enumerate(names)]

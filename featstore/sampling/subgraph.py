@@ -196,7 +196,7 @@ class SampledSubgraph:
                 columns[kind] = CSCFormatBase(torch.from_numpy(indptr).to(csc.indptr), indices)
         ids = None if self._edge_ids is None else partial(_kept_ids, self._edge_ids, kept)
         nodes = self.original_column_node_ids, self.original_row_node_ids
-        return SampledSubgraph(as_given(columns), *nodes, ids), kept
+        return type(self)(as_given(columns), *nodes, ids), kept
 
     def to_pyg(self, x: Tensor | Mapping[str, Tensor]) -> PyGLayerData:
         """Return the arguments for a PyG layer, as in `conv(*layer.to_pyg(x))`.

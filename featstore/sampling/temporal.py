@@ -139,7 +139,7 @@ class TemporalSampler(NeighborSampler):
 
 
 def timed_nodes(
-    graph: Topology, seeds: Any, times: Any
+    graph: Topology | None, seeds: Any, times: Any
 ) -> tuple[Any, dict[Kind, Ids], TypedIds | None]:
     """The seeds' nodes, their times, and for seeds that are rows, the rows as positions.
 

@@ -125,7 +125,6 @@ def test_a_batch_built_by_hand_loses_its_seed_edges():
 @pytest.mark.parametrize(
     ("option", "error"),
     [
-        ({"batch_dependency": 4}, NotImplementedError),
         ({"cooperative": True}, NotImplementedError),
         ({"layer_dependancy": True}, TypeError),
     ],

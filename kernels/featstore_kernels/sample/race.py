@@ -15,7 +15,7 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import Integers, address_of, inlined, kernel, prefetch
+from featstore_kernels.intrinsics import Integers, address_of, inlined, kernel, prefetch, scale
 from featstore_kernels.random import random_bits
 
 Floats = NDArray[np.float32]
@@ -31,6 +31,9 @@ class Relation(NamedTuple):
     """A positive weight for each entry of `indices`. None stands for ones."""
     source_key: int | None
     """For LABOR, the key from which an edge's source draws the edge's time."""
+    step: int = 0
+    lifetime: int = 1
+    """If above 1, `step` counts batches, and a source draws anew once in so many of them."""
 
 
 def pick_edges(
@@ -87,7 +90,8 @@ def _draw_times(
     for relation, span in zip(relations, spans, strict=True):
         cursors[takes_all] = -1
         if relation.source_key is not None:
-            draw_by_source(relation.indices, span, cursors, relation.source_key, times)
+            timing = relation.source_key, relation.step, relation.lifetime
+            draw_by_source(relation.indices, span, cursors, *timing, times)
         if relation.weights is not None:
             load_weights(relation.weights, span, cursors, weights)
         cursors += span[:, 1]
@@ -107,14 +111,27 @@ def draw_by_edge(key: int, first: int, times: Floats) -> None:
 
 @kernel
 def draw_by_source(
-    indices: Integers, spans: Integers, cursors: Integers, key: int, times: Floats
+    indices: Integers,
+    spans: Integers,
+    cursors: Integers,
+    key: int,
+    step: int,
+    lifetime: int,
+    times: Floats,
 ) -> None:
-    """Draws one uniform time for each source. Node `i`'s go to `cursors[i]`, unless that is -1."""
+    """Draws one uniform time for each source. Node `i`'s go to `cursors[i]`, unless that is -1.
+
+    Each source has a phase of its own within a `lifetime`, so every step renews as many of them.
+    """
+    period, phase = divmod(step, max(lifetime, 1))
     for i in range(len(spans)):
         sources = _candidates(indices, spans, cursors, i)
         own = times[uint64(max(cursors[i], 0)) :]
         for j in range(len(sources)):
-            own[j] = _uniform(random_bits(key, sources[j]))
+            bits = random_bits(key, sources[j])
+            if lifetime > 1:
+                bits = random_bits(bits, period + (scale(bits, lifetime) < phase))
+            own[j] = _uniform(bits)
 
 
 @kernel
