@@ -166,7 +166,8 @@ class Prefetcher:
         for key, counter in counters.items():
             if counter.batches:
                 cache, _ = caches[key]
-                learned.setdefault(cache.budget, {})[cache] = counter.profile(self._is_training)
+                profile = counter.profile(self._is_training, cache.packed_zones())
+                learned.setdefault(cache.budget, {})[cache] = profile
         for budget, profiles in learned.items():
             budget.learn(profiles)
         self.has_profiled = True

@@ -35,6 +35,7 @@ from featstore.runtime.threads import SharedLock
 from featstore.runtime.tracing import check_has_memory
 from featstore.stats import Counters, Stats, TierStats
 from featstore.storage.arrays import as_bytes
+from featstore.storage.packed import Zones
 from featstore.storage.reader import DiskCost
 from featstore.storage.source import STAGING_FLOOR, RowSource
 from featstore_kernels.aggregate import aggregate
@@ -201,7 +202,7 @@ class RowCache:
         self.granted = NOTHING
         self.capacity = Capacity()
         self.profile: Profile | None = None
-        self.disk_cost = DiskCost()
+        self.disk_cost, self.windows = DiskCost(), SweepTarget.windows
         self.access: ShardAccess | None = None
         self.tiers: Tiers | None = None
         self.shared: SharedRows | None = None
@@ -314,6 +315,23 @@ class RowCache:
             with self.lock.turn:
                 self.lock.await_readers()
                 self._catch_up()
+
+    @property
+    def table_cache(self) -> RowCache:
+        """The cache whose source is the table as it is stored."""
+        return self
+
+    def packed_zones(self) -> Zones | None:
+        """Each row's zone, if rows are read from a packed copy."""
+        copy = self.source.packed if self.capacity.reads_packed else None
+        return rows.zones if copy and (rows := copy.open()) else None
+
+    def reopen(self) -> None:
+        """Starts afresh at its next use, and so finds a new packed copy."""
+        with self.lock.turn:
+            self.lock.await_readers()
+            self._drop_all()
+        self.budget.release(self)
 
     def flush(self) -> None:
         with self.lock:
@@ -440,7 +458,10 @@ class RowCache:
         if (tiers := self.tiers) is None or tiers.slot_index is None:
             return []
         fetches = tiers.fetcher is not None
-        return [SlotTarget(key, tiers.slot_index, tiers.access.cacheable, self._hold, fetches)]
+        target = SlotTarget(key, tiers.slot_index, tiers.access.cacheable, self._hold, fetches)
+        if tiers.fetcher and tiers.fetcher.packed:
+            target.zones, target.windows = tiers.fetcher.packed.zones, self.windows
+        return [target]
 
     def reset_after_fork(self) -> None:
         """The parent keeps the disk queues and the GPU, and its threads may hold any lock."""
@@ -531,15 +552,20 @@ class RowCache:
     def _build_tiers(self, access: ShardAccess) -> Tiers:
         profile, capacity, hot_rows = self.profile, self.capacity, _NO_IDS
         if profile and capacity.slots:
-            hot = place(profile, capacity, self.source.row_bytes, self.disk_cost).hot_rows
-            hot = min(hot, capacity.gpu_slots) if access.shared else hot
-            hot_rows, capacity = profile.ranking[:hot].astype(np.int64), capacity.with_hot(hot)
+            placement = place(profile, capacity, self.source.row_bytes, self.disk_cost)
+            hot_rows, self.windows = (
+                placement.choose_rows(profile, capacity.gpu_slots),
+                placement.windows,
+            )
+            hot_rows = hot_rows[: capacity.gpu_slots] if access.shared else hot_rows
+            capacity = capacity.with_hot(len(hot_rows))
             kept = profile.ranking[: capacity.slots].copy()  # The budget pays for no more.
             self.profile = dataclasses.replace(profile, ranking=kept)
         return Tiers(access, capacity, hot_rows, self.counters)
 
     def _open_access(self, device: Device) -> None:
         self.tiers = self.access = None  # First, so that their page locks are free again.
+        self.source.find_packed()
         self.access = ShardAccess(self.source, device, self.shared)
         self._drop_tiers()
 

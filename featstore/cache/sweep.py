@@ -4,6 +4,8 @@ The batches are formed into groups, and the file is cut into stripes. Each turn 
 group, and reads one stripe for every group that has not had it yet. So a group is complete after
 one cycle. A row waits half a cycle on average, which lets the same slots serve twice as many
 batches as they would if each set of batches had a pass over the file to itself.
+
+In a packed copy, each zone has a cycle of its own length, which ends with the group's last turn.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from numpy.typing import NDArray
 from featstore.cache.slots import SlotIndex
 from featstore.dtypes import Ids
 from featstore.ids import ShardMask, index_dtype, sorted_distinct
+from featstore.storage.packed import Zones
 from featstore.storage.source import RowSource
 from featstore_kernels.slots.numba_kernel import Slots
 
@@ -53,6 +56,14 @@ def _usable(room: Any) -> Any:
     return np.maximum(0.99 * room - 4 * np.sqrt(np.maximum(room, 0)), 0)
 
 
+class Windows(NamedTuple):
+    """How far ahead each zone of a packed copy is read, as parts of the sweep's whole cycle."""
+
+    by_zone: NDArray[np.float64]
+    mean: float
+    """Over the rows that a batch misses."""
+
+
 class Outdated(Exception):
     """A cache has been rebuilt since the sweep began, or another sweep has begun to use it."""
 
@@ -66,6 +77,7 @@ class SweepTarget(ABC):
         span: The rows that it sweeps.
         reads_ahead: False if it only has hot rows to load.
         prefetchers: The prefetchers that divide its room among them just now.
+        zones: Each row's zone, if the rows come from a packed copy.
     """
 
     key: Any
@@ -74,6 +86,8 @@ class SweepTarget(ABC):
     reads_ahead: bool
     prefetchers: set[object]
     gains_from_stripes = True
+    zones: Zones | None = None
+    windows = Windows(np.ones(1), 1)
 
     @abstractmethod
     def usage(self) -> tuple[int, int]:
@@ -250,11 +264,10 @@ class Sweep:
         if not self._forming:
             return
         stripes = []
-        for i, edges in enumerate(self._edges):
+        for i, target in enumerate(self.targets):
             rows = sorted_distinct(np.concatenate([batch[i] for batch in self._forming]))
             self._credits[i] -= len(rows)
-            rows = self.targets[i].to_sweep(rows)
-            stripes.append(np.split(rows, rows.searchsorted(edges[1:-1].astype(rows.dtype))))
+            stripes.append(self._by_stripe(i, target.to_sweep(rows)))
         self.announced += len(self._forming)
         self._forming.clear()
         turns = range(self._turn, self._turn + self.stripes)
@@ -336,6 +349,18 @@ class Sweep:
         in_equal_groups = ahead // math.ceil(ahead / min(worthwhile, _MOST_STRIPES))
         return min([in_equal_groups, *filter(None, affordable)])
 
+    def _by_stripe(self, i: int, rows: Rows) -> list[Rows]:
+        """Divides a new group's sorted rows among the turns of the cycle."""
+        target = self.targets[i]
+        if target.zones is None or len(target.windows.by_zone) == 1:
+            return np.split(rows, rows.searchsorted(self._edges[i][1:-1].astype(rows.dtype)))
+        cycles = np.ceil(target.windows.by_zone * self.stripes).astype(np.int64)[target.zones[rows]]
+        own_stripes = (rows - target.span.start) * cycles // len(target.span)
+        last_turn = self._turn + self.stripes - 1
+        stripes = ((last_turn - (last_turn - own_stripes) % cycles) % self.stripes).astype(np.uint8)
+        stops = np.bincount(stripes, minlength=self.stripes).cumsum()
+        return np.split(rows[np.argsort(stripes, kind="stable")], stops[:-1])
+
     def _release(self, group: BatchGroup) -> None:
         for target, leases in zip(self.targets, group.leases, strict=True):
             target.release(leases)
@@ -344,4 +369,5 @@ class Sweep:
         """The rows per group that fill the room. Groups that want the same row share its slot."""
         leases = sum(sum(map(len, group.leases[i])) for group in self.groups)
         sharing = max(leases / max(self.targets[i].usage()[0], 1), 1)
-        return float(sharing * group_rows(self.targets[i].room, self.stripes))
+        stripes = self.stripes * self.targets[i].windows.mean
+        return float(sharing * group_rows(self.targets[i].room, stripes))

@@ -20,12 +20,14 @@ from featstore.dtypes import Ids
 from featstore.ids import ShardMask, index_dtype
 from featstore.runtime.devices import HOST, Device, PinnedRows
 from featstore.stats import Counters
+from featstore.storage import packed
 from featstore.storage.shard import Shard
 from featstore.storage.source import LOADING_STAGING, Fetcher, RowSource, load_rows
 from featstore_kernels.gather import SegmentTable, gather, scatter
 from featstore_kernels.slots.numba_kernel import Slots
 
 _BITMAP_FLOOR = 64 << 10  # A smaller bitmap is not charged to the budget.
+_LARGEST_INDEX = 1 / 4  # Of the budget. A larger one would cost more slots than packing is worth.
 _MOST_STAGING = 16 << 20
 _AMPLE_STAGING = 4 << 20  # With less, requests are too short for a fast disk.
 
@@ -56,6 +58,8 @@ class Capacity:
     hot_slot_bytes: int = 1
     bitmap_bytes: int = 0
     """What the budget pays for the hot set's index, whose size follows the table's."""
+    reads_packed: bool = False
+    """Whether it also pays for the index of the source's packed copy."""
 
     @property
     def slots(self) -> int:
@@ -88,7 +92,9 @@ def capacity_of(source: RowSource, size: CacheBytes, need: CacheBytes) -> Capaci
     # Planning makes short-lived arrays, which the budget must leave room for.
     planning = 0 if whole_on_cpu else min(size.cpu // 64, _MOST_STAGING)
     staging = min(2 * planning, max(planning, _AMPLE_STAGING))
-    overhead = planning + staging
+    index = packed.index_bytes(source.num_rows)
+    reads_packed = bool(source.packed) and not whole_on_cpu and index <= size.cpu * _LARGEST_INDEX
+    overhead = planning + staging + index * reads_packed
     gpu_slots = min(size.gpu // per_slot, MOST_SLOTS // 2) if need.gpu else 0
     cpu_slots = min((size.cpu - overhead) // per_slot, MOST_SLOTS - gpu_slots)
     return Capacity(
@@ -102,6 +108,7 @@ def capacity_of(source: RowSource, size: CacheBytes, need: CacheBytes) -> Capaci
         slot_bytes=per_slot,
         hot_slot_bytes=source.row_bytes + 2 * id_bytes + 4,
         bitmap_bytes=max(bitmap_bytes(source.num_rows) - _BITMAP_FLOOR, 0),
+        reads_packed=reads_packed,
     )
 
 
@@ -196,7 +203,8 @@ class Tiers:
 
         self.fetcher: Fetcher | None = None
         if not self.absent.is_none:
-            self.fetcher = Fetcher(source, device, capacity.staging_bytes, counters)
+            copy = source.packed.open() if source.packed and capacity.reads_packed else None
+            self.fetcher = Fetcher(source, device, capacity.staging_bytes, counters, copy)
         self.slot_index: SlotIndex | None = None
         if self.fetcher or capacity.gpu_slots:
             sizes = source.num_rows, capacity.gpu_slots, capacity.cpu_slots

@@ -126,7 +126,7 @@ def _forecast(
             placement = place(profile, table.capacity, source.row_bytes, cost)
             clock = int(table.capacity.slots_with(hot := placement.hot_rows)) - hot
             misses, sharing = _estimate_misses(profile, hot, clock)
-            sweep = min(placement.batches_per_sweep * sharing, batches, MOST_BATCHES_AHEAD)
+            sweep = min(placement.batches_per_sweep[0] * sharing, batches, MOST_BATCHES_AHEAD)
             one_pass = misses * sweep, source.row_bytes, source.num_rows * source.row_bytes
             missed += misses
             size += cost.pass_bytes(*one_pass, _padding(source)) / sweep
@@ -155,7 +155,7 @@ def _unseen_rows(profile: Profile) -> float:
 
     This is Chao's estimator, which takes them to be as rare as the rarest rows that were seen.
     """
-    hot, misses = profile.hot_counts, profile.miss_counts
+    hot, misses = profile.hot_counts, profile.miss_counts.sum(1)
     others = profile.num_rows - hot[-1]
     if len(hot) < 2 or misses[-2] <= misses[-1]:
         return float(others)

@@ -30,6 +30,7 @@ from featstore.runtime.devices import HOST
 from featstore.runtime.limits import format_bytes
 from featstore.runtime.registry import Registry
 from featstore.stats import Stats, without_hits
+from featstore.storage.packed import Zones
 from featstore.storage.source import RowSource
 from featstore.storage.watches import SIGNATURES
 
@@ -116,6 +117,15 @@ class GroupCache(RowCache):
     def writes_to_a_file(self) -> bool:
         return self._table_cache.writes_to_a_file
 
+    @property
+    def table_cache(self) -> RowCache:
+        return self._table_cache if self.source is self.group_source else self
+
+    def packed_zones(self) -> Zones | None:
+        return (
+            super().packed_zones() if self.table_cache is self else self.table_cache.packed_zones()
+        )
+
     def sync(self) -> None:
         """Collective. Empties this cache if any other rank has written since the last call."""
         self.check_open()
@@ -199,7 +209,8 @@ class GroupCache(RowCache):
             pooled = sum(buffer.size_of(buffer.capacity) + lent for buffer in buffers)
             capacity = capacity_of(self.source, CacheBytes(min(pooled, need.cpu - 1), 0), need)
             self.disk_cost = self._table_cache.disk_cost
-            hot = place(profile, capacity, self.source.row_bytes, self.disk_cost).hot_rows
+            placement = place(profile, capacity, self.source.row_bytes, self.disk_cost)
+            self._table_cache.windows, hot = placement.windows, placement.hot_rows
             buffers = self.group_source.request_hot_rows(profile.ranking[:hot].astype(np.int64))
         self.use_shared_rows(shared_rows(self.source.num_rows, buffers))
         self.grant(self.granted)
@@ -234,6 +245,7 @@ class PoolTarget(SlotTarget):
         assert isinstance(cache.share, CachedPartition)
         super().__init__(own.key, own.slots, own.cacheable, own.load, own.reads_ahead)
         self.span, self._announced = cache.share.span, cache.share.announced
+        self.zones, self.windows = own.zones, own.windows
         self._cache, self._local, self._lingering = cache, local, list[Rows]()
         self._owned_rows = [shard.num_rows for shard in cache._unmapped_shards]
         local.reads_ahead = False

@@ -17,13 +17,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featstore.dtypes import Ids
-from featstore.ids import as_integers
+from featstore.ids import as_integers, sort_together
 from featstore.runtime.devices import HOST, Device, PinnedRows
 from featstore.stats import Counters
+from featstore.storage import packed
 from featstore.storage.arrays import FlatShard, as_bytes, shard_of_array, shard_of_tensor
 from featstore.storage.files import FileShard, RawFile, open_file
+from featstore.storage.packed import PackedCopy, PackedRows
 from featstore.storage.reader import DiskReader
 from featstore.storage.shard import Shard, check_shape
+from featstore.storage.shared_pass import Delivery, SharedPass
 from featstore.storage.watches import CountingWatch, TensorWatch, Watch, changed_under_ranks
 from featstore_kernels.gather import SegmentTable, scatter
 
@@ -63,6 +66,8 @@ class RowSource:
         self._parts_with_rows = [p for p, s in zip(self.parts, shards, strict=True) if s.num_rows]
         self._writable = writable
         self._guards_of_shares: list[object] | None = None
+        self.packed: PackedCopy | None = None
+        self._may_be_packed = True
         self._index_shards()
 
     @property
@@ -87,6 +92,7 @@ class RowSource:
                 if shard.watch and shard.watch.has_changed():
                     if self._guards_of_shares is not None:
                         raise changed_under_ranks(shard.name)
+                    self._discard_packed()
                     if not shard.watch.catch_up():
                         self.shards[i] = self._reopened(i)
                         shard.close()
@@ -105,6 +111,9 @@ class RowSource:
         """`Watch.join_group`. From now on a change from outside raises, as ranks hold copies."""
         for watch in self._watches:
             watch.join_group(signature, accepted)
+        if accepted:  # Other ranks will write, unnoticed.
+            self._may_be_packed = False
+            self._discard_packed()
         self._guards_of_shares = self.guard(itertools.repeat(True))
 
     def announce_write(self) -> None:
@@ -114,15 +123,26 @@ class RowSource:
         for watch in self._counting_watches:  # Only now, as views of the same memory share a count.
             watch.catch_up()
 
+    @property
+    def files(self) -> list[tuple[int, FileShard]]:
+        """The shards that the disk reader reads, each with its first row."""
+        pairs = zip(self.bounds.tolist(), self.shards, strict=False)
+        return [(row, shard) for row, shard in pairs if isinstance(shard, FileShard) and shard.size]
+
+    def find_packed(self) -> None:
+        """Looks for a packed copy of the files as they are now, and removes any older ones."""
+        self.packed = None
+        if not (self._may_be_packed and self.files) or self.has_changed():
+            return
+        for folder in reversed(packed.folders(self.files, self.num_rows)):
+            packed.remove_outdated(folder)
+            if os.path.isdir(folder):
+                self.packed = PackedCopy(folder, self.num_rows, self.row_bytes)
+
     def open_reader(
-        self, staging_bytes: int, report: Callable[[int, int], None]
+        self, staging_bytes: int, report: Callable[[int, int], None], copy: PackedRows | None = None
     ) -> DiskReader | None:
-        files = [
-            (int(start), shard)
-            for start, shard in zip(self.bounds, self.shards, strict=False)
-            if isinstance(shard, FileShard) and shard.size
-        ]
-        return DiskReader(files, staging_bytes, report) if files else None
+        return DiskReader(files, staging_bytes, report, copy) if (files := self.files) else None
 
     def fetch(self, rows: Ids, out: Tensor, positions: Ids, reader: DiskReader | None) -> int:
         """`out[positions] = table[rows]` on the host. Returns how many rows waited for a disk."""
@@ -139,6 +159,14 @@ class RowSource:
         for shard, _, _ in parts:
             shard.check_layout()
         return waited
+
+    def check_layout(self, rows: Ids) -> None:
+        """`Shard.check_layout`, for the shards of these sorted rows."""
+        for shard, _, _ in self._split(rows):
+            shard.check_layout()
+
+    def count_on_disk(self, rows: Ids) -> int:
+        return sum(len(rows[span]) for shard, _, span in self._split(rows) if shard.on_disk)
 
     def hold(self, rows: Ids) -> contextlib.ExitStack:
         """`Shard.hold`, for rows of any shards. They are held until the result is closed."""
@@ -166,6 +194,7 @@ class RowSource:
 
     def write(self, rows: Ids, values: Tensor) -> None:
         """Stores host `values` at the sorted, distinct `rows`."""
+        self._discard_packed()
         for shard, start, span in self._split(rows):
             shard.write(rows[span] - start, values[span])
 
@@ -177,6 +206,11 @@ class RowSource:
         self._guards_of_shares = None
         self._index_shards()
         _call_all(shard.close for shard in shards)
+
+    def _discard_packed(self) -> None:
+        if self.packed:
+            self.packed.discard()
+        self.packed = None
 
     def _split(self, rows: Ids) -> list[tuple[Shard, int, slice]]:
         """Each shard that holds some of the sorted `rows`, its first row, and which ones."""
@@ -233,24 +267,36 @@ class Fetcher:
     """
 
     def __init__(
-        self, source: RowSource, device: Device, staging_bytes: int, counters: Counters
+        self,
+        source: RowSource,
+        device: Device,
+        staging_bytes: int,
+        counters: Counters,
+        packed: PackedRows | None = None,
     ) -> None:
-        self._source, self._device = source, device
+        self._source, self._device, self.packed = source, device, packed
         staging_bytes = max(staging_bytes, STAGING_FLOOR) // (2 if device.is_gpu else 1)
         staged_rows = max(staging_bytes // source.row_bytes, 1) if device.is_gpu else 0
         self._staging = PinnedRows(staged_rows, source.row_bytes, device)
         self._staging_in_use = threading.Lock()
-        self._reader = source.open_reader(staging_bytes, counters.count_requests)
+        self._reader = source.open_reader(staging_bytes, counters.count_requests, packed)
+        self._pass = SharedPass(source.num_rows, source.row_bytes)
+        self._is_plain = all(
+            isinstance(s, FileShard) or (s.segment is not None and not s.on_gpu)
+            for s in source.shards
+        )
+        """Whether all the rows that the host must fetch are the disk reader's."""
         self.pinned_bytes = self.memory_bytes = self._staging.tensor.nbytes
         if self._reader is not None:
             self.memory_bytes += len(self._reader.engine.staging)
 
     def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
         """`out[positions] = source[rows]`, for `out` on the device."""
-        out = as_bytes(out, row_bytes := self._source.row_bytes)
-        if self._device.is_gpu:
-            return self.to_table(rows, self._device.segment_table([out], row_bytes), positions)
-        return self.to_host(rows, out, positions)
+        delivery = Delivery(rows, as_bytes(out, self._source.row_bytes), positions)
+        if not self._is_whole_pass(rows):
+            return self._deliver([delivery])
+        self._pass.fetch(delivery, self._deliver)
+        return self._source.count_on_disk(rows)
 
     def to_host(self, rows: Ids, out: Tensor, positions: Ids) -> int:
         return self._source.fetch(rows, out, positions, self._reader)
@@ -264,6 +310,39 @@ class Fetcher:
                 waited += self.to_host(rows[part], staging, np.arange(len(rows[part])))
                 self._device.move_rows(scatter, table, locations[part], staging)
         return waited
+
+    def _is_whole_pass(self, rows: Ids) -> bool:
+        """Whether these rows are so many that reading them takes much of a pass over the table."""
+        source, reader = self._source, self._reader
+        if reader is None or not self._is_plain:
+            return False
+        each = source.row_bytes + reader.cost.merge_distance
+        is_spread = 2 * (rows[-1] - rows[0]) >= source.num_rows
+        return bool(is_spread and 2 * len(rows) * each >= source.num_rows * source.row_bytes)
+
+    def _deliver(self, deliveries: Sequence[Delivery]) -> int:
+        """Reads a row once, however many of the deliveries want it."""
+        source, device, row_bytes = self._source, self._device, self._source.row_bytes
+        if device.is_gpu:
+            outs = [delivery.out for delivery in deliveries]
+            firsts = itertools.accumulate(map(len, outs), initial=0)
+            locations = [first + d.positions for first, d in zip(firsts, deliveries, strict=False)]
+            rows, merged = _merged(deliveries, locations)
+            return self.to_table(rows, device.segment_table(outs, row_bytes), merged)
+        if len(deliveries) == 1 or self._reader is None:
+            return sum(self.to_host(*delivery) for delivery in deliveries)
+        addresses = [out.data_ptr() + positions * row_bytes for _, out, positions in deliveries]
+        rows, merged = _merged(deliveries, addresses)
+        self._reader.fetch(rows, 0, merged, 1)
+        source.check_layout(rows)
+        return len(rows)
+
+
+def _merged(deliveries: Sequence[Delivery], targets: list[Ids]) -> tuple[Ids, Ids]:
+    """The rows of all deliveries in one sorted list, and the target of each."""
+    rows = np.concatenate([delivery.rows for delivery in deliveries])
+    rows, order = sort_together(rows, np.arange(len(rows)))
+    return rows, np.concatenate(targets)[order]
 
 
 def load_rows(

@@ -102,6 +102,11 @@ class FileWatch(Watch):
         self._accepted: Container[int] | None = None
         """With a group, the signatures of writes that are not changes."""
 
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Names the rows that were last seen, also after a restart, which may renumber devices."""
+        return self._stamp[1:]
+
     def has_changed(self) -> bool:
         differs = self._differs()
         if differs and self._accepted:

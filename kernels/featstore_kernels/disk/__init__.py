@@ -15,7 +15,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from featstore_kernels.copying import LINE, copy_row, stream_row
-from featstore_kernels.intrinsics import address_of, claim, fence, kernel, prefetch
+from featstore_kernels.intrinsics import address_of, claim, fence, inlined, kernel, prefetch
 
 _PAGE = 4096
 _ROWS_AHEAD = 6
@@ -43,37 +43,82 @@ def merge_rows(
     rows: NDArray[np.int64],
     files: NDArray[Any],
     row_bytes: int,
-    widest_gap: int,
+    least_cost: int,
+    overhead: int,
     longest: int,
     offsets: NDArray[np.int64],
     requests: NDArray[Any],
+    work: NDArray[np.int64],
 ) -> int:
     """Fills each row's place in its request, and the requests, whose number it returns.
 
-    `rows` are sorted and may repeat. Neighbours share a request if at most `widest_gap` unwanted
-    bytes lie between their sectors and it stays within `longest`, which must hold any one row.
+    `rows` are sorted and may repeat. They are divided for the least total cost, where a request
+    costs `max(least_cost, overhead + length)` bytes. A request that is then longer than `longest`,
+    which must hold any one row, is cut. `work` is `[2, n + 1]`.
     """
-    count = shard = 0
-    for i in range(len(rows)):
-        while rows[i] >= files[shard].stop_row:
-            shard += 1
+    count = first = 0
+    for shard in range(len(files)):
         file = files[shard]
-        start = file.data_offset + (rows[i] - file.first_row) * row_bytes
-        low, high = start & -file.sector, (start + row_bytes + file.sector - 1) & -file.sector
-        request = requests[max(count - 1, 0)]
-        if (
-            count == 0
-            or request.file != shard
-            or low - (request.offset + request.length) > widest_gap
-            or high - request.offset > longest
-        ):
-            request = requests[count]
-            request.file, request.fd, request.offset, request.first = shard, file.fd, low, i
-            count += 1
-        offsets[i] = start - request.offset
-        request.length, request.needed = high - request.offset, offsets[i] + row_bytes
-        request.stop = i + 1
+        stop = first
+        while stop < len(rows) and rows[stop] < file.stop_row:
+            stop += 1
+        starts = offsets[first:stop]
+        for i in range(len(starts)):
+            starts[i] = file.data_offset + (rows[first + i] - file.first_row) * row_bytes
+        _cheapest_stops(starts, row_bytes, file.sector, least_cost, overhead, work[0], work[1])
+        stops, begins = work[0], 0
+        for i in range(len(starts)):
+            low, high = _sectors(starts[i], row_bytes, file.sector)
+            request = requests[max(count - 1, 0)]
+            if i == begins or high - request.offset > longest:
+                request = requests[count]
+                request.file, request.fd, request.offset = shard, file.fd, low
+                request.first = first + i
+                count += 1
+            begins = stops[i] if i == begins else begins
+            starts[i] -= request.offset
+            request.length, request.needed = high - request.offset, starts[i] + row_bytes
+            request.stop = first + i + 1
+        first = stop
     return count
+
+
+@inlined
+def _sectors(start: int, row_bytes: int, sector: int) -> tuple[int, int]:
+    """Where the sectors that hold a row begin and end."""
+    return start & -sector, (start + row_bytes + sector - 1) & -sector
+
+
+@kernel
+def _cheapest_stops(
+    starts: NDArray[np.int64],
+    row_bytes: int,
+    sector: int,
+    least_cost: int,
+    overhead: int,
+    stops: NDArray[np.int64],
+    cost_from: NDArray[np.int64],
+) -> None:
+    """Fills `stops` with where each row's request should stop, if the row begins one.
+
+    This is dynamic programming, from the last row back. A request is either short enough to cost
+    `least_cost`, and then takes every row that it can, or else it pays for each byte.
+    """
+    count = len(starts)
+    cost_from[count] = 0
+    short_stop, long_stop, long_cost = count, count, 1 << 62
+    for i in range(count - 1, -1, -1):
+        low = starts[i] & -sector
+        while short_stop > i:
+            high = _sectors(starts[short_stop - 1], row_bytes, sector)[1]
+            if overhead + high - low <= least_cost:
+                break
+            if high + cost_from[short_stop] < long_cost:
+                long_stop, long_cost = short_stop, high + cost_from[short_stop]
+            short_stop -= 1
+        stops[i], cost_from[i] = long_stop, overhead + long_cost - low
+        if short_stop > i and least_cost + cost_from[short_stop] < cost_from[i]:
+            stops[i], cost_from[i] = short_stop, least_cost + cost_from[short_stop]
 
 
 @kernel
