@@ -20,6 +20,7 @@ from featstore.datasets import graphs
 from featstore.datasets.array_files import ArrayFile, save_npy
 from featstore.datasets.derived import DerivedCache
 from featstore.datasets.formats import read_spec
+from featstore.datasets.labels import DatasetStore
 from featstore.datasets.lazy_array import Array, LazyArray
 from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.spec import (
@@ -162,7 +163,9 @@ def open_dataset(
         own = [(f, feature) for f, feature in opened if f.domain == domain and f.in_graph]
         for name in dict.fromkeys(f.name for f, _ in own):
             attributes.add(name, {f.type: rows for f, rows in own if f.name == name})
-    store = FeatureStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
+    store = DatasetStore(features, cpu_cache=cpu_cache, gpu_cache=gpu_cache, device=device)
+    store.node_counts = graph.node_counts
+    store.task_sets = [(task.train_set, task.validation_set, task.test_set) for task in tasks]
     all_nodes = {name: ItemSet(count, names="seeds") for name, count in spec.num_nodes.items()}
     if group is not None:
         store.distribute(group, partition, read_group_size)

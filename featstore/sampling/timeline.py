@@ -81,7 +81,8 @@ def as_times(values: Any, name: str) -> Ids:
 
 def _sorted(edges: Adjacency, times: Ids, weights: Any, weights_name: str) -> Timeline:
     """Sorts `times` in place. Edges that are in order already are not copied."""
-    order, indptr = np.arange(len(times), dtype=index_dtype(len(times))), edges.indptr
+    order: Any = np.arange(len(times), dtype=index_dtype(len(times)))
+    indptr = edges.indptr
     sort_short_columns(indptr, _SHORT_COLUMN, times, order)
     for column in np.flatnonzero(np.diff(indptr) > _SHORT_COLUMN):
         part = slice(indptr[column], indptr[column + 1])

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -45,16 +46,20 @@ def check(batch, edges):
 
 
 @pytest.mark.slow
-def test_batches_equal_pyg_libs_on_cora_and_acm(real_data, tmp_path):
+def test_batches_equal_pyg_libs_on_cora_acm_and_collegemsg(real_data, tmp_path):
     script = [environments.interpreter("pyg"), "-m", "tests.interop.pyg_cases"]
     subprocess.run([*script, real_data, tmp_path / "theirs.json"], cwd=ROOT, check=True)
     theirs = json.loads((tmp_path / "theirs.json").read_text())
 
-    def link_loader(data, fanouts, pairs):
-        return LinkLoader(data, NeighborSampler(data, fanouts), pairs, batch_size=5)
+    def link_loader(data, num_neighbors, *links, **options):
+        names = {"disjoint", "time_attr", "temporal_strategy"} & options.keys()
+        sampler = NeighborSampler(data, num_neighbors, **{n: options.pop(n) for n in names})
+        return LinkLoader(data, sampler, *links, **options)
 
-    ours = pyg_cases.digests(real_data, NeighborLoader, link_loader)
-    assert [name for name in theirs if ours[name] != theirs[name]] == []
+    pygs_own = SimpleNamespace(NeighborLoader=NeighborLoader, LinkNeighborLoader=link_loader)
+    for classes in (fs.interop.pyg, pygs_own):
+        ours = pyg_cases.digests(real_data, classes)
+        assert [name for name in theirs if ours[name] != theirs[name]] == []
 
 
 @pytest.mark.parametrize("disjoint", [False, True])
@@ -260,7 +265,7 @@ def test_to_pyg_data(data, typed):
 
 
 @pytest.mark.parametrize(
-    "option", [{"time_attr": "t"}, {"subgraph_type": "induced"}, {"batch_sampler": [[0]]}]
+    "option", [{"worker_init_fn": print}, {"collate_fn": list}, {"custom_cls": Data}]
 )
 def test_what_is_not_supported_is_refused_by_name(data, option):
     with pytest.raises(NotImplementedError, match=next(iter(option))):

@@ -1,4 +1,4 @@
-"""Cora and ACM as plain tensors. The peers' environments import this too."""
+"""Cora, ACM and CollegeMsg as plain tensors. The peers' environments import this too."""
 
 import numpy as np
 import torch
@@ -20,3 +20,10 @@ def acm(folder):
             pairs.flip(0),
         )
     return edges, {"paper": 4019, "author": 7167, "subject": 60}
+
+
+def collegemsg(folder):
+    """The messages as `[2, n]` edges, and their times in seconds. They are not in order of time."""
+    rows = np.loadtxt(folder / "collegemsg" / "CollegeMsg.txt", np.int64)
+    columns = torch.tensor(np.random.default_rng(0).permutation(rows).T.copy())
+    return columns[:2], columns[2]

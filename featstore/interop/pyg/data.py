@@ -17,7 +17,7 @@ from featstore.feature import Feature
 from featstore.sampling.foreign import count_by_features, count_pyg_nodes
 from featstore.sampling.graph import Graph
 from featstore.sampling.types import Kind, etype_str_to_tuple, etype_tuple_to_str
-from featstore.store import FeatureKey, FeatureStore
+from featstore.store import FeatureKey, FeatureLike, FeatureStore
 
 
 def our_type(kind: Any) -> Kind:
@@ -27,6 +27,10 @@ def our_type(kind: Any) -> Kind:
 
 def pyg_edge_type(kind: Kind) -> Any:
     return None if kind is None else etype_str_to_tuple(kind)
+
+
+def pyg_type(key: FeatureKey) -> Any:
+    return key.type if key.domain == "node" else pyg_edge_type(key.type)
 
 
 def storage_of(data: Any, kind: Any) -> Any:
@@ -40,32 +44,41 @@ class _BorrowingStore(FeatureStore):
         self._replace(key, feature)
 
 
-def take_features(data: Any, graph: Graph, domains: Mapping[str, str]) -> FeatureStore:
-    """Moves features, and nodes' tensors of several values a row, out of `data` into a store."""
+def take_features(
+    data: Any, graph: Graph, domains: Mapping[str, str]
+) -> tuple[FeatureStore, dict[FeatureKey, list[str]]]:
+    """Moves features, and nodes' tensors of several values a row, out of `data` into a store.
+
+    It also returns each one's names, so that a feature that has several is read only once.
+    """
     store = _BorrowingStore()
+    names: dict[FeatureKey, list[str]] = {}
     for storage in data.stores:
         kind = our_type(storage._key)
+        keys: dict[object, FeatureKey] = {}
         if kind not in graph.node_counts and kind not in graph.relations:
             continue
         for name, value in list(storage.items()):
-            if isinstance(value, Feature):
+            if isinstance(value, Feature) or (name in domains and isinstance(value, FeatureLike)):
                 if kind is None:
                     counts = storage.num_nodes, graph.total_num_edges
                     domain = domains.get(name) or domain_of(name, value, *counts)
                 else:
                     domain = "node" if kind in graph.node_counts else "edge"
-                store.borrow(FeatureKey(domain, kind, name), value)
+                key = keys.setdefault((domain, id(value)), FeatureKey(domain, kind, name))
+                store.borrow(key, value)
             elif (
                 _is_wide(value) and storage.is_node_attr(name) and not data.__cat_dim__(name, value)
             ):
-                store["node", kind, name] = value
+                store[key := FeatureKey("node", kind, name)] = value
             else:
                 continue
+            names.setdefault(key, []).append(name)
             del storage[name]
-    return store
+    return store, names
 
 
-def domain_of(name: str, feature: Feature, nodes: int, edges: int) -> str:
+def domain_of(name: str, feature: Any, nodes: int, edges: int) -> str:
     """Returns "node" or "edge" by PyG's rule: the length decides, and in a tie the name."""
     counts = {"node": nodes, "edge": edges}
     fitting = [domain for domain, count in counts.items() if count == len(feature)]
@@ -87,24 +100,23 @@ def _is_wide(value: Any) -> bool:
     return is_plain and value.is_cpu and value.is_contiguous() and value.shape[1:].numel() > 1
 
 
-def attribute_names(store: FeatureStore) -> dict[FeatureKey, str]:
+def attribute_names(store: Mapping[FeatureKey, Any]) -> dict[FeatureKey, str]:
     """Names the attribute that each feature becomes. In a `Data`, no two may share a name."""
     names = {key: key.name for key in store if key.domain in ("node", "edge")}
     untyped = [key for key in names if key.type is None]
     for key in untyped:
-        if key.domain == "edge" and key.name in store:
+        if key.domain == "edge" and ("node", None, key.name) in store:
             while names[key] in {names[other] for other in untyped if other != key}:
                 names[key] = f"edge_{names[key]}"
     return names
 
 
-def as_data(store: FeatureStore, graph: Graph) -> Any:
+def as_data(store: Mapping[FeatureKey, Any], graph: Graph) -> Any:
     data = Data() if None in graph.node_counts else HeteroData()
     for key, name in attribute_names(store).items():
-        if not isinstance(store[key], Feature):
-            raise TypeError(f"{key.name} is not an fs.Feature; use PyG's NodeLoader for it")
-        kind = key.type if key.domain == "node" else pyg_edge_type(key.type)
-        storage_of(data, kind)[name] = store[key]
+        storage_of(data, pyg_type(key))[name] = store[key]
+    for kind, count in graph.node_counts.items():
+        storage_of(data, kind).num_nodes = count
     return data
 
 

@@ -7,28 +7,33 @@ loader on the stack, and has it read the features' rows before it runs the user'
 
 from __future__ import annotations
 
+import copy
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbors, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
-from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
 from featstore.feature import Feature
 from featstore.interop.pyg.data import domain_of, pyg_edge_type, set_node_counts, storage_of
-from featstore.interop.pyg.stores import GraphStore
+from featstore.interop.pyg.seeds import NegativeNodes, Seeds, link_seeds, node_seeds
+from featstore.interop.pyg.sources import graph_of, time_values
 from featstore.sampling.adjacency import two_rows
 from featstore.sampling.graph import Graph
-from featstore.sampling.hops import Hops, HopSampler
+from featstore.sampling.hops import Hops, HopSampler, induced_edges
 from featstore.sampling.neighbor import Picker
 from featstore.sampling.subgraph import as_tensors
+from featstore.sampling.temporal import TemporalPicker, TimeRule
+from featstore.sampling.timeline import times_by_type
+from featstore.sampling.types import as_given
 
 _transform_lock = threading.Lock()
 
@@ -40,19 +45,27 @@ class NeighborSampler(BaseSampler):
     only a feature tells the number of nodes, the sampler sets the data's `num_nodes`.
 
     Args:
-        data: A `Data`, a `HeteroData`, an `fs.Graph`, this package's `GraphStore`, or a pair of a
-            feature store and that.
+        data: A `Data`, a `HeteroData`, an `fs.Graph`, any `GraphStore`, or a pair of any
+            `FeatureStore` and that.
         num_neighbors: How many neighbours to sample in each hop, from the seeds outwards, or a dict
             of such lists by edge type. -1 takes every neighbour.
-        subgraph_type: "directional", or "bidirectional" to add the reverse of each sampled edge.
+        subgraph_type: "directional", "bidirectional" to add the reverse of each sampled edge, or
+            "induced" for every edge between the sampled nodes.
         replace: Whether to sample with replacement.
-        disjoint: Whether each seed gets a subgraph of its own.
+        disjoint: Whether each seed gets a subgraph of its own. With `time_attr`, it always does.
+        temporal_strategy: "uniform", or "last" for the most recent neighbours.
+        time_attr: The name of the nodes' or the edges' times, which are integers. A seed then sees
+            nothing later than its own time.
         weight_attr: The name of the edge attribute in proportion to which edges are sampled.
+        is_sorted: Has no effect.
+        share_memory: Has no effect.
+        directed: False is the same as `subgraph_type="induced"`.
+        time_window: If given, a seed sees only the times above its own minus this.
 
     Raises:
-        NotImplementedError: If `subgraph_type` is "induced".
-        TypeError: If the graph store is not this package's.
-        ValueError: If `num_neighbors` does not fit the graph's types.
+        TypeError: If the times are not integers.
+        ValueError: If `num_neighbors` does not fit the graph's types, an attribute is unknown, or
+            disjoint subgraphs are to be induced.
     """
 
     def __init__(
@@ -62,19 +75,49 @@ class NeighborSampler(BaseSampler):
         subgraph_type: Any = "directional",
         replace: bool = False,
         disjoint: bool = False,
-        *,
+        temporal_strategy: str = "uniform",
+        time_attr: str | None = None,
         weight_attr: str | None = None,
+        is_sorted: bool = False,
+        share_memory: bool = False,
+        directed: bool = True,
+        *,
+        time_window: int | None = None,
     ) -> None:
-        if SubgraphType(subgraph_type) == SubgraphType.induced:
-            raise NotImplementedError('subgraph_type="induced" is not supported')
+        self.subgraph_type = SubgraphType(subgraph_type if directed else "induced")
+        self.is_temporal = time_attr is not None
+        self.disjoint = disjoint or self.is_temporal
+        if self.disjoint and self.subgraph_type == SubgraphType.induced:
+            raise ValueError('subgraph_type="induced" cannot be disjoint, and so not temporal')
+        if time_attr is None and time_window is not None:
+            raise ValueError("time_window needs a time_attr")
         self.graph = graph_of(data)
         if isinstance(data, Data | HeteroData):
             set_node_counts(data)
-        self.is_bidirectional = SubgraphType(subgraph_type) == SubgraphType.bidirectional
-        self.disjoint = disjoint
         self.edge_types = {kind: pyg_edge_type(kind) for kind in self.graph.relations}
-        picker = Picker(self.graph, replace, weight_attr)
-        self.hops = HopSampler(picker, _fanouts(self.graph, num_neighbors), disjoint)
+        node_time = None
+        if time_attr is None:
+            self._picker = Picker(self.graph, replace, weight_attr)
+        else:
+            node_time, edge_time = self._find_times(data, time_attr)
+            rule = TimeRule(node_time, edge_time, True, temporal_strategy, time_window)
+            self._picker = TemporalPicker(self.graph, rule, replace, weight_attr)
+        times = times_by_type(self.graph.node_attributes, node_time)
+        self._node_times = {kind: own.copy() for kind, own in times.items()}
+        self._negatives = NegativeNodes(self.graph.node_counts, self._node_times)
+        self.num_neighbors = num_neighbors
+
+    @property
+    def num_neighbors(self) -> Any:
+        """The fanouts, as PyG's `NumNeighbors`. They may be replaced."""
+        return self._num_neighbors
+
+    @num_neighbors.setter
+    def num_neighbors(self, given: Any) -> None:
+        if not isinstance(given, NumNeighbors):
+            given = NumNeighbors(given if isinstance(given, Mapping) else list(given))
+        self._hops = HopSampler(self._picker, _fanouts(self.graph, given), self.disjoint)
+        self._num_neighbors = given
 
     def sample_from_nodes(self, index: Any, **kwargs: Any) -> Any:
         """Samples the neighbourhood of seed nodes.
@@ -87,10 +130,9 @@ class NeighborSampler(BaseSampler):
             A `SamplerOutput`, or a `HeteroSamplerOutput` if the graph has types.
 
         Raises:
-            NotImplementedError: If the seeds have times.
+            ValueError: If the seeds have times and the sampler has none, or the other way round.
         """
-        output = node_sample(index, self._sample)
-        return output.to_bidirectional() if self.is_bidirectional else output
+        return self._sample_for_pyg(index, None)
 
     def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> Any:
         """Samples the neighbourhood of both ends of seed edges.
@@ -103,13 +145,11 @@ class NeighborSampler(BaseSampler):
             A `SamplerOutput`, or a `HeteroSamplerOutput` if the graph has types.
 
         Raises:
-            NotImplementedError: If the seeds have times.
-            ValueError: If the calling loader's `edge_label_index` does not have two rows.
+            ValueError: If the calling loader's `edge_label_index` does not have two rows, or only
+                one of the seeds and the sampler has times.
         """
         _check_label_index(sys._getframe(1))
-        counts = self.graph.num_nodes
-        output = edge_sample(index, self._sample, counts, self.disjoint, None, neg_sampling)
-        return output.to_bidirectional() if self.is_bidirectional else output
+        return self._sample_for_pyg(index, neg_sampling)
 
     @property
     def edge_permutation(self) -> None:
@@ -126,48 +166,63 @@ class NeighborSampler(BaseSampler):
         """
         _add_feature_rows(sys._getframe(1), self.graph)
 
-    def _sample(self, seeds: Any, seed_time: Any = None) -> Any:
-        if seed_time is not None:
-            raise NotImplementedError("input_time and edge_label_time are not supported")
-        # The seed comes from torch's generator, which torch's loader seeds in each worker.
-        return sampler_output(self.hops.sample(seeds, int(torch.randint(2**62, ()))))
+    def _find_times(self, data: Any, name: str) -> tuple[str | None, str | None]:
+        """Gives the graph the times, and returns `name` as the nodes' or else as the edges'."""
+        domain, values = time_values(data, self.graph, name)
+        self.graph = graph = copy.copy(self.graph)  # The graph may be the caller's.
+        if values is not None:
+            (graph.node_attributes if domain == "node" else graph.edge_attributes).add(name, values)
+        return (name, None) if domain == "node" else (None, name)
 
+    def _sample_for_pyg(self, index: Any, neg_sampling: Any) -> Any:
+        # The key comes from torch's generator, which torch's loader seeds in each worker.
+        return self._output(*self._sample(index, neg_sampling, int(torch.randint(2**62, ()))))
 
-def sampler_output(hops: Hops) -> Any:
-    """Returns a sample in PyG's form."""
-    edges = hops.edges()
-    if None in hops.nodes:
-        ends, ids, counts = edges[None]
-        tensors = map(torch.from_numpy, (hops.nodes[None], ends[0], ends[1], ids))
-        trees = hops.trees and torch.from_numpy(hops.trees[None])
-        return SamplerOutput(*tensors, trees, hops.counts[None], counts)
-    typed = [(pyg_edge_type(kind), own) for kind, own in edges.items()]
-    return HeteroSamplerOutput(
-        node=as_tensors(hops.nodes),
-        row={key: torch.from_numpy(own.ends[0]) for key, own in typed},
-        col={key: torch.from_numpy(own.ends[1]) for key, own in typed},
-        edge={key: torch.from_numpy(own.ids) for key, own in typed},
-        batch=hops.trees and as_tensors(hops.trees),
-        num_sampled_nodes=hops.counts,
-        num_sampled_edges={key: own.counts for key, own in typed},
-    )
+    def _sample(self, index: Any, neg_sampling: Any, key: int) -> tuple[Seeds, Hops]:
+        """Samples around PyG's input for nodes or for links. `key` fixes the result."""
+        if index.time is not None and not self.is_temporal:
+            raise ValueError("input_time and edge_label_time need a time_attr")
+        if hasattr(index, "node"):
+            seeds = node_seeds(index, self._node_times)
+        else:
+            negatives = neg_sampling and self._negatives.for_batch(neg_sampling, index, key)
+            seeds = link_seeds(index, negatives, self.graph, self.disjoint)
+        if seeds.times is None and self.is_temporal:
+            raise ValueError("the seeds need times: give input_time or edge_label_time")
+        return seeds, self._hops.sample(seeds.nodes, key, seeds.times)
 
+    def _output(self, seeds: Seeds, hops: Hops) -> Any:
+        """Returns a sample in PyG's form."""
+        is_induced = self.subgraph_type == SubgraphType.induced
+        edges = induced_edges(self.graph, hops.nodes) if is_induced else hops.edges()
+        trees = hops.trees
+        if trees and seeds.links is not None:
+            trees = {kind: np.take(seeds.links, own) for kind, own in trees.items()}
+        ends = {kind: torch.from_numpy(own.ends) for kind, own in edges.items()}
 
-def graph_of(data: Any) -> Graph:
-    if isinstance(data, tuple):
-        data = data[1]
-        if not isinstance(data, GraphStore):
-            raise TypeError(f"expected featstore's GraphStore, not {type(data).__name__}")
-    if isinstance(data, GraphStore):
-        return data.graph
-    return data if isinstance(data, Graph) else Graph.from_pyg(data)
+        def by_edge_type(values: Mapping[Any, Any]) -> Any:
+            if None in values:
+                return values[None]
+            return {self.edge_types[kind]: value for kind, value in values.items()}
+
+        output = (SamplerOutput if None in hops.nodes else HeteroSamplerOutput)(
+            node=as_tensors(hops.nodes),
+            row=by_edge_type({kind: own[0] for kind, own in ends.items()}),
+            col=by_edge_type({kind: own[1] for kind, own in ends.items()}),
+            edge=by_edge_type({kind: torch.from_numpy(own.ids) for kind, own in edges.items()}),
+            batch=trees and as_tensors(trees),
+            metadata=seeds.metadata,
+        )
+        if self.subgraph_type == SubgraphType.bidirectional:
+            return output.to_bidirectional()
+        if not is_induced:
+            output.num_sampled_nodes = as_given(hops.counts)
+            output.num_sampled_edges = by_edge_type({k: own.counts for k, own in edges.items()})
+        return output
 
 
 def _fanouts(graph: Graph, num_neighbors: Any) -> list[Any]:
     """Returns each hop's fanout or, in a graph with types, its fanout for each relation."""
-    if not isinstance(num_neighbors, NumNeighbors):
-        given = num_neighbors
-        num_neighbors = NumNeighbors(given if isinstance(given, Mapping) else list(given))
     if None in graph.relations:
         if isinstance(num_neighbors.values, Mapping):
             raise ValueError("num_neighbors is by edge type, but the graph has no types")

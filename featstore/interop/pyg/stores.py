@@ -10,9 +10,10 @@ from torch import Tensor
 from torch_geometric import data as pyg
 
 from featstore import store as ours
+from featstore.datasets.labels import DatasetStore
 from featstore.feature import Feature
 from featstore.ids import first_outside, index_dtype
-from featstore.interop.pyg.data import our_type, pyg_edge_type
+from featstore.interop.pyg.data import our_type, pyg_edge_type, pyg_type
 from featstore.sampling.adjacency import Adjacency, two_rows
 from featstore.sampling.graph import Graph
 from featstore.sampling.sorting import copied, sort_by_column, taken
@@ -21,6 +22,7 @@ from featstore.sampling.types import Kind, endpoints
 from featstore_kernels.csc import expand_columns
 
 _UNSET = pyg.TensorAttr().index
+_PYG_NAMES = {"feat": "x", "label": "y", "labels": "y"}
 
 
 class _Attr(pyg.TensorAttr):
@@ -34,6 +36,10 @@ class FeatureStore(pyg.FeatureStore):
     A `group_name` is a node type, an edge type, or None for the nodes of an untyped graph. With
     `index=None`, `put_tensor` takes a whole table: a tensor, a path or an `fs.Feature`.
 
+    Where the store lacks PyG's usual names, the nodes' `feat` is also `x`, and their `label` or
+    `labels` is also `y`. Failing that, a dataset's store takes `y` from its first task that labels
+    nodes. The nodes outside that task's sets have -1, or NaN among floats.
+
     Args:
         store: The features, which stay available as `store`. By default, a new empty store.
     """
@@ -41,6 +47,7 @@ class FeatureStore(pyg.FeatureStore):
     def __init__(self, store: ours.FeatureStore | None = None) -> None:
         super().__init__(_Attr)
         self.store = ours.FeatureStore() if store is None else store
+        self._labels = store.node_labels() if isinstance(store, DatasetStore) else {}
 
     def get_all_tensor_attrs(self) -> list[Any]:
         """Lists the features, except for an untyped graph's edge features.
@@ -51,8 +58,8 @@ class FeatureStore(pyg.FeatureStore):
         # Loaders write into these, so they are new each time. PyG would index an untyped graph's
         # edge features by node.
         return [
-            _Attr(key.type if key.domain == "node" else pyg_edge_type(key.type), key.name)
-            for key in self.store
+            _Attr(pyg_type(key), key.name)
+            for key in self._features()
             if key.domain == "node" or key.type is not None
         ]
 
@@ -99,11 +106,30 @@ class FeatureStore(pyg.FeatureStore):
             raise KeyError(f"no feature {tuple(key)} to write rows to; put it with index=None")
         return True
 
-    def _get_tensor(self, attr: Any) -> Tensor:
-        key = _key(attr)
-        if attr.index is None:
-            return self.store.read(*key)
-        return self.store.read(*key, _ids(attr.index, self.store.count(*key)))
+    def _features(self) -> dict[ours.FeatureKey, Any]:
+        """The store's features, and those that also go by PyG's names."""
+        features = {key: self.store[key] for key in self.store}
+        for key, feature in list(features.items()):
+            if key.domain == "node" and key.name in _PYG_NAMES:
+                features.setdefault(key._replace(name=_PYG_NAMES[key.name]), feature)
+        for kind, labels in self._labels.items():
+            features.setdefault(ours.FeatureKey("node", kind, "y"), labels)
+        return features
+
+    def _feature(self, key: ours.FeatureKey) -> Any:
+        features = {} if key in self.store else self._features()
+        return features[key] if key in features else self.store[key]
+
+    def _get_tensor(self, attr: Any) -> Any:
+        feature = self._feature(_key(attr))
+        return feature.read(None if attr.index is None else _ids(attr.index, feature.count()))
+
+    def _multi_get_tensor(self, attrs: list[Any]) -> list[Any]:
+        """Reads a feature that has two names only once."""
+        reads = [(id(self._feature(_key(attr))), id(attr.index)) for attr in attrs]
+        distinct = dict(zip(reads, attrs, strict=True))
+        rows = {read: self._get_tensor(attr) for read, attr in distinct.items()}
+        return [rows[read] for read in reads]
 
     def _remove_tensor(self, attr: Any) -> bool:
         if found := _key(attr) in self.store:
@@ -111,11 +137,11 @@ class FeatureStore(pyg.FeatureStore):
         return found
 
     def _get_tensor_size(self, attr: Any) -> tuple[int, ...] | None:
-        if (key := _key(attr)) not in self.store:
+        if (feature := self._features().get(_key(attr))) is None:
             return None
-        count = self.store.count(*key)
+        count = feature.count()
         rows = (count,) if attr.index is None else _ids(attr.index, count).shape
-        return *rows, *self.store.size(*key)
+        return *rows, *feature.size()
 
 
 class GraphStore(pyg.GraphStore):
