@@ -2,6 +2,7 @@
 
 from featstore.aggregation import Aggregated
 from featstore.datasets import open_dataset
+from featstore.datasets.pack import pack
 from featstore.distributed.communicator import RankLostError
 from featstore.distributed.graph import share_graph
 from featstore.distributed.partition import split_by_capacity
@@ -50,6 +51,7 @@ __all__ = [
     "enable_expandable_segments",
     "exclude_seed_edges",
     "open_dataset",
+    "pack",
     "share_graph",
     "split_by_capacity",
     "wholegraph_files",

@@ -12,12 +12,11 @@ import numpy as np
 
 from featstore.cache.auto_pool import AutoPool
 from featstore.cache.placement import Profile, place
-from featstore.cache.tiers import NOTHING, CacheBytes, capacity_of
+from featstore.cache.tiers import NOTHING, CacheBytes, TableSize, capacity_of
 from featstore.runtime import limits
 from featstore.runtime.devices import HOST, Device
 from featstore.runtime.registry import Registry, reset_in_children
 from featstore.storage.reader import DiskCost
-from featstore.storage.source import RowSource
 
 Amount = int | float | str
 _AUTO_CPU_SHARE = 0.5
@@ -49,7 +48,7 @@ def _unpromised_memory() -> float:
 class Demand(NamedTuple):
     """What a budget needs to know about one cache."""
 
-    source: RowSource
+    source: TableSize
     device: Device
     need: CacheBytes
     """The bytes that each tier would need to hold every row that it may cache."""
@@ -179,7 +178,7 @@ class Budget:
 
         gpu = parts(self.gpu, card, list(map(_gpu_claim, demands.values())))
         room = self.cpu and max(self.cpu - sum(d.reserved for d in demands.values()), 0)
-        cpu = parts(room, HOST, list(map(_cpu_claim, demands.values(), gpu)))
+        cpu = parts(room, HOST, list(map(cpu_claim, demands.values(), gpu)))
         for pool in self._needs.keys() - needs.keys():
             pool.request(self, 0)
         self._needs, self._allowances = needs, allowances
@@ -204,7 +203,7 @@ def _gpu_claim(demand: Demand) -> Claim:
     return Claim(_capped(need.gpu, demand.most[1]), bytes_over_the_bus if profile else None)
 
 
-def _cpu_claim(demand: Demand, gpu: int) -> Claim:
+def cpu_claim(demand: Demand, gpu: int) -> Claim:
     source, need, profile = demand.source, demand.need, demand.profile
 
     def disk_seconds(cpu: int) -> float:

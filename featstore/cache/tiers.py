@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -82,7 +82,19 @@ class Capacity:
         return replace(self, gpu_slots=gpu_slots, cpu_slots=slots - gpu_slots)
 
 
-def capacity_of(source: RowSource, size: CacheBytes, need: CacheBytes) -> Capacity:
+class TableSize(Protocol):
+    """What a budget goes by. A `RowSource` has it, and so has a table that is only planned."""
+
+    @property
+    def num_rows(self) -> int: ...
+    @property
+    def row_bytes(self) -> int: ...
+    @property
+    def packed(self) -> object:
+        """True if the table has a packed copy."""
+
+
+def capacity_of(source: TableSize, size: CacheBytes, need: CacheBytes) -> Capacity:
     """What `size` buys. `need` is what each tier would take to hold all rows of slower tiers."""
     if 0 < need.gpu <= size.gpu:
         return Capacity(whole_on_gpu=True, used=CacheBytes(0, need.gpu))

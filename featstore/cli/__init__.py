@@ -7,9 +7,16 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from featstore.cli import convert, doctor, info, plan, top
+from featstore.cli import convert, doctor, info, pack, plan, top
 
-_COMMANDS = {"convert": convert, "info": info, "plan": plan, "doctor": doctor, "top": top}
+_COMMANDS = {
+    "convert": convert,
+    "info": info,
+    "plan": plan,
+    "pack": pack,
+    "doctor": doctor,
+    "top": top,
+}
 """Each module has `configure(parser)` and `run(args)`, and its docstring is its help."""
 
 
