@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
+import sys
 import tempfile
 import threading
 import time
@@ -18,7 +19,8 @@ import torch
 
 from bench import workloads
 
-THROTTLE = {"bytes_per_second": 1.5e9, "requests_per_second": 158e3}
+THROTTLES = {"SSD": (1.5e9, 158e3), "cloud": (1e9, 16e3)}
+"""Bytes and requests per second, by the name of a slower device. Any other name is the real one."""
 
 
 def measure_limits(path: str, seconds: float = 0.5) -> dict[str, float]:
@@ -69,10 +71,14 @@ def cold_memmap_rate(path: str, seconds: float) -> float:
 
 
 @contextlib.contextmanager
-def throttled(bytes_per_second: float, requests_per_second: float) -> Iterator[None]:
+def throttled(device: str) -> Iterator[None]:
     """Makes each request take the longer of its two shares of one device's time."""
     from featstore.storage.reader import Engine
 
+    if device not in THROTTLES:
+        yield
+        return
+    bytes_per_second, requests_per_second = THROTTLES[device]
     run, lock, busy_until = Engine.run, threading.Lock(), 0.0
 
     def run_slowly(engine: Engine, requests: Any, *rest: Any) -> Any:
@@ -109,30 +115,79 @@ def one_epoch_pipe(data: workloads.Workload, with_labels: bool = False) -> Any:
 
 
 def time_epochs(
-    workload: str, scale: float, share: float, epochs: int, throttle: bool = False, path: str = ""
+    workload: str,
+    scale: float,
+    share: float,
+    epochs: int,
+    device: str = "free",
+    path: str = "",
+    tree: str = "",
 ) -> list[dict[str, Any]]:
-    """The first rows of `run_epochs`, on a slower device if `throttle` is set."""
-    with (
-        throttled(**THROTTLE) if throttle else contextlib.nullcontext(),
-        contextlib.closing(run_epochs(workload, scale, share, path)) as rows,
-    ):
+    """The first rows of `run_epochs`. In a new process, `tree` can give another commit's source."""
+    if tree:
+        assert "featstore" not in sys.modules
+        sys.path[:0] = [tree, f"{tree}/kernels"]
+    with throttled(device), contextlib.closing(run_epochs(workload, scale, share, path)) as rows:
         return list(itertools.islice(rows, epochs))
+
+
+def time_merge_distances(
+    workload: str, scale: float, share: float, device: str
+) -> list[dict[str, Any]]:
+    """An epoch with the automatic choice of requests, and with fixed distances around its own."""
+    from featstore.storage.reader import DiskCost, DiskReader, _measured
+
+    with throttled(device), contextlib.closing(run_epochs(workload, scale, share)) as epochs:
+        next(epochs)
+        rows = [{"merge distance": "automatic", **next(epochs)}]
+        cost = next((disk.cost for disk in _measured.values()), DiskCost())
+        for part in (1 / 8, 1 / 4, 1 / 2, 1, 2):
+            fixed = DiskCost(part * cost.per_request, cost.per_byte, added_part=1)
+            with mock.patch.object(DiskReader, "cost", fixed):
+                rows.append({"merge distance": fixed.merge_distance, **next(epochs)})
+        return [*rows, {"merge distance": "automatic", **next(epochs)}]
+
+
+def write_narrowed(source: str, path: str, dtype: str) -> None:
+    from featstore.datasets.array_files import ArrayFile, write_npy
+    from featstore.datasets.narrowing import Narrowed
+
+    write_npy(Path(path), Narrowed(ArrayFile(Path(source)), dtype).chunks())
+
+
+def time_packing(workload: str, scale: float, path: str, device: str) -> dict[str, float]:
+    """Packs the table at `path`. Only its reads are throttled."""
+    import featstore as fs
+
+    pipe = one_epoch_pipe(workloads.load(workload, scale))
+    workloads.drop_page_cache(Path(path))
+    Path("/proc/self/clear_refs").write_text("5")
+    baseline, start = resident_bytes(), time.perf_counter()
+    with throttled(device), fs.FeatureStore({"feat": path}, cpu_cache=0) as store:
+        (copy,) = fs.pack(pipe.fetch_feature(store, ["feat"]))
+    seconds, peak = time.perf_counter() - start, resident_bytes("VmHWM") - baseline
+    workloads.drop_page_cache(copy)
+    return {"seconds": seconds, "GB written": copy.stat().st_size / 1e9, "peak MB": peak / 1e6}
 
 
 def run_epochs(
     workload: str, scale: float, share: float, path: str = ""
 ) -> Generator[dict[str, Any], None, None]:
-    """Yields the figures of each epoch from a cold start, with `share` of the table cached."""
+    """Yields the figures of each epoch from a cold start.
+
+    The budget is `share` of the table as float32, whatever it is stored as.
+    """
     import featstore as fs
 
     data = workloads.load(workload, scale)
     table, pipe = Path(path or data.path("features")), one_epoch_pipe(data)
-    _load_kernels(pipe, len(np.load(table, mmap_mode="r")), table.parent)
+    num_rows, width = len(np.load(table, mmap_mode="r")), _stored_rows(table, [0]).size
+    _load_kernels(pipe, num_rows, table.parent)
     workloads.drop_page_cache(table)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     baseline = resident_bytes() - fs.DataLoader(pipe).stats().scratch_bytes
 
-    budget = int(share * table.stat().st_size)
+    budget = int(share * num_rows * width * 4)
     start, before = time.perf_counter(), fs.Stats()
     with fs.FeatureStore({"feat": table}, cpu_cache=budget) as store:
         loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"]))
@@ -142,7 +197,7 @@ def run_epochs(
             del batch
             seconds, after = time.perf_counter() - start, store.stats()
             # A mapping that stayed open would add the pages that it touches to resident memory.
-            if not np.array_equal(np.load(table, mmap_mode="r")[ids.numpy()], rows.numpy()):
+            if not np.array_equal(_stored_rows(table, ids.numpy()), rows.numpy()):
                 raise AssertionError("the loader returned wrong rows")
             extras = after.output_bytes + after.staging_floor_bytes + loader.stats().scratch_bytes
             yield {
@@ -157,6 +212,11 @@ def run_epochs(
                 "budget + extras, MB": (budget + extras) / 1e6,
             }
             start, before = time.perf_counter(), after
+
+
+def _stored_rows(table: Path, ids: Any) -> Any:
+    rows = np.load(table, mmap_mode="r")[ids]
+    return rows["int8"] * rows["scale"][:, None] if rows.dtype.names else rows
 
 
 def _load_kernels(pipe: Any, num_rows: int, folder: Path) -> None:

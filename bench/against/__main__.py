@@ -17,6 +17,7 @@ from bench import ROOT, machine, report, workloads
 from bench.against.jobs import PAPERS, QUARTER, SUITES, Job
 from bench.against.side import NEXT_CASE, TURN, Side
 from bench.harness import MeasurementError, Run
+from bench.release import export
 
 MOST_MEMORY_GROWTH = 1.01
 _COMPARED_EPOCHS = 5
@@ -51,14 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             run.suite(suite, partial(_compare, suite, scratch, args.repeat))
             report.save(args.out, header, run.sections)
     return report.summarize(args.out, run.sections)
-
-
-def export(commit: str, folder: Path) -> None:
-    """Writes the commit's two packages to a new folder."""
-    folder.mkdir()
-    run = partial(subprocess.run, check=True, capture_output=True)
-    archive = run(["git", "archive", commit, "featstore", "kernels"], cwd=ROOT).stdout
-    run(["tar", "-x"], input=archive, cwd=folder)
 
 
 def _compare(suite: str, scratch: Path, repeat: int, run: Run) -> None:

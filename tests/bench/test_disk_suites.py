@@ -11,9 +11,9 @@ def _own_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FEATSTORE_BENCH_DIR", str(tmp_path_factory.getbasetemp() / "disk-suites"))
 
 
-@pytest.mark.parametrize("throttle", [False, True])
-def test_epochs_report_their_traffic(throttle):
-    rows = disk.time_epochs("papers-like", SCALE, share=0.1, epochs=2, throttle=throttle)
+@pytest.mark.parametrize("device", ["free", "SSD"])
+def test_epochs_report_their_traffic(device):
+    rows = disk.time_epochs("papers-like", SCALE, share=0.1, epochs=2, device=device)
     assert [row["epoch"] for row in rows] == [1, 2]
     assert all(row["requests"] > 0 and row["GB read"] > 0 for row in rows)
 
