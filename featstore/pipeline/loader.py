@@ -19,12 +19,14 @@ from featstore.cache.prefetcher import BATCHES_HELD, IdsOf, Prefetcher
 from featstore.dtypes import Ids
 from featstore.pipeline import lightning
 from featstore.pipeline.epochs import Epochs
+from featstore.pipeline.groups import GroupSampler
 from featstore.pipeline.pipe import Pipe, accept_tuning
 from featstore.pipeline.stages import (
     FetchFeature,
     Job,
     Sampling,
     Schedule,
+    split_after_gpu_sampler,
     split_at_transforms,
     wanted_ids,
 )
@@ -204,7 +206,7 @@ class DataLoader:
             return threads.map("worker", as_worker, jobs, self.num_workers, depth, takes_turns)
 
         def sample_and_fetch(job: Job) -> Job:
-            job.run(schedule.sampling)
+            job.run(sampling)
             if prefetcher is None:
                 return job.run(schedule.fetching)
             start = time.perf_counter()
@@ -218,6 +220,14 @@ class DataLoader:
                 jobs = schedule.in_order(stages, jobs)
             else:
                 jobs = in_parallel(partial(Job.run, stages=stages), jobs)
+        grouped, sampling = split_after_gpu_sampler(schedule.sampling)
+        # After a transform, a job comes only once it is ready, which may wait for those before it.
+        if not grouped or (prefetcher and schedule.head):
+            sampling = schedule.sampling
+        elif prefetcher and schedule.reads_disk():
+            jobs = GroupSampler(grouped).one_by_one(jobs, prefetcher.wait_for)
+        else:
+            jobs = GroupSampler(grouped).overlapped(jobs)
         return in_parallel(sample_and_fetch, jobs)
 
     def _takes_turns(self, schedule: Schedule) -> bool:
@@ -284,11 +294,14 @@ class DataLoader:
         def upcoming(first: int, digest: Callable[[IdsOf], T], threads: ThreadGroup) -> Iterator[T]:
             def sample(job: Job) -> T:
                 schedule.device.adopt_thread()
-                return digest(partial(ids_of, job.run(schedule.samplers).batch))
+                return digest(partial(ids_of, job.run(samplers).batch))
 
+            grouped, samplers = split_after_gpu_sampler(schedule.samplers)
+            jobs = jobs_from(first)
+            jobs = GroupSampler(grouped).for_prefetcher(jobs) if grouped else jobs
             # A bad batch ends the lookahead. A worker raises its error when it samples it again.
             with contextlib.suppress(*_BAD_INPUT):
-                yield from threads.map("sampler", sample, jobs_from(first), count, _SAMPLED_AHEAD)
+                yield from threads.map("sampler", sample, jobs, count, _SAMPLED_AHEAD)
 
         prefetcher.start(threads, numbers.start, upcoming, schedule.device)
         return replay.take_from(numbers.start, prefetcher.wait_for) if replay else jobs

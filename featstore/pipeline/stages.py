@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import torch
@@ -20,12 +20,13 @@ from featstore.cache.prefetcher import Caches
 from featstore.dtypes import Ids
 from featstore.feature import Feature
 from featstore.ids import as_integers, flat_ids
-from featstore.runtime.devices import CPU, HOST, Device, DeviceLike, ReadyGpuIds, open_device
+from featstore.runtime.devices import CPU, HOST, Device, DeviceLike, Gpu, ReadyGpuIds, open_device
+from featstore.runtime.parcels import can_pack
 from featstore.sampling.graph import Graph
 from featstore.sampling.keys import keys_from
 from featstore.sampling.links import add_negatives, exclude_seed_edges
 from featstore.sampling.minibatch import MiniBatch, map_tensors, move_foreign_layers
-from featstore.sampling.neighbor import NeighborSampler, compact
+from featstore.sampling.neighbor import NeighborSampler, checked_seeds, compact
 from featstore.sampling.subgraph import CSCFormatBase
 from featstore.sampling.topology import Topology
 from featstore.sampling.types import by_type
@@ -33,9 +34,7 @@ from featstore.store import FeatureKey, FeatureStore
 from featstore_kernels.random import derive_key
 
 if TYPE_CHECKING:
-    from featstore.sampling.gpu_neighbor import GpuNeighborSampler
-
-T = TypeVar("T")
+    from featstore.sampling.gpu_neighbor import GpuNeighborSampler, Sample, Seeds
 
 
 @dataclass
@@ -56,13 +55,16 @@ class Job:
     """For each fetch, what the features' versions were."""
     ready: dict[int, Tensor] = field(default_factory=dict)
     """Tensors that our stages made and waited for, by `id()`. A transform clears this."""
+    holder: Gpu | None = None
+    """If set, `ready` has every tensor of the batch, and they are all on this GPU."""
+    copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Tensors that are on their way to a GPU, each with its copy there, by `id()`."""
 
-    def mark_ready(self, made: T) -> T:
-        if isinstance(made, Tensor):
-            self.ready[id(made)] = made
-        else:
-            map_tensors(made, lambda tensor: self.ready.setdefault(id(tensor), tensor))
-        return made
+    def mark_ready(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            self.ready[id(tensor)] = tensor
+            if self.holder and not self.holder.holds(tensor):
+                self.holder = None
 
     def spend(self, name: str, since: float) -> None:
         self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - since
@@ -116,45 +118,65 @@ class SampleNegative(Sampling):
 
 
 class SampleNeighbor(Sampling):
-    def __init__(self, sampler: NeighborSampler | GpuNeighborSampler, name: str) -> None:
+    def __init__(self, sampler: NeighborSampler, name: str) -> None:
         self.graph, self.sampler, self.name = sampler.graph, sampler, name
-        self.gpu = None if isinstance(sampler, NeighborSampler) else sampler.device
 
-    def on(self, device: Device) -> SampleNeighbor:
+    def on(self, device: Gpu, loads_edge_ids: bool) -> Sampling:
         """This stage with a GPU's kernels, or as it is where there are none."""
         from featstore.sampling.gpu_neighbor import GpuNeighborSampler  # Triton is optional.
 
-        assert isinstance(self.sampler, NeighborSampler)
-        sampler = GpuNeighborSampler.like(self.sampler, device)
-        return SampleNeighbor(sampler, self.name) if sampler else self
+        sampler = GpuNeighborSampler.like(self.sampler, device, loads_edge_ids)
+        return SampleOnGpu(sampler, self.name) if sampler else self
 
     def __call__(self, job: Job) -> None:
         batch = self.minibatch(job)
         nodes, batch.compacted_seeds = compact(self.graph, batch.seeds)
         sampler, key = self.sampler, job.key
-        if isinstance(sampler, NeighborSampler) and sampler.picker.lifetime != 1:
+        if sampler.picker.lifetime != 1:
             sampler, key = sampler.at_step(job.number), job.run_key
         batch.sampled_subgraphs = sampler.sample(nodes, key)
         batch.input_nodes = batch.sampled_subgraphs[0].original_row_node_ids
-        if self.gpu:
-            job.mark_ready(batch.sampled_subgraphs)
 
 
-@dataclass(eq=False)
-class IdsToHost(Stage):
-    """Shows the prefetcher what a GPU has sampled."""
+class SampleOnGpu(Sampling):
+    """Samples one batch when it is called. A loader gives it several at once; see `groups`."""
 
-    device: Device
-    with_edges: bool
+    takes_items = False
+    """Whether the rest of the batch may go to the GPU now, as no later stage needs it here."""
 
-    name = "ids_to_host"
+    def __init__(self, sampler: GpuNeighborSampler, name: str) -> None:
+        self.graph, self.sampler, self.name = sampler.graph, sampler, name
 
     def __call__(self, job: Job) -> None:
-        batch, download = self.minibatch(job), self.device.download
-        batch.input_nodes = map_tensors(batch.input_nodes, download)
-        for layer in (self.with_edges and batch.sampled_subgraphs) or ():
-            layer.original_edge_ids = map_tensors(layer.original_edge_ids, download)
-        self.device.wait()
+        device, seeds = self.sampler.device.for_ids, self.seeds_of(job)
+        try:
+            with device.queueing():
+                padded = self.sampler.queue([seeds], [job.key], device)
+                device.wait()
+                self.attach(job, padded.cut()[0], device)
+        finally:
+            device.wait()
+
+    def seeds_of(self, job: Job) -> Seeds:
+        batch = self.minibatch(job)
+        nodes, batch.compacted_seeds = compact(self.graph, batch.seeds)
+        return checked_seeds(self.graph, nodes)
+
+    def attach(self, job: Job, sample: Sample, device: Gpu) -> None:
+        """Puts the sample in the batch. The caller must wait for `device` before anyone uses it."""
+        batch, tensors = job.batch, sample.tensors.copy()
+
+        def upload(tensor: Tensor) -> Tensor:
+            tensors.append(device.upload(tensor))
+            return tensors[-1]
+
+        batch.sampled_subgraphs = batch.input_nodes = None
+        if self.takes_items:
+            map_tensors(batch, upload)
+            job.holder = self.sampler.device
+        batch.sampled_subgraphs = sample.layers
+        batch.input_nodes = sample.layers[0].original_row_node_ids
+        job.ready.update(zip(map(id, tensors), tensors, strict=True))
 
 
 @dataclass(eq=False)
@@ -178,7 +200,9 @@ class CopyTo(Stage):
         self.device = torch.device(device)
 
     def __call__(self, job: Job) -> None:
-        device = open_device(self.device)
+        if job.holder is (device := open_device(self.device)):
+            return
+        copies, job.copies, job.holder = job.copies, {}, None
 
         def upload(tensor: Tensor) -> Tensor:
             # Uploading a tensor that is there would put the side stream behind training.
@@ -186,13 +210,32 @@ class CopyTo(Stage):
             return tensor if is_there else device.upload(tensor)
 
         try:
-            job.batch = map_tensors(job.batch, upload)
+            job.batch = map_tensors(job.batch, upload, copies)
             if not isinstance(job.batch, MiniBatch | dict | list | tuple | torch.Tensor):
                 job.batch = job.batch.to(device.torch_device)  # Such as a transform's PyG Data.
             elif isinstance(job.batch, MiniBatch):
                 move_foreign_layers(job.batch, device.torch_device)
         finally:
-            device.wait()
+            device.wait_for()
+
+
+@dataclass(eq=False)
+class BeginCopy(Stage):
+    """Goes before the fetches, so that the batch shares one copy and one wait with their ids."""
+
+    device: Gpu
+
+    name = CopyTo.name
+
+    def __call__(self, job: Job) -> None:
+        def upload(tensor: Tensor) -> Tensor:
+            if can_pack(tensor) and not self.device.holds(tensor):
+                job.copies[id(tensor)] = tensor, self.device.upload(tensor)
+            return tensor
+
+        if job.holder is None:
+            with self.device.queueing():
+                map_tensors(job.batch, upload)
 
 
 class Transform(Stage):
@@ -203,6 +246,7 @@ class Transform(Stage):
 
     def __call__(self, job: Job) -> None:
         job.ready.clear()
+        job.holder = None
         job.transforms += 1
         with keys_from(job.key, self.name, job.transforms):
             job.batch = self.function(job.batch)
@@ -271,10 +315,10 @@ class FetchFeature(Stage):
     def _read(self, job: Job, key: FeatureKey, ids: Tensor) -> Tensor:
         feature = self.store[key]
         if _reads_its_tiers(feature):
-            return job.mark_ready(
-                feature.read(_as_ready_ids(job, ids), device=self.device, dtype=self.dtype)
-            )
-        rows = self.store.read(*key, ids)
+            rows = feature.read(_as_ready_ids(job, ids), device=self.device, dtype=self.dtype)
+            job.mark_ready(rows)
+            return rows
+        rows, job.holder = self.store.read(*key, ids), None
         return rows if self.dtype is None else rows.to(self.dtype)
 
     def _aggregate(self, job: Job, key: FeatureKey, reduce: Reduction) -> Aggregated:
@@ -289,9 +333,9 @@ class FetchFeature(Stage):
         if not isinstance(csc, CSCFormatBase):
             raise ValueError("aggregate= needs a sampled layer; put sample_neighbor before it")
         layer = _as_ready_ids(job, ids, csc.indptr, csc.indices), csc.indptr, csc.indices
-        return job.mark_ready(
-            feature.aggregate(*layer, reduce, device=self.device, dtype=self.dtype)
-        )
+        results = feature.aggregate(*layer, reduce, device=self.device, dtype=self.dtype)
+        job.mark_ready(*results)
+        return results
 
 
 def _as_ready_ids(job: Job, ids: Tensor, *edges: Tensor) -> Tensor | ReadyGpuIds:
@@ -355,13 +399,13 @@ class Schedule:
         self.tail = ordered[tail:]
         self.samplers: list[Stage] = [s for s in ordered[head:fetch] if isinstance(s, Sampling)]
         self.fetches = [stage for stage in self.fetching if isinstance(stage, FetchFeature)]
-        last = self.samplers[-1] if self.samplers else None
-        if isinstance(last, SampleNeighbor) and last.gpu:
-            edges = any(key.domain == "edge" for fetch in self.fetches for key in fetch.keys)
-            self.samplers.append(IdsToHost(last.gpu, edges))
+        for stage, after in itertools.pairwise(s for s in ordered if s not in self.fetches):
+            if isinstance(stage, SampleOnGpu):
+                stage.takes_items = _destination(after) is stage.sampler.device
+        if self.fetching and isinstance(gpu := _destination(self.fetching[-1]), Gpu):
+            self.fetching.insert(0, BeginCopy(gpu))
 
-        devices = [open_device(stage.device) for stage in ordered if isinstance(stage, CopyTo)]
-        devices += [device for _, device in self.caches().values()]
+        devices = [*map(_destination, ordered), *(device for _, device in self.caches().values())]
         self.gpus = [device for device in dict.fromkeys(devices) if device.is_gpu]
         self.device = self.gpus[0] if self.gpus else HOST
 
@@ -369,6 +413,11 @@ class Schedule:
         """The caches that `fetching` reads."""
         parts = (fetch.store._caches(fetch.keys, fetch.device) for fetch in self.fetches)
         return {key: cache for part in parts for key, cache in part.items()}
+
+    def reads_disk(self) -> bool:
+        """Whether any of those caches, which must have claimed its bytes, has rows to fetch."""
+        capacities = [cache.capacity for cache, _ in self.caches().values()]
+        return not all(own.whole_on_cpu or own.whole_on_gpu for own in capacities)
 
     def in_order(self, stages: list[Stage], jobs: Iterator[Job]) -> Iterator[Job]:
         """Runs `stages` on whichever background thread asks for the next job."""
@@ -404,7 +453,9 @@ class Schedule:
                 gpu.hand_over(tensor)
             return tensor
 
-        if self.gpus:
+        if job.holder:
+            job.holder.hand_over(*job.ready.values())
+        elif self.gpus:
             job.batch = map_tensors(job.batch, hand_over)
 
 
@@ -414,16 +465,29 @@ def split_at_transforms(stages: Iterable[Stage]) -> list[tuple[bool, list[Stage]
     return [(is_transform, list(run)) for is_transform, run in groups]
 
 
+def split_after_gpu_sampler(stages: list[Stage]) -> tuple[list[Stage], list[Stage]]:
+    """The stages up to the last sampler if that is a GPU's, or else none; and the rest."""
+    stop = _after_last(Sampling, stages)
+    stop = stop if stop and isinstance(stages[stop - 1], SampleOnGpu) else 0
+    return stages[:stop], stages[stop:]
+
+
+def _destination(stage: Stage) -> Device:
+    return open_device(stage.device) if isinstance(stage, CopyTo) else HOST
+
+
 def _sampling_where_copied(stages: Sequence[Stage]) -> Iterator[Stage]:
     """A sampler after `copy_to` runs on that device if it can, and its results go there anyway."""
     copy = None
     is_edited_on_host = any(isinstance(stage, ExcludeSeedEdges) for stage in stages)
+    keys = [key for stage in stages if isinstance(stage, FetchFeature) for key in stage.keys]
+    reads_edges = any(key.domain == "edge" for key in keys)
     for stage in stages:
         if isinstance(stage, CopyTo):
             copy = stage
         elif copy and isinstance(stage, SampleNeighbor) and not is_edited_on_host:
             device = open_device(copy.device)
-            stage = stage.on(device) if device.is_gpu else stage
+            stage = stage.on(device, reads_edges) if isinstance(device, Gpu) else stage
         yield stage
         if copy and isinstance(stage, Sampling | EndOfUserSampler):
             yield copy

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from featstore.pipeline.stages import Job, SampleNeighbor
-from featstore.runtime.devices import Device
+from featstore.runtime.devices import Gpu
 from featstore.sampling.temporal import TemporalSampler, timed_nodes
 
 
 class SampleInTime(SampleNeighbor):
     sampler: TemporalSampler
 
-    def on(self, device: Device) -> SampleNeighbor:
+    def on(self, device: Gpu, loads_edge_ids: bool) -> SampleNeighbor:
         return self  # Only the CPU has kernels for it.
 
     def __call__(self, job: Job) -> None:

@@ -1,32 +1,38 @@
 """Uniform neighbour sampling on a GPU, which gives the same batches as the CPU.
 
-The fanouts bound every size, so all layers are queued into padded buffers, and the host waits once
-to learn where to cut them.
+The fanouts bound every size. So all layers of several batches are queued into padded matrices,
+with one set of launches, and the host learns only afterwards where to cut them.
 """
 
 from __future__ import annotations
 
+import functools
 import mmap
 import threading
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.dtypes import Ids
 from featstore.runtime import pages
-from featstore.runtime.devices import Device
+from featstore.runtime.devices import Device, Gpu
 from featstore.sampling.adjacency import Adjacency, for_random_reads
-from featstore.sampling.neighbor import Draw, NeighborSampler, checked_seeds
+from featstore.sampling.neighbor import Draw, NeighborSampler
 from featstore.sampling.subgraph import CSCFormatBase, SampledSubgraph, TypedIds
 from featstore.sampling.topology import Topology
-from featstore.sampling.types import Kind, as_given, endpoints
+from featstore.sampling.types import Kind, as_given
 from featstore_kernels.intrinsics import Integers
 from featstore_kernels.sample import triton_kernel as kernels
 
+Seeds = Mapping[Kind, Ids]
+"""One batch's seeds, as `checked_seeds` gives them."""
+
+_MOST_BATCHES = 8
 _MOST_PADDED_EDGES = 1 << 22  # For a larger layer, the host waits to learn its true size.
+_MOST_EDGES_TOGETHER = 10 << 20  # Sampling takes about 60 bytes of scratch memory for each.
 _placing = threading.Lock()
 
 
@@ -39,35 +45,35 @@ class GpuEdges(NamedTuple):
     locks: list[object]
 
 
-class _Padded:
-    """A list on the GPU whose length is on its way to the host."""
-
-    def __init__(self, buffer: Tensor, length: Tensor) -> None:
-        self.buffer, self.length = buffer, length
-
-    @cached_property
-    def cut(self) -> Tensor:
-        return self.buffer[: int(self.length)]
-
-
-class _Picks(NamedTuple):
-    offsets: Tensor
-    sources: _Padded
-    edge_ids: _Padded
-
-
-_Nodes = dict[Kind, _Padded]
+class Sample(NamedTuple):
+    layers: list[SampledSubgraph]
+    tensors: list[Tensor]
+    """All that the layers hold."""
 
 
 class GpuNeighborSampler:
+    """A `NeighborSampler` whose graph a GPU can read.
+
+    Args:
+        loads_edge_ids: Whether every batch's edge ids will be used. If not, they are looked up
+            only for a batch that is asked for them.
+    """
+
     def __init__(
-        self, sampler: NeighborSampler, relations: Mapping[Kind, GpuEdges], device: Device
+        self,
+        sampler: NeighborSampler,
+        relations: Mapping[Kind, GpuEdges],
+        device: Gpu,
+        loads_edge_ids: bool,
     ) -> None:
-        self.graph, self.device = sampler.graph, device
-        self._sampler, self._relations = sampler, relations
+        self.graph, self.sampler, self.relations = sampler.graph, sampler, relations
+        self.device, self.loads_edge_ids = device, loads_edge_ids
+        self.has_edge_ids = any(edges.edge_ids is not None for edges in relations.values())
 
     @classmethod
-    def like(cls, sampler: NeighborSampler, device: Device) -> GpuNeighborSampler | None:
+    def like(
+        cls, sampler: NeighborSampler, device: Gpu, loads_edge_ids: bool
+    ) -> GpuNeighborSampler | None:
         """`sampler` on `device`, or None if it is not uniform or the GPU cannot read its graph."""
         graph, picker = sampler.graph, sampler.picker
         if not picker.is_uniform or graph.total_num_nodes > kernels.MOST_NODES:
@@ -78,97 +84,203 @@ class GpuNeighborSampler:
             if (reached := _place(graph, edges, device)) is None:
                 return None
             relations[kind] = reached
-        return cls(sampler, relations, device.for_ids)
+        return cls(sampler, relations, device, loads_edge_ids)
 
-    def sample(self, seeds: Any, key: int) -> list[SampledSubgraph]:
-        """As `NeighborSampler.sample`. The layers are in the GPU's memory, and ready for use."""
-        checked = checked_seeds(self.graph, seeds)
-        layers = []
+    def batches_together(self, seeds: Seeds) -> int:
+        """How many batches like this one to sample at once."""
+        nodes, edges = {kind: len(ids) for kind, ids in seeds.items()}, 1
+        for draws, _ in self.sampler.outwards(0):
+            for draw, room in [(draw, nodes[draw.target] * draw.fanout) for draw in draws]:
+                if draw.fanout < 0 or room > _MOST_PADDED_EDGES:
+                    return 1
+                for kind in draw.relations:
+                    source, _ = self.sampler.picker.ends[kind]
+                    nodes[source] += self.most_new_nodes(source, room)
+                    edges += room
+        return min(max(_MOST_EDGES_TOGETHER // (edges + sum(nodes.values())), 1), _MOST_BATCHES)
+
+    def queue(self, seeds: Sequence[Seeds], keys: Sequence[int], device: Gpu) -> PaddedSamples:
+        """Begins `NeighborSampler.sample` for some batches, in one of the GPU's queues."""
+        return PaddedSamples(self, seeds, keys, device)
+
+    def most_new_nodes(self, kind: Kind, edges: int) -> int:
+        return min(edges, self.graph.node_counts[kind]) if self.sampler.deduplicate else edges
+
+    def edge_ids(self, edges: Sequence[Mapping[Kind, Tensor]]) -> list[TypedIds]:
+        """The graph's ids for the finished positions of each layer's edges, with one wait."""
+        device = self.device.for_ids
         try:
-            nodes = {
-                kind: _Padded(self.device.upload(torch.from_numpy(ids)), torch.tensor(len(ids)))
-                for kind, ids in checked.items()
-            }
-            for draws, own_key in self._sampler.outwards(key):
-                targets, picks = nodes, self._pick_all(draws, nodes, own_key)
-                nodes = self._extend(targets, picks)
-                layers.append((targets, picks, nodes))
+            layers = [{k: self.load_edge_ids(device, k, own[k]) for k in own} for own in edges]
         finally:
-            self.device.wait()
-        return [_as_layer(*layer) for layer in reversed(layers)]
+            device.wait()
+        for layer in layers:
+            device.hand_over(*layer.values())
+        return list(map(as_given, layers))
 
-    def _pick_all(self, draws: list[Draw], targets: _Nodes, key: int) -> dict[Kind, _Picks]:
-        picks: dict[Kind, _Picks] = {}
-        for number, draw in enumerate(draws):
-            own_key = self._sampler.picker.key_of(number, key)
-            picks |= self._pick(draw, targets[draw.target].buffer, own_key)
-        return {kind: picks[kind] for kind in self._relations}
+    def load_edge_ids(self, device: Gpu, kind: Kind, edges: Tensor) -> Tensor:
+        if (known := self.relations[kind].edge_ids) is None:
+            return edges
+        ids = device.empty(edges.shape, torch.int64)
+        device.launch(kernels.load_edge_ids, known, edges, ids)
+        return ids
 
-    def _pick(self, draw: Draw, nodes: Tensor, key: int) -> dict[Kind, _Picks]:
-        launch, replace = self.device.launch, self._sampler.picker.replaces(draw.fanout)
-        spans = self._empty(len(draw.relations), len(nodes), 2)
-        offsets = self._empty(len(nodes) + 1)
-        for kind, span in zip(draw.relations, spans, strict=True):
-            launch(kernels.find_spans, self._relations[kind].indptr, nodes, span)
-        joined = spans[0] if len(spans) == 1 else self._empty(len(nodes), 2)
-        if len(spans) > 1:
-            launch(kernels.join_spans, spans, joined)
-        launch(kernels.count_picks, joined, draw.fanout, replace, offsets)
-        room = len(nodes) * draw.fanout
-        if not 0 <= room <= _MOST_PADDED_EDGES:
-            (room,) = self.device.to_host(offsets[-1:]).tolist()
-        edges = self._empty(room)
-        launch(kernels.pick_edges, joined, offsets, replace, key, edges)
-        if len(spans) == 1:
-            return {draw.relations[0]: self._load(draw.relations[0], offsets, edges)}
-        picks = {}
-        for kind, span in zip(draw.relations, spans, strict=True):
-            own = self._empty(len(offsets)), self._empty(room)
-            launch(kernels.take_picks, span, offsets, edges, *own)
-            picks[kind] = self._load(kind, *own)
-        return picks
 
-    def _load(self, kind: Kind, offsets: Tensor, edges: Tensor) -> _Picks:
-        graph, count = self._relations[kind], self.device.download(offsets[-1:])
+class _Padded(NamedTuple):
+    """A list for each batch, as the rows of a matrix."""
 
-        def load(values: Tensor) -> _Padded:
-            loaded = self._empty(len(edges))
-            self.device.launch(kernels.load_neighbors, values, edges, loaded)
-            return _Padded(loaded, count)
+    matrix: Tensor
+    lengths: int
+    """Which row of the sizes has their lengths. The seeds' come first, and then the kernels'."""
 
-        ids = _Padded(edges, count) if graph.edge_ids is None else load(graph.edge_ids)
-        return _Picks(offsets, load(graph.indices), ids)
 
-    def _extend(self, targets: _Nodes, picks: Mapping[Kind, _Picks]) -> _Nodes:
-        """Returns the layer's sources, and replaces the picks' sources by positions in them."""
-        device, deduplicate, nodes = self.device, self._sampler.deduplicate, dict(targets)
-        for kind, own in picks.items():
-            source, _ = endpoints(kind)
-            known, ids = nodes[source].buffer, own.sources.buffer
-            if len(known) + len(ids) > (most := kernels.MOST_PLACES):
-                raise ValueError(f"on a GPU, a layer can have at most {most:,} nodes and edges")
-            new = min(len(ids), self.graph.node_counts[source]) if deduplicate else len(ids)
-            longer, count = self._empty(len(known) + new), self._empty(1)
-            device.launch(kernels.number_nodes, known, ids, deduplicate, longer, count)
-            nodes[source] = _Padded(longer, device.download(count))
-        return nodes
+class _PaddedEdges(NamedTuple):
+    indptr: Tensor
+    sources: _Padded
+    edges: Tensor
+
+
+_Nodes = dict[Kind, _Padded]
+
+
+class PaddedSamples:
+    """Some batches that `device` is sampling. Once it has finished, call `cut`."""
+
+    def __init__(
+        self, owner: GpuNeighborSampler, seeds: Sequence[Seeds], keys: Sequence[int], device: Gpu
+    ) -> None:
+        self._owner, self._device, self._batches = owner, device, len(seeds)
+        sampler, kinds = owner.sampler, list(owner.graph.node_counts)
+        plans = [list(sampler.outwards(key)) for key in keys]
+        draw_keys = [
+            [sampler.picker.key_of(i, key) for draws, key in plan for i in range(len(draws))]
+            for plan in plans
+        ]
+        self._keys = iter(device.to_device(np.array(draw_keys, np.int64).T.copy()))
+        self._seed_counts = [[len(own[kind]) for own in seeds] for kind in kinds]
+        self._counts = self._empty(2 * len(plans[0]) * len(owner.relations), len(seeds))
+        self._lists = 0
+        """How many rows of `_counts` have been given out."""
+        self._nodes: list[_Nodes] = [
+            {
+                kind: _Padded(self._upload([own[kind] for own in seeds]), i)
+                for i, kind in enumerate(kinds)
+            }
+        ]
+        self._edges: list[dict[Kind, _PaddedEdges]] = []
+        for draws, _ in plans[0]:
+            picks = {kind: own for draw in draws for kind, own in self._pick(draw).items()}
+            self._nodes.append(dict(self._nodes[-1]))
+            self._edges.append({kind: self._number(kind, picks[kind]) for kind in owner.relations})
+        self._counts = device.download(self._counts)
+
+    def cut(self) -> list[Sample]:
+        """Queues the copying of each batch's lists to tensors of their own."""
+        owner, sizes = self._owner, self._seed_counts + self._counts.tolist()
+        lists: list[list[Tensor]] = []
+
+        def cut(matrix: Tensor, lengths: list[int]) -> list[Tensor]:
+            lists.append(self._device.cut_rows(matrix, lengths))
+            return lists[-1]
+
+        distinct = {own.lengths: own.matrix for typed in self._nodes for own in typed.values()}
+        node_lists = {row: cut(matrix, sizes[row]) for row, matrix in distinct.items()}
+        nodes = [
+            self._by_batch({kind: node_lists[own.lengths] for kind, own in typed.items()})
+            for typed in self._nodes
+        ]
+        columns, edges = [], []
+        for targets, typed in zip(self._nodes, self._edges, strict=False):
+            own_columns, own_edges = {}, {}
+            for kind, (indptr, (sources, row), positions) in typed.items():
+                counts = sizes[targets[owner.sampler.picker.ends[kind][1]].lengths]
+                arrays = cut(indptr, [count + 1 for count in counts]), cut(sources, sizes[row])
+                own_columns[kind] = list(map(CSCFormatBase, *arrays))
+                own_edges[kind] = cut(positions, sizes[row])
+            columns.append(self._by_batch(own_columns))
+            edges.append(own_edges)
+        samples = []
+        for batch, tensors in enumerate(zip(*lists, strict=True)):
+            ids = self._edge_ids([{kind: own[kind][batch] for kind in own} for own in edges])
+            layers = [
+                SampledSubgraph(csc[batch], nodes[i][batch], nodes[i + 1][batch], ids[i])
+                for i, csc in enumerate(columns)
+            ]
+            samples.append(Sample(layers[::-1], list(tensors)))
+        return samples
+
+    def _pick(self, draw: Draw) -> dict[Kind, _PaddedEdges]:
+        device, owner, nodes = self._device, self._owner, self._nodes[-1][draw.target].matrix
+        (batches, count), replace = nodes.shape, owner.sampler.picker.replaces(draw.fanout)
+        graphs = [owner.relations[kind] for kind in draw.relations]
+        spans = [self._empty(batches, count, 3) for _ in graphs]
+        offsets, indptrs = self._empty(batches, count + 1), [graph.indptr for graph in graphs]
+        device.launch(kernels.count_picks, indptrs, nodes, draw.fanout, replace, spans, offsets)
+        if not 0 <= (room := count * draw.fanout) <= _MOST_PADDED_EDGES:
+            room = int(np.diff(device.to_host(offsets[:, -1]), prepend=0).max())
+        shapes = (batches, count + 1), (batches, room), (batches, room)
+        picks = [kernels.Picks(*(self._empty(*shape) for shape in shapes)) for _ in graphs]
+        row, counts = self._take_counts(len(graphs))
+        indices, keys = [graph.indices for graph in graphs], next(self._keys)
+        device.launch(kernels.pick_edges, indices, spans, offsets, replace, keys, picks, counts)
+        return {
+            kind: _PaddedEdges(own.indptr, _Padded(own.sources, row + i), own.edges)
+            for i, (kind, own) in enumerate(zip(draw.relations, picks, strict=True))
+        }
+
+    def _number(self, kind: Kind, picks: _PaddedEdges) -> _PaddedEdges:
+        """Adds the picks' sources to the newest nodes, and replaces them by their positions."""
+        owner, batches, nodes = self._owner, self._batches, self._nodes[-1]
+        source, _ = owner.sampler.picker.ends[kind]
+        known, (ids, edge_counts) = nodes[source].matrix, picks.sources
+        if known.numel() + ids.numel() + batches > (most := kernels.MOST_PLACES):
+            raise ValueError(f"on a GPU, a layer can have at most {most:,} nodes and edges")
+        longer = self._empty(batches, known.shape[1] + owner.most_new_nodes(source, ids.shape[1]))
+        numbers, (row, counts) = self._empty(*ids.shape), self._take_counts(1)
+        arguments = known, ids, owner.sampler.deduplicate, longer, numbers, counts
+        self._device.launch(kernels.number_nodes, *arguments)
+        nodes[source], edges = _Padded(longer, row), picks.edges
+        if owner.loads_edge_ids:
+            edges = owner.load_edge_ids(self._device, kind, edges)
+        return _PaddedEdges(picks.indptr, _Padded(numbers, edge_counts), edges)
+
+    def _take_counts(self, lists: int) -> tuple[int, Tensor]:
+        """Rows for kernels to put lengths in, and where the first of them is among the sizes."""
+        first, self._lists = self._lists, self._lists + lists
+        return len(self._seed_counts) + first, self._counts[first : self._lists]
+
+    def _edge_ids(self, edges: list[dict[Kind, Tensor]]) -> list[Any]:
+        """Each layer's `original_edge_ids`, or a function that looks them up."""
+        owner = self._owner
+        if owner.loads_edge_ids or not owner.has_edge_ids:
+            return list(map(as_given, edges))
+        lazy = _LazyEdgeIds(owner, edges)
+        return [functools.partial(lazy.of_layer, i) for i in range(len(edges))]
+
+    def _by_batch(self, typed: Mapping[Kind, list[Any]]) -> list[Any]:
+        if None in typed:
+            return typed[None]
+        return [{kind: own[i] for kind, own in typed.items()} for i in range(self._batches)]
+
+    def _upload(self, seeds: list[Ids]) -> Tensor:
+        padded = np.full((len(seeds), max(map(len, seeds))), -1)
+        for row, ids in zip(padded, seeds, strict=True):
+            row[: ids.size] = ids
+        return self._device.to_device(padded)
 
     def _empty(self, *shape: int) -> Tensor:
-        return self.device.empty(shape, torch.int64)
+        return self._device.empty(shape, torch.int64)
 
 
-def _as_layer(targets: _Nodes, picks: Mapping[Kind, _Picks], nodes: _Nodes) -> SampledSubgraph:
-    def cut(typed: _Nodes) -> TypedIds:
-        return as_given({kind: padded.cut for kind, padded in typed.items()})
+class _LazyEdgeIds:
+    """Looks up all layers' edge ids together, when the first is asked for."""
 
-    columns = {
-        kind: CSCFormatBase(
-            own.offsets[: len(targets[endpoints(kind)[1]].cut) + 1], own.sources.cut
-        )
-        for kind, own in picks.items()
-    }
-    edge_ids = {kind: own.edge_ids for kind, own in picks.items()}
-    return SampledSubgraph(as_given(columns), cut(targets), cut(nodes), cut(edge_ids))
+    def __init__(self, owner: GpuNeighborSampler, edges: list[dict[Kind, Tensor]]) -> None:
+        self._owner, self._edges = owner, edges
+        self._ids: list[TypedIds] = []
+
+    def of_layer(self, number: int) -> TypedIds:
+        self._ids = self._ids or self._owner.edge_ids(self._edges)
+        return self._ids[number]
 
 
 def _place(graph: Topology, edges: Adjacency, device: Device) -> GpuEdges | None:

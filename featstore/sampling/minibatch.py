@@ -173,7 +173,10 @@ def map_tensors(
             done[id(value)] = value, function(value)  # Holding the original keeps its id unique.
         return done[id(value)][1]
     if type(value) is dict:
-        return {key: map_tensors(item, function, done) for key, item in value.items()}
+        return {
+            key: None if item is None else map_tensors(item, function, done)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         rebuild = getattr(value, "_make", type(value))
         return rebuild([map_tensors(item, function, done) for item in value])

@@ -133,7 +133,8 @@ def test_a_batch_that_the_gpu_samples_and_holds_never_visits_the_host(
         patch.setattr(torch.Tensor, "numpy", lambda t, **o: seen.append(t) or numpy(t, **o))
         (batch,) = loader
     assert not any(strict.holds(tensor) for tensor in seen)
-    assert strict.totals == {"uploaded": 3 * 10 * 8, "downloaded": 4 * 8}  # Items, and sizes.
+    # Up go the seeds and a key, and then the two columns of items with seven entries of a header.
+    assert strict.totals == {"uploaded": 11 * 8 + 2 * 24 + 7 * 40, "downloaded": 4 * 8}
     assert threading.current_thread() not in strict.waits
     rows, csc = world.rows(batch.input_nodes, 2), batch.sampled_subgraphs[0].sampled_csc
     if aggregate:

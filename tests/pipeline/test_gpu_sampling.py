@@ -3,6 +3,7 @@
 import gc
 import pickle
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -164,8 +165,52 @@ def test_a_bad_seed_never_reaches_a_kernel(gpu):
 def test_the_host_waits_once_for_all_layers(strict):
     pipe = fs.ItemSampler(fs.ItemSet(4), 4).copy_to("cuda").sample_neighbor(small_graph(), [2] * 3)
     (_,) = pipe
-    assert strict.waits.total() == 2  # The other is for the copy of the items.
+    assert strict.waits.total() == 2  # The other is for the cutting, and the copy of the items.
     assert strict.totals["downloaded"] == 3 * 2 * 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_a_loaders_groups_of_batches_are_the_cpus(gpu, cpu_picks, is_typed):
+    graph, seeds = typed_graph() if is_typed else small_graph(), torch.arange(37) % 20
+    parts = {"a": fs.ItemSet(seeds[:9]), "b": fs.ItemSet(seeds[9:19])}
+    items = fs.HeteroItemSet(parts) if is_typed else fs.ItemSet((seeds, seeds.float()))
+    starts = [fs.ItemSampler(items, 2, shuffle=True, seed=5) for _ in range(2)]
+    expected = starts[0].sample_neighbor(graph, [3, 2])
+    loader = fs.DataLoader(starts[1].copy_to(gpu).sample_neighbor(graph, [3, 2]))
+    batches = list(loader)
+    assert not cpu_picks
+    assert list(map(contents, batches)) == list(map(contents, expected))
+    # A tensor that a script keeps must not keep its group's memory.
+    assert all(t.untyped_storage().nbytes() == t.nbytes for t in tensors_of(batches))
+
+
+def test_a_bad_seed_in_a_group_is_raised_in_its_turn(gpu):
+    pipe = fs.ItemSampler(fs.ItemSet(torch.tensor([1, 2, 40, 3])), 1).copy_to(gpu)
+    batches = iter(fs.DataLoader(pipe.sample_neighbor(small_graph(), [2])))
+    assert [next(batches).seeds.item() for _ in range(2)] == [1, 2]
+    with pytest.raises(IndexError, match="id 40 at position 0"):
+        next(batches)
+
+
+@pytest.mark.slow
+def test_leaving_an_epoch_leaves_no_kernel_reading_the_graph(strict):
+    pipe = fs.ItemSampler(fs.ItemSet(40), 1).copy_to("cuda").sample_neighbor(small_graph(), [2])
+    next(iter(fs.DataLoader(pipe)))
+    assert strict.is_idle
+
+
+def test_edge_ids_are_loaded_only_for_a_batch_that_is_asked_for_them(strict, monkeypatch):
+    from featstore_kernels.sample import triton_kernel
+
+    loads = mock.Mock(wraps=triton_kernel.load_edge_ids)
+    monkeypatch.setattr(triton_kernel, "load_edge_ids", loads)
+    pipe = fs.ItemSampler(fs.ItemSet(4), 4).copy_to("cuda").sample_neighbor(small_graph(), [2, 2])
+    (batch,) = pipe
+    strict.waits.clear()
+    assert not loads.called
+    assert all(id(batch.edge_ids(layer)) in strict.handed_over for layer in range(2))
+    assert (loads.call_count, strict.waits.total()) == (2, 1)
 
 
 def test_the_lookahead_reads_ahead_of_the_gpus_samples(gpu, store, cpu_picks):

@@ -1,12 +1,17 @@
-"""Uniform neighbour sampling on a GPU, in the CPU's passes and with its results.
+"""Uniform neighbour sampling on a GPU, for several batches at once and with the CPU's results.
 
-No pass waits to learn a size, so lists of nodes and edges may be padded with -1. The passes that
-read the graph loop over their tiles with few programs, as the graph may be in host memory.
+Every list is an int64 matrix with a row for each batch. No pass waits to learn a size, so rows are
+padded with -1. Running totals go over a whole matrix, as one long scan is far quicker than a scan
+for each row. The passes that read the graph loop over their tiles with few programs, as the graph
+may be in host memory.
 
 To number nodes, a hash table finds each node's first place in a list. A cell holds
 `node << 31 | place`, and keeps the smaller of two entries while the larger moves on. So the table
-ends up the same, in whatever order the programs run.
+ends up the same, in whatever order the programs run. Every other address has one writer.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,126 +26,239 @@ _EMPTY = 2**63 - 1
 _TILE = 512
 
 
-def find_spans(indptr: Tensor, nodes: Tensor, spans: Tensor) -> None:
-    """Fills `spans` `[n, 2]` with each node's first edge and degree."""
-    if programs := programs_for(triton.cdiv(len(nodes), _TILE), indptr.is_cpu):
-        _find_spans[(programs,)](indptr, nodes, len(nodes), spans, TILE=_TILE)
+class Picks(NamedTuple):
+    """One relation's sampled edges, for `n` nodes in each batch."""
+
+    indptr: Tensor
+    """`[batches, n + 1]`."""
+    edges: Tensor
+    """`[batches, room]`: their positions in the graph."""
+    sources: Tensor
+    """`[batches, room]`."""
 
 
-def join_spans(spans: Tensor, joined: Tensor) -> None:
-    """Lays the edges of several relations, whose `spans` are `[r, n, 2]`, end to end from 0."""
-    torch.sum(spans, 0, out=joined)[:, 0].zero_()
+def count_picks(
+    indptrs: Sequence[Tensor],
+    nodes: Tensor,
+    fanout: int,
+    replace: bool,
+    spans: Sequence[Tensor],
+    offsets: Tensor,
+) -> None:
+    """Counts each node's picks among the edges of some relations, which are laid end to end.
+
+    Args:
+        indptrs: One for each relation.
+        nodes: `[batches, n]`.
+        spans: For each relation, `[batches, n, 3]`. It is filled with each node's first edge, its
+            degree, and its degree in the relations before.
+        offsets: `[batches, n + 1]`, to be filled with the running total of the picks.
+    """
+    batches, count = nodes.shape
+    tiles = batches * _tiles(count + 1)
+    for number, indptr in enumerate(indptrs):
+        own = spans[number], spans[number - 1], offsets
+        _count_picks[(programs_for(tiles, indptr.is_cpu),)](
+            indptr, nodes, count, fanout, *own, tiles, FIRST=not number, REPLACE=replace, TILE=_TILE
+        )
+    offsets.view(-1).cumsum_(0)
 
 
-def count_picks(spans: Tensor, fanout: int, replace: bool, offsets: Tensor) -> None:
-    """Fills `offsets` `[n + 1]`, the sample's indptr."""
-    picks = spans[:, 1]
-    if fanout >= 0:
-        picks = (picks > 0) * fanout if replace else picks.clamp(max=fanout)
-    _scan(picks, offsets)
+def pick_edges(
+    indices: Sequence[Tensor],
+    spans: Sequence[Tensor],
+    offsets: Tensor,
+    replace: bool,
+    keys: Tensor,
+    picks: Sequence[Picks],
+    counts: Tensor,
+) -> None:
+    """Makes the picks that `count_picks` counted. Node `i` of batch `b` draws from `(keys[b], i)`.
 
-
-def pick_edges(spans: Tensor, offsets: Tensor, replace: bool, key: int, edges: Tensor) -> None:
-    """Fills `edges` with the picks' positions in the graph. Node `i` draws from `(key, i)`."""
-    if programs := triton.cdiv(len(edges), _TILE):
-        _pick_edges[(programs,)](
-            spans, offsets, len(spans), key, edges, len(edges), REPLACE=replace, TILE=_TILE
+    Args:
+        indices: One for each relation.
+        picks: For each relation, to be filled. Each has room for the picks of all relations.
+        counts: `[relations, batches]`, to be filled with the numbers of edges.
+    """
+    (batches, room), count = picks[0].edges.shape, offsets.shape[1] - 1
+    is_shared, options = len(picks) > 1, {"REPLACE": replace, "TILE": _TILE}
+    tiles = batches * _tiles(max(room, count + 1))
+    ranks = offsets.new_empty((batches, room + 1)) if is_shared else offsets
+    for number, sources in enumerate(indices):
+        draw = spans[number], spans[-1], offsets, count, keys, room, ranks
+        if is_shared:
+            _mark_own_picks[(batches * _tiles(room + 1),)](*draw, **options)
+            ranks.view(-1).cumsum_(0)
+        _pick_edges[(programs_for(tiles, sources.is_cpu),)](
+            *draw, sources, *picks[number], counts[number], tiles, SHARED=is_shared, **options
         )
 
 
-def take_picks(
-    spans: Tensor, offsets: Tensor, picks: Tensor, own_offsets: Tensor, edges: Tensor
-) -> None:
-    """As `numba_kernel.take_picks`. `edges` is as long as `picks`, and is padded."""
-    places = torch.arange(len(picks), device=picks.device)
-    first, degree = spans[torch.searchsorted(offsets[1:-1], places, right=True)].unbind(1)
-    is_own, ranks = (picks >= 0) & (picks < degree), picks.new_empty(len(picks) + 1)
-    _scan(is_own, ranks)
-    torch.index_select(ranks, 0, offsets, out=own_offsets)
-    # The other picks go behind, so that every place is written once.
-    behind = ranks[-1] + places - ranks[:-1]
-    edges.scatter_(0, ranks[:-1].where(is_own, behind), torch.where(is_own, first + picks, -1))
-    picks -= degree
-
-
-def load_neighbors(indices: Tensor, edges: Tensor, neighbors: Tensor) -> None:
-    """`neighbors[:] = indices[edges]`."""
-    if programs := programs_for(triton.cdiv(len(edges), _TILE), indices.is_cpu):
-        _load_neighbors[(programs,)](indices, edges, len(edges), neighbors, TILE=_TILE)
-
-
 def number_nodes(
-    known: Tensor, ids: Tensor, deduplicate: bool, nodes: Tensor, count: Tensor
+    known: Tensor, ids: Tensor, deduplicate: bool, nodes: Tensor, numbers: Tensor, counts: Tensor
 ) -> None:
-    """Fills `nodes` with `known` and then the new `ids`, and replaces `ids` by their places there.
+    """Fills `nodes` with `known` and then the new `ids`, and `numbers` with the ids' places there.
 
-    `nodes` must have room for them, and is padded. `count` `[1]` receives their number. A node that
-    `known` repeats stays repeated, and goes by its first place.
+    A node that `known` repeats stays repeated, and goes by its first place.
+
+    Args:
+        known: `[batches, k]`.
+        ids: `[batches, n]`, where `batches * (k + n + 1)` is at most `MOST_PLACES`.
+        nodes: `[batches, room]`, with room for them all, and at most `k + n`.
+        numbers: `[batches, n]`. Its padding is left as it is.
+        counts: `[batches]`, to be filled with the numbers of nodes.
     """
-    listed = torch.cat([known, ids])
-    if not (length := len(listed)):
-        count.zero_()
-        return
-    grid = (triton.cdiv(length, _TILE),)
+    batches, room = nodes.shape
+    length, size = known.shape[1] + ids.shape[1], 2 * room + 1
+    grid, listed = (batches * _tiles(length + 1),), (known, known.shape[1], ids, length)
+    firsts = ids.new_empty((batches, length), dtype=torch.int32)
+    ranks = ids.new_empty((batches, length + 1), dtype=torch.int32)
+    cells = ids.new_full((batches, size), _EMPTY) if deduplicate else ids
     if deduplicate:
-        cells = listed.new_full((triton.next_power_of_2(2 * len(nodes)),), _EMPTY)
-        firsts, ranks = torch.empty_like(listed), torch.empty_like(listed)
-        table = listed, length, cells, len(cells) - 1
-        _enter[grid](*table, EMPTY=_EMPTY, TILE=_TILE)
-        _find_firsts[grid](*table, len(known), firsts, ranks, TILE=_TILE)
-    else:
-        firsts, ranks = torch.arange(length, device=ids.device), (listed >= 0).long()
-    ranks.cumsum_(0)
-    _renumber[grid](
-        listed, length, len(known), firsts, ranks, ids, nodes, len(nodes), count, TILE=_TILE
-    )
+        _enter[grid](*listed, cells, size, EMPTY=_EMPTY, TILE=_TILE)
+    _find_firsts[grid](*listed, cells, size, firsts, ranks, DEDUPLICATE=deduplicate, TILE=_TILE)
+    ranks.view(-1).cumsum_(0)
+    _renumber[grid](*listed, firsts, ranks, nodes, room, numbers, counts, TILE=_TILE)
 
 
-def _scan(counts: Tensor, offsets: Tensor) -> None:
-    offsets[:1].zero_()
-    torch.cumsum(counts, 0, out=offsets[1:])
+def load_edge_ids(edge_ids: Tensor, edges: Tensor, out: Tensor) -> None:
+    """`out[:] = edge_ids[edges]`, for `edges` of any shape. Padding is left as it is."""
+    if programs := programs_for(_tiles(count := edges.numel()), edge_ids.is_cpu):
+        _load_edge_ids[(programs,)](edge_ids, edges, count, out, TILE=_TILE)
 
 
-@gpu_kernel(do_not_specialize=["count", "spans"])
-def _find_spans(indptr, nodes, count, spans, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
-    start = tl.program_id(0).to(tl.int64) * TILE
-    while start < count:
-        i = start + tl.arange(0, TILE)
-        node = tl.load(nodes + i, mask=i < count, other=-1)
-        first = tl.load(indptr + node, mask=node >= 0, other=0)
-        stop = tl.load(indptr + node + 1, mask=node >= 0, other=0)
-        tl.store(spans + 2 * i, first.to(tl.int64), mask=i < count)
-        tl.store(spans + 2 * i + 1, (stop - first).to(tl.int64), mask=i < count)
-        start += tl.num_programs(0).to(tl.int64) * TILE
+def _tiles(length: int) -> int:
+    return -(-length // _TILE)
 
 
-@gpu_kernel(do_not_specialize=["count"])
-def _load_neighbors(indices, edges, count, neighbors, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
-    start = tl.program_id(0).to(tl.int64) * TILE
-    while start < count:
-        i = start + tl.arange(0, TILE)
-        edge = tl.load(edges + i, mask=i < count, other=-1)
-        neighbor = tl.load(indices + edge, mask=edge >= 0, other=-1)
-        tl.store(neighbors + i, neighbor.to(tl.int64), mask=i < count)
-        start += tl.num_programs(0).to(tl.int64) * TILE
+@triton.jit  # type: ignore[untyped-decorator]
+def _tile(number, length, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A tile's batch, and its places in that batch's row of `length`."""
+    across = (length - 1) // TILE + 1  # In 32 bits, as a GPU divides 64 by a long routine.
+    first = (number % across).to(tl.int64) * TILE
+    return (number // across).to(tl.int64), first + tl.arange(0, TILE)
 
 
-@gpu_kernel(do_not_specialize=["count", "key", "room"])
-def _pick_edges(spans, offsets, count, key, edges, room, REPLACE: tl.constexpr, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Each element of a tile makes one pick, so a node of high degree slows no program down."""
-    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    wanted = place < tl.load(offsets + count)
-    i = last_at_most(offsets, count, place, wanted)
-    offset = tl.load(offsets + i, mask=wanted, other=0)
-    degree = tl.load(spans + 2 * i + 1, mask=wanted, other=0)
-    stream, j = _random_bits(key, i), place - offset
+@gpu_kernel(do_not_specialize=["nodes", "count", "fanout", "tiles"])
+def _count_picks(  # type: ignore[no-untyped-def]
+    indptr,
+    nodes,
+    count,
+    fanout,
+    spans,
+    earlier_spans,
+    counts,
+    tiles,
+    FIRST: tl.constexpr,
+    REPLACE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Place 0 of a batch's `counts` gets 0, and place `i + 1` the count of node `i`."""
+    tile = tl.program_id(0)
+    while tile < tiles:
+        batch, place = _tile(tile, count + 1, TILE)
+        i, is_node = batch * count + place - 1, (place > 0) & (place <= count)
+        node = tl.load(nodes + i, mask=is_node, other=-1)
+        first = tl.load(indptr + node, mask=node >= 0, other=0).to(tl.int64)
+        degree = tl.load(indptr + node + 1, mask=node >= 0, other=0).to(tl.int64) - first
+        before = tl.full([TILE], 0, tl.int64) if FIRST else _degree(earlier_spans, i, is_node)
+        tl.store(spans + 3 * i, first, mask=is_node)
+        tl.store(spans + 3 * i + 1, degree, mask=is_node)
+        tl.store(spans + 3 * i + 2, before, mask=is_node)
+        total = before + degree
+        is_capped = total > 0 if REPLACE else (total > fanout) & (fanout >= 0)
+        picks = tl.where(is_capped, fanout.to(tl.int64), total)
+        tl.store(counts + batch * (count + 1) + place, picks, mask=place <= count)
+        tile += tl.num_programs(0)
+
+
+@triton.jit
+def _degree(spans, i, wanted):  # type: ignore[no-untyped-def]
+    """The degree in this relation and all before it."""
+    own = tl.load(spans + 3 * i + 1, mask=wanted, other=0)
+    return own + tl.load(spans + 3 * i + 2, mask=wanted, other=0)
+
+
+@gpu_kernel(do_not_specialize=["count", "keys", "room"])
+def _mark_own_picks(  # type: ignore[no-untyped-def]
+    spans, last_spans, offsets, count, keys, room, is_own, REPLACE: tl.constexpr, TILE: tl.constexpr
+):
+    """Place `p + 1` of a batch's `is_own` tells whether pick `p` is an edge of this relation."""
+    batch, place = _tile(tl.program_id(0), room + 1, TILE)
+    edge = _pick(spans, last_spans, offsets, count, keys, batch, place - 1, REPLACE)
+    tl.store(is_own + batch * (room + 1) + place, (edge >= 0).to(tl.int64), mask=place <= room)
+
+
+@gpu_kernel(do_not_specialize=["count", "keys", "room", "totals", "tiles"])
+def _pick_edges(  # type: ignore[no-untyped-def]
+    spans,
+    last_spans,
+    offsets,
+    count,
+    keys,
+    room,
+    ranks,
+    indices,
+    indptr,
+    edges,
+    sources,
+    totals,
+    tiles,
+    SHARED: tl.constexpr,
+    REPLACE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """If the picks are `SHARED` among relations, `ranks` is the running total of this one's."""
+    tile = tl.program_id(0)
+    while tile < tiles:
+        batch, place = _tile(tile, tl.maximum(room, count + 1), TILE)
+        edge = _pick(spans, last_spans, offsets, count, keys, batch, place, REPLACE)
+        own_offsets, slot = offsets + batch * (count + 1), place
+        start = _since_start(own_offsets, place, place <= count)
+        total = tl.load(own_offsets + count) - tl.load(own_offsets)
+        if SHARED:
+            own_ranks = ranks + batch * (room + 1)
+            slot = _since_start(own_ranks, place, edge >= 0)
+            start = _since_start(own_ranks, start, place <= count)
+            total = tl.load(own_ranks + room) - tl.load(own_ranks)
+        source = tl.load(indices + edge, mask=edge >= 0, other=0).to(tl.int64)
+        tl.store(edges + batch * room + slot, edge, mask=edge >= 0)
+        tl.store(sources + batch * room + slot, source, mask=edge >= 0)
+        is_padding = (place >= total) & (place < room)
+        tl.store(edges + batch * room + place, -1, mask=is_padding)
+        tl.store(sources + batch * room + place, -1, mask=is_padding)
+        tl.store(indptr + batch * (count + 1) + place, start, mask=place <= count)
+        tl.store(totals + batch + place, total, mask=place == 0)
+        tile += tl.num_programs(0)
+
+
+@triton.jit
+def _since_start(totals, place, wanted):  # type: ignore[no-untyped-def]
+    """A batch's own running total, from its row of totals that run over all batches."""
+    return tl.load(totals + place, mask=wanted, other=0) - tl.load(totals)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _pick(spans, last_spans, offsets, count, keys, batch, place, REPLACE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The edge that is each pick, or -1 if there is no such pick or it is another relation's.
+
+    Each element of a tile makes one pick, so a node of high degree slows no program down.
+    """
+    offsets += batch * (count + 1)
+    overall = tl.load(offsets) + place
+    wanted = (place >= 0) & (overall < tl.load(offsets + count))
+    column = last_at_most(offsets, count, overall, wanted)
+    i, offset = batch * count + column, tl.load(offsets + column, mask=wanted, other=0)
+    degree = _degree(last_spans, i, wanted)
+    stream, j = _random_bits(tl.load(keys + batch), column), overall - offset
     if REPLACE:
         pick = _random_below(stream, j, degree)
     else:
-        spare = degree - (tl.load(offsets + i + 1, mask=wanted, other=0) - offset)
+        spare = degree - (tl.load(offsets + column + 1, mask=wanted, other=0) - offset)
         pick = tl.where(spare > 0, _floyd(stream, tl.where(spare > 0, j, 0), spare), j)
-    first = tl.load(spans + 2 * i, mask=wanted, other=0)
-    tl.store(edges + place, tl.where(wanted, first + pick, -1), mask=place < room)
+    pick -= tl.load(spans + 3 * i + 2, mask=wanted, other=0)
+    is_own = wanted & (pick >= 0) & (pick < tl.load(spans + 3 * i + 1, mask=wanted, other=0))
+    return tl.where(is_own, tl.load(spans + 3 * i, mask=is_own, other=0) + pick, -1)
 
 
 @triton.jit
@@ -176,46 +294,86 @@ def _random_below(key, counter, bound):  # type: ignore[no-untyped-def]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _tile_of(listed, length, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
-    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    return place, tl.load(listed + place, mask=place < length, other=-1)
+def _listed(known, num_known, ids, length, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """This program's batch, its places in that batch's `known` and then `ids`, and their nodes."""
+    batch, place = _tile(tl.program_id(0), length + 1, TILE)
+    is_known, own_ids = place < num_known, ids + batch * (length - num_known)
+    old = tl.load(known + batch * num_known + place, mask=is_known, other=-1)
+    is_new = (place >= num_known) & (place < length)
+    new = tl.load(own_ids + (place - num_known), mask=is_new, other=-1)
+    return batch, place, tl.where(is_known, old, new)
 
 
 @triton.jit
-def _home(node, last_cell):  # type: ignore[no-untyped-def]
-    return (node.to(tl.uint64) * 0x9E3779B97F4A7C15 >> 32).to(tl.int64) & last_cell
+def _home(node, size):  # type: ignore[no-untyped-def]
+    return ((node.to(tl.uint64) * 0x9E3779B97F4A7C15 >> 32) * size.to(tl.uint64) >> 32).to(tl.int64)
 
 
-@gpu_kernel(do_not_specialize=["length", "last_cell"])
-def _enter(listed, length, cells, last_cell, EMPTY: tl.constexpr, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
-    place, node = _tile_of(listed, length, TILE)
-    entry, cell, moving = node << 31 | place, _home(node, last_cell), node >= 0
+@triton.jit
+def _after(cell, size):  # type: ignore[no-untyped-def]
+    return tl.where(cell + 1 < size, cell + 1, 0)
+
+
+@gpu_kernel(do_not_specialize=["known", "num_known", "length", "size"])
+def _enter(known, num_known, ids, length, cells, size, EMPTY: tl.constexpr, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+    batch, place, node = _listed(known, num_known, ids, length, TILE)
+    entry, cell, moving = node << 31 | place, _home(node, size), node >= 0
     while tl.max(moving.to(tl.int32), 0) > 0:
-        found = tl.atomic_min(cells + cell, entry, mask=moving, sem="relaxed")
+        found = tl.atomic_min(cells + batch * size + cell, entry, mask=moving, sem="relaxed")
         moving &= (found != EMPTY) & (found >> 31 != entry >> 31)
-        entry, cell = tl.maximum(entry, found), (cell + 1) & last_cell
+        entry, cell = tl.maximum(entry, found), _after(cell, size)
 
 
-@gpu_kernel(do_not_specialize=["length", "last_cell", "known"])
-def _find_firsts(listed, length, cells, last_cell, known, firsts, stays, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
-    place, node = _tile_of(listed, length, TILE)
-    first, cell, seeking = place, _home(node, last_cell), (node >= 0) & (place >= known)
-    while tl.max(seeking.to(tl.int32), 0) > 0:
-        found = tl.load(cells + cell, mask=seeking, other=0)
-        is_here = seeking & (found >> 31 == node)
-        first = tl.where(is_here, found & 0x7FFFFFFF, first)
-        seeking, cell = seeking ^ is_here, (cell + 1) & last_cell
-    tl.store(firsts + place, first, mask=place < length)
-    tl.store(stays + place, ((node >= 0) & (first == place)).to(tl.int64), mask=place < length)
+@gpu_kernel(do_not_specialize=["known", "num_known", "length", "size"])
+def _find_firsts(  # type: ignore[no-untyped-def]
+    known,
+    num_known,
+    ids,
+    length,
+    cells,
+    size,
+    firsts,
+    stays,
+    DEDUPLICATE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Place `p + 1` of a batch's `stays` tells whether the node at `p` gets a number of its own."""
+    batch, place, node = _listed(known, num_known, ids, length, TILE)
+    first = place
+    if DEDUPLICATE:
+        cell, seeking = _home(node, size), (node >= 0) & (place >= num_known)
+        while tl.max(seeking.to(tl.int32), 0) > 0:
+            found = tl.load(cells + batch * size + cell, mask=seeking, other=0)
+            is_here = seeking & (found >> 31 == node)
+            first = tl.where(is_here, found & 0x7FFFFFFF, first)
+            seeking, cell = seeking ^ is_here, _after(cell, size)
+    first = tl.where(node >= 0, first, -1)
+    tl.store(firsts + batch * length + place, first.to(tl.int32), mask=place < length)
+    flags = stays + batch * (length + 1) + _after(place, length + 1)
+    tl.store(flags, (first == place).to(tl.int32), mask=place <= length)
 
 
-@gpu_kernel(do_not_specialize=["length", "known", "room"])
-def _renumber(listed, length, known, firsts, ranks, ids, nodes, room, count, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
-    place, node = _tile_of(listed, length, TILE)
-    first = tl.load(firsts + place, mask=node >= 0, other=-1)
-    number = tl.load(ranks + first, mask=node >= 0, other=0) - 1
-    tl.store(ids + (place - known), number, mask=(node >= 0) & (place >= known))
-    tl.store(nodes + number, node, mask=first == place)
-    total = tl.load(ranks + (length - 1))
-    tl.store(nodes + place, -1, mask=(place >= total) & (place < room))
-    tl.store(count, total, mask=tl.program_id(0) == 0)
+@gpu_kernel(do_not_specialize=["known", "num_known", "length", "room", "counts"])
+def _renumber(  # type: ignore[no-untyped-def]
+    known, num_known, ids, length, firsts, ranks, nodes, room, numbers, counts, TILE: tl.constexpr
+):
+    batch, place, node = _listed(known, num_known, ids, length, TILE)
+    own_ranks, own_nodes = ranks + batch * (length + 1), nodes + batch * room
+    first = tl.load(firsts + batch * length + place, mask=place < length, other=-1)
+    number = _since_start(own_ranks, first, first >= 0).to(tl.int64)
+    own_numbers = numbers + batch * (length - num_known)
+    tl.store(own_numbers + (place - num_known), number, mask=(first >= 0) & (place >= num_known))
+    tl.store(own_nodes + number, node, mask=first == place)
+    total = (tl.load(own_ranks + length) - tl.load(own_ranks)).to(tl.int64)
+    tl.store(own_nodes + place, -1, mask=(place >= total) & (place < room))
+    tl.store(counts + batch + place, total, mask=place == 0)
+
+
+@gpu_kernel(do_not_specialize=["count"])
+def _load_edge_ids(edge_ids, edges, count, out, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+    start = tl.program_id(0).to(tl.int64) * TILE
+    while start < count:
+        i = start + tl.arange(0, TILE)
+        edge = tl.load(edges + i, mask=i < count, other=-1)
+        tl.store(out + i, tl.load(edge_ids + edge, mask=edge >= 0).to(tl.int64), mask=edge >= 0)
+        start += tl.num_programs(0).to(tl.int64) * TILE

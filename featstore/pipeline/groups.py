@@ -1,0 +1,132 @@
+"""Samples a loader's batches on a GPU in groups, which share their launches, copies and waits."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from featstore.pipeline.stages import Job, SampleOnGpu, Stage
+from featstore.runtime.devices import Gpu
+from featstore.sampling.minibatch import map_tensors
+
+if TYPE_CHECKING:
+    from featstore.sampling.gpu_neighbor import Sample, Seeds
+
+Group = list[tuple[Job, "Seeds"]]
+Steps = Iterator[bool]
+"""Queues a group's work, and yields True wherever the device must finish that before it goes on."""
+
+
+class GroupSampler:
+    """Runs some stages that end with a GPU's sampler, as an iterator over jobs.
+
+    Any thread may advance it. A job's tensors are finished when it is yielded, and its error is
+    raised in its turn.
+    """
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        *self._before, last = stages
+        assert isinstance(last, SampleOnGpu)
+        self._stage, self._sampler = last, last.sampler
+
+    def overlapped(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        """For batches whose rows are in memory. This adds no wait to that of each batch's read.
+
+        Each step is queued with the gathers, a whole group before its results are needed. So the
+        wait for one of those gathers has covered it.
+        """
+        device = self._sampler.device
+        return self._run(jobs, lambda group: self._for_training(group, device), device, ahead=True)
+
+    def one_by_one(self, jobs: Iterator[Job], wait_for: Callable[[int], None]) -> Iterator[Job]:
+        """For batches that wait for a disk. A group begins after `wait_for(its first number)`."""
+        device = self._sampler.device.for_ids
+
+        def steps(group: Group) -> Steps:
+            wait_for(group[0][0].number)
+            return self._for_training(group, device)
+
+        return self._run(jobs, steps, device, ahead=False)
+
+    def for_prefetcher(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        """The batches get only the ids that features are read by, on the host."""
+        device = self._sampler.device.for_ids
+
+        def on_host(layer: Any) -> Any:
+            layer = copy.copy(layer)
+            layer.original_edge_ids = map_tensors(layer.original_edge_ids, device.download)
+            return layer
+
+        def steps(group: Group) -> Steps:
+            samples = yield from self._sample(group, device)
+            for (job, _), (layers, _) in zip(group, samples, strict=True):
+                nodes = layers[0].original_row_node_ids
+                job.batch.input_nodes = map_tensors(nodes, device.download)
+                if self._sampler.loads_edge_ids:
+                    job.batch.sampled_subgraphs = list(map(on_host, layers))
+            yield True
+
+        return self._run(jobs, steps, device, ahead=False)
+
+    def _for_training(self, group: Group, device: Gpu) -> Steps:
+        samples = yield from self._sample(group, device)
+        for (job, _), sample in zip(group, samples, strict=True):
+            self._stage.attach(job, sample, device)
+        yield True
+
+    def _sample(self, group: Group, device: Gpu) -> Generator[bool, None, list[Sample]]:
+        keys = [job.key for job, _ in group]
+        padded = self._sampler.queue([seeds for _, seeds in group], keys, device)
+        yield True
+        return padded.cut()
+
+    def _run(
+        self, jobs: Iterator[Job], begin: Callable[[Group], Steps], device: Gpu, ahead: bool
+    ) -> Iterator[Job]:
+        """Takes each group through its steps. With `ahead`, a new group joins at every step."""
+        errors: list[Exception] = []
+        groups, mark = self._groups(jobs, errors), 0
+        under_way: deque[tuple[Group, Steps]] = deque()
+        try:
+            while True:
+                start = time.perf_counter()
+                device.adopt_thread()
+                if (ahead or not under_way) and (group := next(groups, None)):
+                    under_way.append((group, begin(group)))
+                if not under_way:
+                    break
+                device.wait_for(mark)
+                try:
+                    with device.queueing():
+                        has_ended = [not next(steps, False) for _, steps in under_way]
+                finally:
+                    mark = device.mark()
+                if has_ended[0]:
+                    group, _ = under_way.popleft()
+                    group[0][0].spend(self._stage.name, start)
+                    while group:  # A batch's memory must not be held for the rest of its group.
+                        yield group.pop(0)[0]
+        finally:
+            if under_way:  # The queued kernels read a graph that may be unlocked after this.
+                device.wait_for(mark)
+        if errors:
+            raise errors.pop()
+
+    def _groups(self, jobs: Iterator[Job], errors: list[Exception]) -> Iterator[Group]:
+        """Groups end at multiples of their size, so that every run over the jobs has the same."""
+        group: Group = []
+        size = 0
+        try:
+            for job in jobs:
+                group.append((job, seeds := self._stage.seeds_of(job.run(self._before))))
+                size = size if len(group) > 1 else self._sampler.batches_together(seeds)
+                if (job.number + 1) % size == 0:
+                    yield group
+                    group = []
+        except Exception as error:
+            errors.append(error)
+        if group:
+            yield group
