@@ -87,7 +87,7 @@ def four_ranks():
 
 @pytest.fixture
 def strict():
-    """The strict stand-in for a GPU. During the test, "cuda" means it."""
+    """A double for `CudaDevice`, which is on its way out: new tests take `cuda`."""
     pytest.importorskip("triton")
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("needs Triton's interpreter")
@@ -110,17 +110,17 @@ def cuda(request):
 
 
 def _open(request):
-    if request.param in ("strict", "simulated"):
-        request.getfixturevalue("strict" if request.param == "strict" else "cuda")
+    if request.param == "simulated":
+        request.getfixturevalue("cuda")
     return "cpu" if request.param == "cpu" else "cuda"
 
 
-_GPUS = ["strict", pytest.param("card", marks=pytest.mark.gpu)]
+_GPUS = ["simulated", pytest.param("card", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(params=["cpu", *_GPUS])
 def device(request):
-    """A value for `device=`: the CPU, the strict stand-in for a GPU, and a real card."""
+    """A value for `device=`: the CPU, the stand-in for CUDA, and a real card."""
     return _open(request)
 
 

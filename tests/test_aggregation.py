@@ -76,7 +76,7 @@ def test_ids_and_a_layer_that_are_on_the_gpu_already(gpu):
     assert_aggregated(fs.Feature(TABLE, device=gpu).aggregate(*uploaded), TABLE[IDS], *LAYER)
 
 
-def test_a_host_row_crosses_the_bus_once(tmp_path, strict):
+def test_a_host_row_crosses_the_bus_once(tmp_path, cuda):
     feature = fs.Feature(shards(tmp_path, ["tensor", "npy"]), 20 * SLOT, 10 * SLOT, "cuda")
     ids, layer = torch.arange(20, 70), random_layer(8, 50, most=6)
     feature.read(ids[15:45])
@@ -91,7 +91,7 @@ def test_a_host_row_crosses_the_bus_once(tmp_path, strict):
     assert [len(call.args[1]) for call in gather.call_args_list] == [len(ids) - on_gpu]
     summed = [part for call in aggregate.call_args_list for part in call.args[0].segments]
     assert summed
-    assert all(isinstance(part, int) or strict.holds(part) for part in summed)
+    assert all(isinstance(part, int) or part.is_cuda for part in summed)
 
 
 def test_more_ids_than_one_plan_takes(tmp_path, device, monkeypatch):

@@ -104,8 +104,8 @@ def test_a_loader_takes_back_what_a_dead_embedding_held(tmp_path):
     assert held(store)[0] > FREE / 4
 
 
-def test_gpu_budgets_share_a_fifth_of_the_card(tmp_path, strict, monkeypatch):
-    monkeypatch.setattr(strict, "free_memory", lambda: 10 * MIB)
+def test_gpu_budgets_share_a_fifth_of_the_card(tmp_path, cuda):
+    cuda.free_memory = 10 * MIB
     source = zeros(tmp_path, "large", 1 << 30)
     features = [fs.Feature(source, 0, device="cuda") for _ in range(3)]
     embedding = fs.Embedding(200, 256, None, device="cuda")

@@ -106,8 +106,8 @@ def test_auto_budgets_together_stay_within_a_ranks_part_of_free_memory(path, mon
         feature.close()
 
 
-def test_auto_leaves_most_of_the_gpu_to_the_model(path, strict, monkeypatch):
-    monkeypatch.setattr(strict, "free_memory", lambda: SIZE)
+def test_auto_leaves_most_of_the_gpu_to_the_model(path, cuda):
+    cuda.free_memory = SIZE
     feature = fs.Feature(path, device="cuda")
     feature.read([0])
     assert 0 < feature.stats().gpu.memory_bytes <= SIZE / 4

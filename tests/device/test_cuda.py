@@ -30,9 +30,6 @@ def test_the_cpu_may_have_an_index():
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize(
-    "gpu", ["simulated", pytest.param("card", marks=pytest.mark.gpu)], indirect=True
-)
 class TestOnACard:
     @pytest.mark.parametrize("gpu_cache", [0, "10kB", "auto"])
     def test_rows_follow_the_ids(self, tmp_path, gpu_cache):

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 import featstore as fs
 from featstore.distributed import group_source
+from tests.support.cuda import simulated_cuda
 from tests.support.groups import hosts_of, last_ranks, random_partition, shared_memory_in_use
-from tests.support.strict_device import strict_gpu
 from tests.support.tables import assert_same, break_rows_from, random_ids, random_table, stored
 
 ROWS = 3000
@@ -100,14 +100,14 @@ def test_updates_reach_every_rank_and_the_file(four_ranks, tmp_path, team, cpu_c
 
 
 def read_on_a_gpu(rank, table, path, host_size, cpu_cache, gpu_cache):
-    with hosts_of(host_size), strict_gpu() as gpu:
+    with hosts_of(host_size), simulated_cuda(rank):
         options = {"group": dist.group.WORLD, "partition": [10, 0, 150, 40], "writable": True}
         with fs.Feature(path, cpu_cache, gpu_cache, "cuda", **options) as feature:
             # Slots go to the rows that must be asked for, so every share gets an id.
             ids = torch.cat([random_ids(200, 17, rank), torch.tensor([0, 10, 160])])
             for _ in range(2):
                 rows = feature.read(ids)
-                assert gpu.holds(rows)
+                assert rows.is_cuda
                 assert_same(rows, table[ids])
             feature.sync()
             if rank == 1:
@@ -121,7 +121,7 @@ def read_on_a_gpu(rank, table, path, host_size, cpu_cache, gpu_cache):
 @pytest.mark.parametrize("gpu_cache", [0, 4000, "auto"])
 @pytest.mark.parametrize(("host_size", "cpu_cache"), [(4, "auto"), (2, "auto"), (4, 3000)])
 def test_partitions_work_with_the_gpu_tier(
-    four_ranks, strict, tmp_path, host_size, cpu_cache, gpu_cache
+    four_ranks, cuda, tmp_path, host_size, cpu_cache, gpu_cache
 ):
     path = stored(table := random_table((200, 16)), tmp_path)
     hits = four_ranks.run(read_on_a_gpu, table, path, host_size, cpu_cache, gpu_cache)

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 import featstore as fs
 from featstore.distributed.local_partition import AnnouncedRows
+from tests.support.cuda import simulated_cuda
 from tests.support.groups import hosts_of, shared_memory_in_use
 from tests.support.layers import assert_aggregated, random_layer, random_numbers
-from tests.support.strict_device import strict_gpu
 from tests.support.tables import assert_same, random_ids, random_table, stored
 
 ROWS, WIDTH, BATCH = 40_000, 32, 100
@@ -205,7 +205,7 @@ def test_mapped_hot_rows_are_aggregated(four_ranks):
 
 def train_on_a_gpu(rank, table, path, gpu_cache):
     options = {"group": dist.group.WORLD, "writable": True}
-    with strict_gpu() as gpu, fs.Feature(path, BUDGET, gpu_cache, "cuda", **options) as feature:
+    with simulated_cuda(rank), fs.Feature(path, BUDGET, gpu_cache, "cuda", **options) as feature:
         run_epoch(loader_of(feature, 8, hot_part=0.9), table)
         ids, layer = torch.cat([HOT, HOT[:9] + 1]), random_layer(10, 59)
         for values in (table[ids], -table[ids]):
@@ -214,7 +214,7 @@ def train_on_a_gpu(rank, table, path, gpu_cache):
                 feature.update(values, ids)
             feature.sync()
             rows = feature.read(ids)
-            assert gpu.holds(rows)
+            assert rows.is_cuda
             assert_same(rows, values)
             assert_aggregated(feature.aggregate(ids, *layer), values, *layer)
         return feature.stats()
@@ -222,7 +222,7 @@ def train_on_a_gpu(rank, table, path, gpu_cache):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu_cache", [0, 8000])
-def test_a_pool_works_with_the_gpu_tier(four_ranks, strict, tmp_path, gpu_cache):
+def test_a_pool_works_with_the_gpu_tier(four_ranks, cuda, tmp_path, gpu_cache):
     path = stored(table := random_numbers((ROWS, WIDTH), torch.float32), tmp_path)
     for stats in four_ranks.run(train_on_a_gpu, table, path, gpu_cache):
         assert bool(stats.gpu.hits) == bool(gpu_cache)
@@ -240,10 +240,13 @@ def test_an_inbox_that_nobody_empties_keeps_only_the_newest_rows():
 
 
 def copy_to_a_gpu(rank, table):
-    with strict_gpu(), fs.Feature(table, "1MB", "1MB", "cuda", group=dist.group.WORLD) as feature:
+    with (
+        simulated_cuda(rank),
+        fs.Feature(table, "1MB", "1MB", "cuda", group=dist.group.WORLD) as feature,
+    ):
         assert_same(feature.read(), table)
         return feature.stats().gpu.hits, feature.stats().remote_bytes_read
 
 
-def test_a_gpu_copies_mapped_shares_without_asking_their_owners(four_ranks, strict):
+def test_a_gpu_copies_mapped_shares_without_asking_their_owners(four_ranks, cuda):
     assert four_ranks.run(copy_to_a_gpu, random_table((200, 8))) == [(200, 0)] * 4

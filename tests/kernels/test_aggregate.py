@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -78,7 +80,7 @@ def test_a_row_that_is_not_finite_spoils_only_its_own_sums(device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_narrow_value_is_widened_exactly(device, dtype):
-    on_interpreter = device != "cpu" and not torch.cuda.is_available()
+    on_interpreter = device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     bits = torch.arange(-(2**15), 2**15).short().view(-1, 256)[:: 31 if on_interpreter else 1]
     table = bits.contiguous().view(dtype)
     rows = torch.arange(len(table)).flip(0)
@@ -91,7 +93,7 @@ def test_every_narrow_value_is_widened_exactly(device, dtype):
 @pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")  # From the interpreter.
 def test_values_are_rounded_as_torch_rounds_them(device, dtype):
     """Around every tie between two 16-bit values, which includes overflow and the subnormals."""
-    on_interpreter = device != "cpu" and not torch.cuda.is_available()
+    on_interpreter = device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     narrow = torch.arange(-(2**15), 2**15).short().view(dtype).float().view(torch.int32)
     tie = 1 << (12 if dtype is torch.float16 else 15)
     bits = narrow[:, None] + torch.tensor([0, 1, tie - 1, tie, tie + 1, 2 * tie - 1]).int()

@@ -89,13 +89,13 @@ def test_a_worker_that_fails_does_not_strand_those_that_wait_for_the_disk(store,
     assert_fails_in_turn(loader, 5, IndexError, "feat has")
 
 
-def test_running_out_of_gpu_memory_says_what_to_lower(store, strict, monkeypatch):
-    def empty(shape, dtype):
+def test_running_out_of_gpu_memory_says_what_to_lower(store, cuda, monkeypatch):
+    def allocate(size, device):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
 
     batches = iter(fs.DataLoader(fetched(store).copy_to("cuda"), num_workers=2, lookahead=0))
     next(batches)
-    monkeypatch.setattr(strict, "empty", empty)
+    monkeypatch.setattr(cuda, "allocate", allocate)
     advice = r"CUDA out of memory.\nfeatstore's GPU tier holds \d.*3 batches.*Lower gpu_cache"
     with pytest.raises(torch.cuda.OutOfMemoryError, match=advice):
         list(batches)

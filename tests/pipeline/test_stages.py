@@ -122,7 +122,7 @@ def test_seeds_may_be_strided(store, run):
 
 
 @pytest.mark.parametrize("copies", [(0,), (1,), (2,), (0, 1, 2)], ids=str)
-def test_copy_to_may_stand_anywhere_and_hands_over_every_tensor(store, run, strict, copies):
+def test_copy_to_may_stand_anywhere_and_hands_over_every_tensor(store, run, cuda, copies):
     def step(pipe, place):
         return pipe.copy_to("cuda") if place in copies else pipe
 
@@ -133,14 +133,14 @@ def test_copy_to_may_stand_anywhere_and_hands_over_every_tensor(store, run, stri
         csc = batch.sampled_subgraphs[0].sampled_csc
         tensors = [batch.seeds, batch.labels, batch.input_nodes, csc.indptr, csc.indices]
         for tensor in (*tensors, batch.node_features["feat"]):
-            assert strict.holds(tensor)
-            assert strict.handed_over[id(tensor)] is tensor
+            assert tensor.is_cuda
+            assert cuda.is_kept_for(tensor, torch.cuda.current_stream())
 
 
-def test_copy_to_moves_what_a_transform_returned(run, strict):
+def test_copy_to_moves_what_a_transform_returned(run, cuda):
     pipe = world.sampler().transform(lambda batch: {"pair": (batch.seeds, "text")}).copy_to("cuda")
     seeds, text = next(iter(run(pipe)))["pair"]
-    assert strict.holds(seeds)
+    assert seeds.is_cuda
     assert text == "text"
 
 

@@ -15,7 +15,7 @@ CLEAR_ERRORS = (IndexError, TypeError, ValueError)
 
 
 def put(value):
-    return lambda ids: ids.index_fill(0, torch.tensor([len(ids) // 2]), value)
+    return lambda ids: ids.index_fill(0, ids.new_tensor([len(ids) // 2]), value)
 
 
 BREAKS = {"negative": put(-1), "too large": put(2**40), "floats": torch.Tensor.double}

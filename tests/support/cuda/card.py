@@ -24,6 +24,7 @@ from featstore.runtime.pages import Borrowed
 from tests.support.cuda.calls import uncounted
 
 POISON = 0xA5
+_MOST_POISON = 16 << 20  # Tests of huge offsets touch little of their huge blocks.
 _ALIGNMENT = 512  # Of torch's blocks.
 _CHANCE_OF_PROGRESS = 0.3
 _inserted = []
@@ -103,10 +104,14 @@ class Block(Range):
 
     def __init__(self, size, device, queue):
         # The spare bytes keep blocks apart, so that an overrun lands outside all of them.
-        self.memory = np.full(size + 2 * _ALIGNMENT, POISON, np.uint8)
+        self.memory = np.empty(size + 2 * _ALIGNMENT, np.uint8)
+        self.poison()
         address = self.memory.ctypes.data
         super().__init__(address + -address % _ALIGNMENT, max(size, 1), device)
         self.queue, self.other_users = queue, set()
+
+    def poison(self):
+        self.memory[:_MOST_POISON] = POISON
 
 
 class _Loan:
@@ -170,6 +175,11 @@ class Card:
     def locked_bytes(self):
         """Of host memory that is registered."""
         return sum(span.stop - span.start for span in self.registered.copy().values())
+
+    def is_kept_for(self, tensor, stream):
+        """Whether the allocator will let `stream` finish before it reuses a tensor's memory."""
+        block = self.block_at(tensor.untyped_storage().data_ptr())
+        return stream.queue in (block.queue, *block.other_users)
 
     def note(self, kind, name, queue, nbytes=0):
         self.log.append(Entry(kind, name, threading.current_thread(), queue, nbytes))
@@ -302,7 +312,7 @@ class Card:
             self._append(mark.queue, lambda mark=mark: arrive(mark))
 
     def _retire(self, block):
-        block.memory.fill(POISON)
+        block.poison()
         block.problem = "it was freed, and another tensor may have it now"
         self.unmap(block)
 

@@ -8,6 +8,7 @@ import contextlib
 import threading
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _python_dispatch as dispatch
@@ -282,7 +283,8 @@ def _defer(function, name, args, options, queue):
     def zeros(value):
         if not isinstance(value, Tensor) or device_of(value) is None:
             return value
-        stand_in = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype).zero_()
+        untouched = np.zeros(_extent(value) + 1, np.uint8)  # A huge table's pages cost nothing.
+        stand_in = _on(torch.from_numpy(untouched).untyped_storage(), value)
         originals[id(stand_in)] = value
         return stand_in
 
@@ -385,6 +387,10 @@ def _from_data(make):
     return from_data
 
 
+def _new_tensor(tensor, data, dtype=None, device=None):
+    return torch.tensor(data, dtype=dtype or tensor.dtype, device=device or tensor.device)
+
+
 def _make_wrapper_subclass(kind, *args, device=None, **options):
     is_for_card = device is not None and torch.device(device).type == "cuda"
     made = _Base._make_wrapper_subclass(
@@ -418,6 +424,7 @@ def installed():
             get_device=lambda tensor: -1 if tensor.is_cpu else device_of(tensor),
             tolist=lambda tensor: _Base.tolist(tensor.cpu()),
             numpy=_numpy,
+            new_tensor=_new_tensor,
             pin_memory=_pin_memory,
             is_pinned=_is_pinned,
             record_stream=_record_stream,
