@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--out", type=Path, default=report.default_path("cpu"), help="a JSON file")
     args = parser.parse_args(argv)
-    if unknown := set(args.suites) - set(known):
+    if unknown := {name.partition(".")[0] for name in args.suites} - set(known):
         parser.error(f"no suite named {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
     if not args.scale > 0:
         parser.error("--scale must be positive")

@@ -1,7 +1,7 @@
 """Each module here is a suite of `python -m bench`: a docstring and `main(run: Run) -> None`.
 
 A suite times things through `run.measure`, and reports through `run.table` and `run.target`.
-Modules whose names start with an underscore are helpers.
+Modules whose names start with an underscore are helpers. `SUITE.FUNCTION` runs only one part.
 """
 
 import importlib
@@ -16,4 +16,9 @@ def names() -> list[str]:
 
 def run_suite(run: Run, name: str) -> None:
     """Import the suite inside its own section, so that a broken one fails alone."""
-    run.suite(name, lambda run: importlib.import_module(f"{__name__}.{name}").main(run))
+    module, _, part = name.partition(".")
+
+    def main(run: Run) -> None:
+        getattr(importlib.import_module(f"{__name__}.{module}"), part or "main")(run)
+
+    run.suite(name, main)
