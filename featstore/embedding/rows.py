@@ -220,6 +220,8 @@ class OwnRows:
     def _allocate(self, shape: tuple[int, ...], on_gpu: bool, shared: bool) -> Tensor:
         if on_gpu:
             self.device.hand_over(home := self.device.empty(shape, torch.float32))
+            # The caller's stream fills it, and the block's last owner may still be at work on ours.
+            self.device.wait()
             return home
         if not shared:
             return torch.from_numpy(pages.zeros(shape, np.float32))

@@ -39,12 +39,6 @@ METRIC_KEYS = {
 }
 T = TypeVar("T")
 
-_ALLOCATOR_STATS = {
-    "allocated": "allocated_bytes",
-    "active": "active_bytes",
-    "inactive": "inactive_split_bytes",
-    "reserved": "reserved_bytes",
-}
 _SIZE = re.compile(rb"\nVm(RSS|HWM):\s+(\d+) kB")
 
 
@@ -148,9 +142,17 @@ class CudaAllocator:
             if index in self.devices or card["reserved_bytes"]["all"]["peak"]
         ]
         self.retries = sum(card["num_alloc_retries"] for card in cards)
+        allocated, active, reserved = (
+            Reading(*(sum(card[stat]["all"][key] for card in cards) for key in ("current", "peak")))
+            for stat in ("allocated_bytes", "active_bytes", "reserved_bytes")
+        )
+        # Torch's own count of inactive bytes leaves expandable segments out.
+        inactive = Reading(reserved.current_bytes - active.current_bytes)
         return {
-            kind: Reading(*(sum(c[stat]["all"][key] for c in cards) for key in ("current", "peak")))
-            for kind, stat in _ALLOCATOR_STATS.items()
+            "allocated": allocated,
+            "active": active,
+            "inactive": inactive,
+            "reserved": reserved,
         }
 
     def reset_peaks(self) -> None:

@@ -7,6 +7,7 @@ import math
 import mmap
 import sys
 import weakref
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,19 @@ from numpy.typing import DTypeLike, NDArray
 
 from featstore.runtime import limits
 
-HUGE_PAGE = 2 << 20
+HUGE_PAGE_SIZE = Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
 _MADV_WIPEONFORK = 18  # Linux 4.14. Python does not name it.
+
+
+def _huge_page() -> int:
+    """Usually 2 MiB, but 512 MiB where ordinary pages have 64 KiB, as on many ARM servers."""
+    try:
+        return int(HUGE_PAGE_SIZE.read_text())
+    except (OSError, ValueError):
+        return 2 << 20
+
+
+HUGE_PAGE = _huge_page()
 
 
 def zeros(

@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from featstore.dtypes import Ids, scaled_shape, stored_dtype, torch_dtype
-from featstore.storage import npy, page_cache
+from featstore.storage import npy, page_cache, sectors
 from featstore.storage.arrays import StridedShard
 from featstore.storage.page_cache import fault_in_pages, write_rows
 from featstore.storage.shard import RowType, Shard
@@ -231,17 +231,25 @@ def _open_direct(path: str) -> tuple[int, int] | None:
         fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
     except (AttributeError, OSError):
         return None
+    stated = sectors.stated_sector(fd)
+    if 0 < (sector := _probed_sector(fd) if stated is None else stated) <= LARGEST_SECTOR:
+        return fd, sector
+    os.close(fd)
+    return None
+
+
+def _probed_sector(fd: int) -> int:
+    """The smallest direct read that works, or 0 if none does."""
     with mmap.mmap(-1, LARGEST_SECTOR) as page:
-        for sector in (512, LARGEST_SECTOR):
+        for sector in (sectors.SMALLEST_SECTOR, LARGEST_SECTOR):
             with memoryview(page)[:sector] as buffer:
                 try:
                     os.preadv(fd, [buffer], 0)
                 except OSError:
                     continue
                 # Linux waives alignment in a hole, so a file that starts with one proves nothing.
-                return fd, sector if any(buffer) else LARGEST_SECTOR
-    os.close(fd)
-    return None
+                return sector if any(buffer) else LARGEST_SECTOR
+    return 0
 
 
 def _keep_spare_descriptors(any_open: int) -> None:

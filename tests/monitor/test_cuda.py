@@ -9,7 +9,8 @@ import torch
 
 from featstore.monitor import GpuStats, MemoryMonitor, memory
 
-STATS = ("allocated_bytes", "active_bytes", "inactive_split_bytes", "reserved_bytes")
+# With expandable segments, torch counts no inactive bytes.
+GIGABYTES = {"allocated": 1, "active": 2, "inactive_split": 0, "reserved": 5}
 
 
 def refuse(*_):
@@ -22,8 +23,10 @@ def resets(monkeypatch):
 
     def memory_stats(device):
         stats = {
-            name: {"all": {"current": device * size * 10**9, "peak": device * size * 2 * 10**9}}
-            for size, name in enumerate(STATS, start=1)
+            f"{name}_bytes": {
+                "all": {"current": device * size * 10**9, "peak": device * size * 2 * 10**9}
+            }
+            for name, size in GIGABYTES.items()
         }
         return stats | {"num_alloc_retries": 3 * device}
 
@@ -65,9 +68,10 @@ def gpus():
 def test_composers_keys_and_units_and_no_reset_until_asked(resets):
     monitor = MemoryMonitor(1)
     metrics = monitor.step()
-    for size, kind in enumerate(("allocated", "active", "inactive", "reserved"), start=1):
-        assert metrics[f"memory/current_{kind}_mem"] == size
-        assert metrics[f"memory/peak_{kind}_mem_max"] == 2 * size
+    for kind in ("allocated", "active", "reserved"):
+        assert metrics[f"memory/current_{kind}_mem"] == GIGABYTES[kind]
+        assert metrics[f"memory/peak_{kind}_mem_max"] == 2 * GIGABYTES[kind]
+    assert metrics["memory/current_inactive_mem"] == metrics["memory/peak_inactive_mem_max"] == 3
     assert metrics["memory/alloc_retries"] == metrics["memory/alloc_retries_avg"] == 3
     assert metrics["memory/current_pinned_mem"] == 0.5
     assert "GPU-a" in monitor.report()

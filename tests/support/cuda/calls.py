@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import types
 
 _OURS = os.path.dirname(__file__)
 # These stand for C code that cProfile does not see: attributes, the dispatcher and destructors.
@@ -49,6 +50,9 @@ def counted(card):
 def uncounted():
     """Spares the interpreter the cost of being profiled."""
     profile = sys.getprofile()
+    if not isinstance(profile, types.FunctionType):  # None, or cProfile's.
+        yield
+        return
     sys.setprofile(None)
     try:
         yield

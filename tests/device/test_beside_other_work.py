@@ -1,0 +1,27 @@
+"""featstore beside a graph capture, a fork, and streams that are far behind."""
+
+import pytest
+import torch
+
+import featstore as fs
+from featstore.runtime.devices import open_gpu
+from tests.pipeline import world
+from tests.support.tables import assert_same, random_table
+
+TABLE = random_table((200, 16))
+
+
+@pytest.mark.parametrize("graph_memory", ["cpu", "pinned"])
+def test_a_loaders_threads_go_on_while_training_captures_a_graph(cuda, tmp_path, graph_memory):
+    store = world.make_store(tmp_path, gpu_cache=20_000)
+    pipe = world.sampler(world.COMMUNITY[:30]).sample_neighbor(world.graph().to(graph_memory), [2])
+    loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"]).copy_to("cuda"))
+    cuda.thread.capture_mode, cuda.is_capturing = 2, True  # Only this thread is exempt.
+    assert world.check(loader) == 3
+
+
+def test_an_embedding_is_filled_only_once_its_block_is_free(cuda):
+    device = open_gpu(0)
+    device.launch(torch.cuda._sleep, 1)
+    embedding = fs.Embedding(50, 8, None, device="cuda", gpu_cache="1MB")
+    assert_same(embedding(torch.arange(50)), embedding.weight.detach()[:])
