@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from featstore_kernels.gather import SegmentTable, gather, scatter
+from tests.support.strict_device import programs_limited
 from tests.support.triton_compile import ARCHITECTURES, compile_launches
 
 NEWEST = ARCHITECTURES[-1]
@@ -13,7 +16,11 @@ def launch(operation, row_bytes, table_shift=0, batch_shift=0, segments=3, count
 
     table = SegmentTable([rows(table_shift)] * segments, row_bytes, backend="triton")
     ids = torch.arange(count + 1)[count % 2 :][:count]
-    if operation == "gather":
+    if operation == "divided":
+        table.has_gpu_rows = True
+        with programs_limited(80), mock.patch.object(torch.Tensor, "is_cuda", True):
+            gather(table, ids, rows(batch_shift), ids)
+    elif operation == "gather":
         gather(table, ids, rows(batch_shift))
     else:
         scatter(table, ids, rows(batch_shift), ids)
@@ -22,6 +29,8 @@ def launch(operation, row_bytes, table_shift=0, batch_shift=0, segments=3, count
 ALIGNED = [
     *((sm, op, 400) for sm in ARCHITECTURES for op in ("gather", "scatter")),
     *((sm, "gather", 512) for sm in ARCHITECTURES),
+    (80, "divided", 400),
+    (90, "divided", 4096),
     (80, "gather", 16, 0, 0, 1),
     (90, "gather", 4096, 0, 0, 100),
     (NEWEST, "scatter", 3072),
@@ -29,6 +38,7 @@ ALIGNED = [
 UNALIGNED = {
     (80, "gather", 33): 1,
     (90, "gather", 1): 1,
+    (90, "divided", 132): 4,
     (NEWEST, "gather", 5732): 4,
     (90, "scatter", 400, 8): 8,
     (NEWEST, "scatter", 512, 4): 4,

@@ -83,7 +83,7 @@ def _check_aggregate(table, dtype, rows, out, indptr=None, indices=None, mean=Fa
     if table.backend != "numba" or not out.numel():
         return
     rows = _flat(rows)
-    starts, addresses = table.entries.numpy()
+    starts, addresses, _ = table.entries.numpy()
     segments = starts.searchsorted(_ids(rows, table.num_rows), side="right") - 1
     assert addresses[segments].all(), "a row is in an absent segment"
     count = len(rows)

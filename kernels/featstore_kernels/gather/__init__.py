@@ -15,7 +15,7 @@ from torch import Tensor
 from featstore_kernels.copying import LINE
 from featstore_kernels.gather import numba_kernel
 from featstore_kernels.intrinsics import address
-from featstore_kernels.threads import programs_for
+from featstore_kernels.threads import program_limit, programs_for
 
 Backend = Literal["numba", "triton"]
 
@@ -27,6 +27,14 @@ _WIDEST_ACCESS = 16
 _WARPS = 4
 _TILE_WORDS = 16 * 32 * _WARPS
 _WIDEST_TILE = 512
+_TALLEST_PICKED_TILE = 16  # Picking a tile's rows compares each of them with each scanned row.
+_SCANNED_TILES = 8
+
+# A GPU is slow to translate scattered host addresses, and sorted ones share their pages. As in
+# WholeGraph, only narrow rows are sorted. The other two bounds spare small reads the launches.
+_WIDEST_SORTED = 512
+_SMALLEST_SORTED_TABLE = 1 << 30
+_FEWEST_SORTED = 1 << 14
 _WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -59,10 +67,12 @@ class SegmentTable:
         self.num_segments = len(filled)
         self.search_steps = (self.num_segments - 1).bit_length()
         self.alignment = math.gcd(_WIDEST_ACCESS, row_bytes, *(addresses[i] for i in filled))
-        self.reaches_host = any(isinstance(p, Tensor) and p.is_cpu and len(p) for p in segments)
-        # Row 0 has each segment's first row, and row 1 its address, or 0 if it is absent.
+        on_host = [isinstance(part, Tensor) and part.is_cpu for part in segments]
+        self.host_rows = sum(itertools.compress(counts, on_host))
+        self.has_gpu_rows = any(addresses[i] and not on_host[i] for i in filled)
+        # Each segment's first row, its address or 0 if it is absent, and 1 if it is on the host.
         self.entries = torch.tensor(
-            [[starts[i] for i in filled], [addresses[i] for i in filled]],
+            [[column[i] for i in filled] for column in (starts, addresses, on_host)],
             dtype=torch.int64,
             device=device,
         )
@@ -155,20 +165,34 @@ def _move_on_gpu(
     # Narrow accesses each need registers for an address, and a full tile of them spills.
     most_words = _TILE_WORDS if alignment == _WIDEST_ACCESS else _TILE_WORDS // 2
     tile_rows = min(most_words // tile_words, 32 * _WARPS * 2)
-    tiles = cdiv(rows.numel(), tile_rows) * cdiv(row_words, tile_words)
-    move_rows[(programs_for(tiles, table.reaches_host or batch.is_cpu),)](
+    # The cap on programs is for the bus. The GPU's own rows get programs of their own beside those.
+    is_divided = table.host_rows and table.has_gpu_rows and batch.is_cuda and program_limit()
+    tile_rows = min(tile_rows, _TALLEST_PICKED_TILE) if is_divided else tile_rows
+    count, scanned_rows = rows.numel(), _SCANNED_TILES * tile_rows if is_divided else 0
+    tiles = cdiv(count, scanned_rows or tile_rows) * cdiv(row_words, tile_words)
+    programs = programs_for(tiles, table.host_rows > 0 or batch.is_cpu)
+    if (
+        table.row_bytes <= _WIDEST_SORTED
+        and table.host_rows * table.row_bytes >= _SMALLEST_SORTED_TABLE
+        and count >= _FEWEST_SORTED
+    ):
+        rows, order = rows.view(-1).sort()
+        positions = order if positions is None else positions[order]
+    move_rows[(programs + tiles if is_divided else programs,)](
         table.entries,
         table.num_segments,
         rows,
         rows if positions is None else positions,
-        rows.numel(),
+        count,
         batch.view(-1).view(torch.uint8).view(_WORD_TYPES[word_bytes]),
+        programs if is_divided else 0,
         WORD_BYTES=word_bytes,
         ALIGNMENT=alignment,
         ROW_WORDS=row_words,
         SEARCH_STEPS=table.search_steps,
         HAS_POSITIONS=positions is not None,
         INTO_TABLE=into_table,
+        SCANNED_ROWS=scanned_rows,
         TILE_ROWS=tile_rows,
         TILE_WORDS=tile_words,
         num_warps=_WARPS,
