@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import featstore as fs
+from featstore import cli
 from tests.support.layers import assert_aggregated
 
 pytest.importorskip("torch_geometric")
@@ -42,6 +43,28 @@ def test_it_learns_a_small_generated_graph_from_disk(example, tmp_path, capsys):
     assert printed_accuracy(output) > 0.8
     assert sum(printed_hit_rates(output).values()) == pytest.approx(100, abs=0.2)
     assert "peak" in output
+
+
+@pytest.mark.slow
+def test_int8_costs_at_most_half_a_point_of_accuracy(example, tmp_path, capsys):
+    wide, narrow = example.synthetic.write_dataset(tmp_path / "wide"), tmp_path / "narrow"
+    assert cli.main(["convert", str(wide), "--out", str(narrow), "--dtype", "int8"]) == 0
+
+    def accuracy(folder, seed):
+        dataset = fs.open_dataset(folder)
+        (task,) = dataset.tasks
+        # Ten epochs go as one, as the choice of the best would add more noise than int8 does.
+        items = fs.ItemSet(
+            tuple(part.repeat(10) for part in task.train_set[:]), ("seeds", "labels")
+        )
+        dataset.tasks[0] = dataclasses.replace(task, train_set=items)
+        torch.manual_seed(seed)
+        example.train(dataset, "cpu", epochs=1)
+        return printed_accuracy(capsys.readouterr().out)
+
+    before, after = (np.mean([accuracy(f, seed) for seed in range(3)]) for f in (wide, narrow))
+    assert before > 0.8
+    assert after >= before - 0.005
 
 
 def test_the_fused_form_has_the_loss_and_gradients_of_the_plain_one(example, tmp_path):

@@ -29,7 +29,8 @@ def launch(operation, row_bytes, table_shift=0, batch_shift=0, segments=3, count
 ALIGNED = [
     *((sm, op, 400) for sm in ARCHITECTURES for op in ("gather", "scatter")),
     *((sm, "gather", 512) for sm in ARCHITECTURES),
-    (80, "divided", 400),
+    (80, "divided", 512),
+    (90, "divided", 400),
     (90, "divided", 4096),
     (80, "gather", 16, 0, 0, 1),
     (90, "gather", 4096, 0, 0, 100),

@@ -49,11 +49,12 @@ def move_rows(  # type: ignore[no-untyped-def]
             own_so_far, num_own = tl.cumsum(is_own.to(tl.int32), 0), tl.sum(is_own.to(tl.int32), 0)
         else:
             num_own = tl.minimum(count - first, TILE_ROWS)
-        number, left = tl.arange(0, TILE_ROWS), num_own
-        while left > 0:
+        done = tl.full([], 0, tl.int32)
+        while done < num_own:
+            number = done + tl.arange(0, TILE_ROWS)
             index, wanted = first + number, number < num_own
             if SCANNED_ROWS:  # Row `n` of ours follows all those up to which at most `n` are ours.
-                index = first + tl.sum((own_so_far[None, :] <= number[:, None]).to(tl.int32), 1)
+                index = first + tl.sum((own_so_far[:, None] <= number[None, :]).to(tl.int32), 0)
             row = tl.load(rows + index, mask=wanted, other=0)
             position = tl.load(positions + index, mask=wanted, other=0) if HAS_POSITIONS else index
             address, present = locate(
@@ -67,7 +68,7 @@ def move_rows(  # type: ignore[no-untyped-def]
                 tl.store(in_table, tl.load(in_batch, mask=mask), mask=mask)
             else:
                 tl.store(in_batch, tl.load(in_table, mask=mask), mask=mask)
-            number, left = number + TILE_ROWS, left - TILE_ROWS
+            done += TILE_ROWS
         tile += step
 
 
