@@ -102,16 +102,25 @@ def resident_bytes(field: str = "VmRSS") -> int:
 
 def one_epoch_pipe(data: workloads.Workload, with_labels: bool = False) -> Any:
     """A pipe whose own epoch is the workload's, so that timings include the boundaries."""
+    sampler = one_epoch_items(data, with_labels)
+    return sampler.sample_neighbor(graph_of(data), list(workloads.FANOUTS))
+
+
+def graph_of(data: workloads.Workload) -> Any:
     import featstore as fs
 
-    graph = fs.Graph.from_csc(data.tensor("indptr"), data.tensor("indices"))
+    return fs.Graph.from_csc(data.tensor("indptr"), data.tensor("indices"))
+
+
+def one_epoch_items(data: workloads.Workload, with_labels: bool = False) -> Any:
+    import featstore as fs
+
     shuffled = np.random.default_rng(0).permutation(data.array("train_ids"))
     seeds = torch.from_numpy(shuffled[: data.batch_size * data.epoch_batches])
     items = fs.ItemSet(seeds)
     if with_labels:
         items = fs.ItemSet((seeds, data.tensor("labels")[seeds]), names=("seeds", "labels"))
-    sampler = fs.ItemSampler(items, data.batch_size, shuffle=True, seed=0)
-    return sampler.sample_neighbor(graph, list(workloads.FANOUTS))
+    return fs.ItemSampler(items, data.batch_size, shuffle=True, seed=0)
 
 
 def time_epochs(

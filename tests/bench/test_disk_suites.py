@@ -1,7 +1,7 @@
 import pytest
 
 from bench import disk, workloads
-from bench.suites import budgets, reads
+from bench.suites import budgets, dependency, reads
 
 SCALE = 0.01
 
@@ -28,3 +28,10 @@ def test_reads_are_set_beside_the_disks_limits():
     path = str(workloads.load("papers-like", SCALE).path("features"))
     rows = reads.time_reads(path, "threads", SCALE)
     assert all(row["rows/s"] > 0 and row["disk GB/s"] > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_each_dependency_is_set_beside_independent_batches():
+    rows = dependency.count_bytes("papers-like", SCALE)
+    assert [row["batch_dependency"] for row in rows] == [*dependency.DEPENDENCIES] * 2
+    assert rows[0]["% saved"] == 0 < rows[0]["GB read"]

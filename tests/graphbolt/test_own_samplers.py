@@ -93,6 +93,21 @@ def test_with_full_fanouts_it_equals_ours_for_nodes_and_typed_pairs():
         torch.testing.assert_close(part(own), part(ours))
 
 
+def test_after_copy_to_it_gets_its_nodes_there_and_its_layers_follow(tmp_path, device):
+    def pipe(place):
+        sampler = Hops(
+            start(world.OUTSIDERS[:80].reshape(-1, 2)).copy_to(place), world.graph(), [2]
+        )
+        return sampler.fetch_feature(store, ["feat"])
+
+    store = world.make_store(tmp_path)
+    for batch, plain in zip(gb.DataLoader(pipe(device)), pipe("cpu"), strict=True):
+        assert world.contents(batch) == world.contents(plain)
+        layer = batch.sampled_subgraphs[0]
+        moved = batch.compacted_seeds, layer.sampled_csc.indices, batch.node_features["feat"]
+        assert {tensor.device for tensor in moved} == {batch.seeds.device}
+
+
 def test_pairs_and_their_negatives_bring_their_times():
     items = gb.ItemSet(([[1, 2], [1, 3]], [2**62, 7]), ("seeds", "timestamp"))
     sampler = Unrepeatable(gb.ItemSampler(items, 2).sample_uniform_negative(world.graph(), 2))

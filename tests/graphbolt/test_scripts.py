@@ -5,6 +5,7 @@ import pytest
 import torch
 import yaml
 
+import featstore as fs
 import featstore.graphbolt as gb
 from tests.pipeline import world
 
@@ -51,6 +52,56 @@ def test_a_script_on_a_downloaded_dataset(root):
     assert {k: v.tolist() for k, v in batch.edge_ids(0).items()} == {"n:a:n": [], "n:z:n": [2, 0]}
     assert torch.equal(batch.node_features["n", "x"], world.rows(batch.node_ids()["n"]))
     assert features[key].miss_rate == 1 > features.miss_rate > 0
+
+
+def test_scripts_reach_into_a_datasets_items_and_features(root):
+    dataset = gb.BuiltinDataset("toy", root).load()
+    items = dataset.tasks[0].train_set._itemsets["n"]
+    items._items = tuple(column.to(dataset.graph.indices.dtype) for column in items._items)
+    (batch,) = gb.ItemSampler(dataset.tasks[0].train_set, 2)
+    assert (batch.seeds["n"].dtype, items._items[0].tolist()) == (torch.int32, [0, 1])
+    assert dataset.all_nodes_set._itemsets["n"]._items == 3
+    with pytest.raises(ValueError, match="has 2 items, not 1"):
+        items._items = (torch.tensor([0]),)
+
+    store, key = gb.TorchBasedFeatureStore([]), ("node", "n", "x")
+    store._features = dataset.feature._features
+    assert isinstance(store[key], gb.DiskBasedFeature)
+    store.update(*key, world.rows([5, 6, 7]))
+    assert not isinstance(store[key], gb.DiskBasedFeature)
+    (batch,) = gb.ItemSampler(dataset.all_nodes_set, 3).fetch_feature(store, {"n": ["x"]})
+    assert torch.equal(batch.node_features["n", "x"], world.rows([5, 6, 7]))
+
+
+def test_an_untyped_feature_has_a_type_of_none(tmp_path):
+    (tmp_path / "metadata.yaml").write_text("feature_data: [{domain: node, name: feat}]")
+    assert gb.OnDiskDataset(tmp_path).yaml_data["feature_data"][0]["type"] is None
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_store_of_described_files(tmp_path, in_memory):
+    np.save(path := tmp_path / "x.npy", world.rows(range(3)))
+    fields = {"domain": "edge", "name": "x", "path": path, "in_memory": in_memory, "unit": "m"}
+    store = gb.TorchBasedFeatureStore([gb.OnDiskFeatureData(format="numpy", **fields)])
+    assert torch.equal(store.read("edge", None, "x", torch.tensor([2])), world.rows([2]))
+    assert store.metadata("edge", None, "x") == {"unit": "m"}
+    assert isinstance(store["edge", None, "x"], gb.DiskBasedFeature) != in_memory
+    with pytest.raises(ValueError, match="format 'torch'"):
+        gb.TorchBasedFeatureStore([gb.OnDiskFeatureData(format="torch", **fields)])
+
+
+def test_a_typed_layer_has_the_shape_of_the_item_samplers_library():
+    kind, x = "a:x:b", {"a": torch.arange(3), "b": torch.arange(5, 7)}
+    graph = fs.Graph.from_edges({kind: ([0, 1, 2], [0, 0, 0])}, num_nodes={"a": 3, "b": 1})
+    items = fs.HeteroItemSet({kind: fs.ItemSet(torch.tensor([[2, 0]]))})
+
+    def layer(library):
+        pipe = library.ItemSampler(items, 1).sample_neighbor(graph, [-1]).exclude_seed_edges()
+        return next(iter(library.DataLoader(pipe))).sampled_subgraphs[0].to_pyg(x)
+
+    edges = torch.tensor([[1, 2], [0, 0]])
+    torch.testing.assert_close(layer(gb), ((x, {"b": x["b"][:1]}), {kind: edges}, {kind: (3, 1)}))
+    torch.testing.assert_close(layer(fs).x, {("a", "x", "b"): (x["a"], x["b"][:1])})
 
 
 def test_what_a_dataset_cannot_do_is_named(root):

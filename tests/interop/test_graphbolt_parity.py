@@ -134,3 +134,84 @@ def test_labor_reaches_as_many_nodes_as_graphbolts(real_data):
     labor = mean_nodes(ours, SAMPLERS[1])
     assert labor == pytest.approx(mean_nodes(theirs, SAMPLERS[1]), rel=0.005)
     assert labor < 0.99 * mean_nodes(ours, SAMPLERS[0])
+
+
+def typed_dgl_graph():
+    pairs = torch.randint(9, (3, 2, 40), generator=torch.Generator().manual_seed(0))
+    kinds = ("b", "y", "a"), ("a", "x", "b"), ("a", "z", "a")
+    return dgl.heterograph(dict(zip(kinds, map(tuple, pairs), strict=True)), {"a": 9, "b": 9})
+
+
+def test_the_graphs_arrays_and_in_subgraph():
+    def shown(gb):
+        graph = gb.from_dglgraph(typed_dgl_graph(), include_original_edge_id=True)
+        arrays = [graph.csc_indptr, graph.indices, graph.node_type_offset, graph.type_per_edge]
+        layer = graph.in_subgraph({"a": torch.tensor([4, 1]), "b": torch.tensor([8])})
+        for kind, csc in sorted(layer.sampled_csc.items()):
+            arrays += [csc.indptr, csc.indices, layer.original_edge_ids[kind]]
+        return [x.tolist() for x in (*arrays, graph.edge_attributes[gb.ORIGINAL_EDGE_ID])]
+
+    assert shown(ours) == shown(theirs)
+
+
+def test_dependent_batches_reach_about_as_many_nodes_as_graphbolts():
+    star = dgl.graph((torch.arange(20_000), torch.zeros(20_000).long()))
+
+    def reached(gb, batches):
+        torch.manual_seed(0)
+        start = gb.ItemSampler(gb.ItemSet(torch.zeros(batches).long(), names="seeds"), 1)
+        graph = gb.from_dglgraph(star, is_homogeneous=True)
+        pipe = start.sample_layer_neighbor(graph, [2000], batch_dependency=8)
+        return len(torch.cat([batch.input_nodes for batch in pipe]).unique())
+
+    for batches in (2, 8, 32):
+        assert 0.75 < reached(ours, batches) / reached(theirs, batches) < 1.05
+
+
+class MaskedDataset(dgl.data.DGLDataset):
+    def __init__(self, folder):
+        super().__init__("masked", raw_dir=folder, save_dir=folder)
+
+    def process(self):
+        self.graph = dgl.graph(([3, 0, 1, 2], [0, 2, 1, 0]))
+        self.graph.ndata.update({"feat": torch.eye(4), "label": torch.tensor([2, 0, 1, 0])})
+        self.graph.edata["w"] = torch.arange(4.0)
+        for name, part in (("train", 0), ("val", 1), ("test", 2)):
+            self.graph.ndata[f"{name}_mask"] = torch.arange(4) % 3 == part
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.graph
+
+
+class TypedOgbDataset:
+    name, num_classes = "typed", 9
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        graph = typed_dgl_graph()
+        graph.nodes["a"].data["year"] = graph.nodes["b"].data["year"] = torch.arange(9)
+        return graph, {"a": torch.arange(9).flip(0)[:, None]}
+
+    def get_idx_split(self):
+        return {n: {"a": torch.tensor([i, 5])} for i, n in enumerate(("train", "valid", "test"))}
+
+
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_legacy_datasets(tmp_path, monkeypatch, is_typed):
+    monkeypatch.setenv("DGL_DOWNLOAD_DIR", str(tmp_path))
+
+    def shown(gb):
+        data = gb.LegacyDataset(TypedOgbDataset() if is_typed else MaskedDataset(str(tmp_path)))
+        (task,) = data.tasks
+        sets = task.train_set, task.validation_set, task.test_set, data.all_nodes_set
+        features = {tuple(key): data.feature.read(*key) for key in data.feature.keys()}  # noqa: SIM118
+        return task.metadata, ([items[:] for items in sets], features, data.graph.indices.long())
+
+    (our_metadata, our_tensors), (metadata, tensors) = shown(ours), shown(theirs)
+    assert our_metadata == metadata
+    torch.testing.assert_close(our_tensors, tensors)
