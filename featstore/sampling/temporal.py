@@ -117,7 +117,8 @@ class TemporalSampler(NeighborSampler):
         super().__init__(picker, fanouts, deduplicate=False)
 
     def sample_at(self, seeds: Any, times: Mapping[Kind, Ids], key: int) -> list[SampledSubgraph]:
-        picker, layers = self.picker, []
+        picker = self.picker
+        layers: list[SampledSubgraph] = []
         nodes = checked_seeds(self.graph, seeds)
         numberings = {kind: NumberingWithRepeats(ids) for kind, ids in nodes.items()}
         times = {kind: times.get(kind, np.empty(0, np.int64)) for kind in nodes}

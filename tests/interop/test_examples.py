@@ -22,3 +22,14 @@ def test_the_example_learns(name, options, needs, least, monkeypatch, capsys):
     score, report = capsys.readouterr().out.split("\n", 1)
     assert float(score.split()[-1]) > least
     assert "host (resident)" in report
+
+
+@pytest.mark.slow
+def test_the_temporal_example_learns_from_disk(real_data, monkeypatch, capsys):
+    pytest.importorskip("torch_geometric")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    path = real_data / "collegemsg" / "CollegeMsg.txt"
+    importlib.import_module("temporal_link_prediction").main([str(path), "--epochs", "1"])
+    score, report = capsys.readouterr().out.splitlines()
+    assert float(score.split()[-1]) > 0.85
+    assert float(report.split()[3]) > 1

@@ -161,6 +161,20 @@ def test_seeds_that_are_split_already_are_not_split_again(ranks, make):
     assert sorted(seeds_in(first[0], second[0])) == SEEDS[:16]
 
 
+def with_a_split_sampler(**options):
+    return neighbor_loader(sampler=torch.utils.data.DistributedSampler(range(16)))
+
+
+def with_a_batch_sampler(**options):
+    return NeighborLoader(data(), [2], batch_sampler=torch.arange(16).view(4, 4).tolist())
+
+
+@pytest.mark.parametrize("make", [with_a_split_sampler, with_a_batch_sampler])
+def test_the_seeds_that_a_sampler_chooses_are_split_once(ranks, make):
+    (first, _), (second, _) = ranks(fit, make, {})
+    assert sorted(seeds_in(first[1], second[1])) == SEEDS[:16]
+
+
 def fit_in_another_order(rank):
     with pytest.raises(ValueError, match="different orders"):
         trainer().fit(Model(), neighbor_loader(torch.randperm(17)))

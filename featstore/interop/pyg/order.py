@@ -28,7 +28,8 @@ class ChosenEpochs(Epochs):
             raise TypeError("a sampler or batch_sampler needs a length")
         self.batch_sampler, self._count = batch_sampler, len(batch_sampler)
         self._chosen: list[Ids] = []
-        super().__init__(items, getattr(batch_sampler, "batch_size", 1), False, False, seed, split)
+        batch_size = getattr(batch_sampler, "batch_size", None) or 1  # Only saved states use it.
+        super().__init__(items, batch_size, False, False, seed, split)
 
     def begin(self) -> range:
         self._chosen = list(map(self._checked, self.batch_sampler))
