@@ -9,12 +9,13 @@ from pathlib import Path
 from featstore.datasets.array_files import ArrayFile
 from featstore.datasets.derived import DerivedCache
 from featstore.datasets.formats import read_spec
-from featstore.datasets.spec import FeatureSpec, TaskSpec, TypeName
+from featstore.datasets.spec import TIME_UNIT, FeatureSpec, TaskSpec, TypeName
 from featstore.dtypes import scaled_shape
 from featstore.runtime.limits import format_bytes
 from featstore.terminal import aligned
 
 _MOST_CHARACTERS = 120
+_SHOWN_KEYS = ("vocabulary", TIME_UNIT)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,10 @@ def run(args: argparse.Namespace) -> None:
 def describe(folder: Path) -> str:
     spec = read_spec(folder)
     rows = [("dataset", _shown(spec.name))]
-    rows += [(_named("nodes", name), f"{count:,}") for name, count in spec.num_nodes.items()]
+    for name, count in spec.num_nodes.items():
+        rows.append((_named("nodes", name), f"{count:,}"))
+        if (isolated := spec.isolated.get(name)) is not None:
+            rows.append(("  isolated", f"{isolated:,} ({isolated / max(count, 1):.1%})"))
     counts = {"node": spec.num_nodes, "edge": {n: t.count_rows() for n, t in spec.edges.items()}}
     for name, count in counts["edge"].items():
         mirrored = f", which open as {2 * count:,} directed ones" * spec.stores_one_direction
@@ -36,7 +40,12 @@ def describe(folder: Path) -> str:
     for feature in spec.features:
         expected = counts.get(feature.domain, {}).get(feature.type)
         what = _named(f"{feature.domain} feature", feature.type, feature.name)
-        rows.append((what, _feature(feature, expected)))
+        rows.append((what + " (on the graph)" * feature.in_graph, _feature(feature, expected)))
+        rows += [
+            (f"  {key}", _shown(feature.metadata[key]))
+            for key in _SHOWN_KEYS
+            if key in feature.metadata
+        ]
         if isinstance(feature.table, ArrayFile):
             spec.check_rows(feature, feature.table.shape[0], counts["edge"])
     for task in spec.tasks:

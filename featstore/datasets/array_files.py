@@ -1,4 +1,4 @@
-"""Arrays in files: .npy, the members of .npz archives, files with no header, and plain CSV.
+"""Arrays in files: .npy, .npz archives, safetensors, files with no header, and plain CSV.
 
 The files are read and written, never mapped, so that they add nothing to the resident memory.
 """
@@ -9,16 +9,24 @@ import io
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from featstore.datasets.lazy_array import Array, DatasetError, LazyArray, ahead, chunk_ranges
-from featstore.storage import npy
+from featstore.datasets.lazy_array import (
+    Array,
+    DatasetError,
+    FileRows,
+    LazyArray,
+    ahead,
+    chunk_ranges,
+)
+from featstore.storage import npy, safetensors
 
 
 class ArrayFile(LazyArray):
@@ -56,7 +64,7 @@ class ArrayFile(LazyArray):
         return self.member is None and not self._by_column and self.dtype.isnative
 
     def transposed(self) -> ArrayFile:
-        flipped = ArrayFile(self.path, self.member)
+        flipped = copy(self)
         flipped.shape, flipped._by_column = self.shape[::-1], not self._by_column
         return flipped
 
@@ -123,6 +131,69 @@ class ArrayFile(LazyArray):
         return str(self.path) if self.member is None else f"{self.path}:{self.member}"
 
 
+class SafetensorsArray(ArrayFile):
+    """The tensor `name` of a safetensors file."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self._name = name
+        super().__init__(path)
+
+    @staticmethod
+    def names(path: Path) -> list[str]:
+        with path.open("rb") as file, _as_dataset_error():
+            return list(safetensors.read_header(file, str(path)))
+
+    def _read_header(self, file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+        with _as_dataset_error():
+            layout = safetensors.read_layout(file, str(self.path), self._name)
+        file.seek(layout.data_offset)
+        return layout.shape, False, layout.dtype
+
+
+@contextmanager
+def _as_dataset_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise DatasetError(str(error)) from None
+
+
+class ScratchArray(LazyArray):
+    """Rows that were parsed from `origin` and saved in a temporary .npy file."""
+
+    def __init__(self, saved: Path, origin: FileRows) -> None:
+        self.files, self._origin, self._file = origin.files, origin, ArrayFile(saved)
+        self._decode: Callable[[int, Array], Array] | None = None
+        self._ranges: Sequence[tuple[int, int]] | None = None
+
+    @property
+    def finished_file(self) -> ArrayFile | None:
+        """The temporary file, if it holds just these rows."""
+        return self._file if self._decode is None and self._ranges is None else None
+
+    def decoded(self, decode: Callable[[int, Array], Array]) -> ScratchArray:
+        """Returns the array whose chunks are `decode(first_saved_row, saved_rows)`."""
+        other = copy(self)
+        other._decode = decode
+        return other
+
+    def only(self, ranges: Sequence[tuple[int, int]]) -> ScratchArray:
+        """Returns the saved rows from each start to its stop. Each range is one chunk."""
+        other = copy(self)
+        other._ranges = ranges
+        return other
+
+    def chunks(self) -> Iterator[Array]:
+        rows, *row_shape = self._file.shape
+        row_bytes = math.prod(row_shape) * self._file.dtype.itemsize
+        ranges = self._ranges or list(chunk_ranges(rows, row_bytes))
+        for (start, _), chunk in zip(ranges, self._file.read_ranges(ranges), strict=True):
+            yield self._decode(start, chunk) if self._decode else chunk
+
+    def describe_row(self, row: int) -> str:
+        return self._origin.describe_row(row)
+
+
 def edge_array(array: ArrayFile, *, rows_are_edges: bool) -> LazyArray:
     """Returns (E, 2) edges from an array of either orientation. The flag settles a 2 by 2 one."""
     if len(array.shape) != 2 or 2 not in array.shape:
@@ -172,7 +243,7 @@ class NpyWriter:
 
     def __init__(self, path: Path, *, transpose: bool = False) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.rows, self._transpose = 0, transpose
+        self.path, self.rows, self._transpose = path, 0, transpose
         self._file = path.open("wb")
         self._file.seek(npy.DATA_OFFSET)
 
@@ -206,10 +277,14 @@ class CsvFile(LazyArray):
 
     def chunks(self) -> Iterator[Array]:
         # Arrow is slow to import, and a dataset's text is parsed only when it is first opened.
+        from featstore.datasets.tabular.options import ReadOptions, UnclearError
         from featstore.datasets.tabular.text_file import TextFile
 
-        file = TextFile(self.path, header=False)
-        self._numbers = file.numbers(file.columns, self._dtype, self._missing_is_nan)
+        try:
+            file = TextFile(self.path, ReadOptions(advises=False))
+        except UnclearError:
+            file = TextFile(self.path, ReadOptions(advises=False, header=False))
+        self._numbers = file.numbers(self._dtype, self._missing_is_nan)
         return self._numbers.chunks()
 
     def describe_row(self, row: int) -> str:

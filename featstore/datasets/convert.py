@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
 from featstore.datasets import graphs
-from featstore.datasets.array_files import ArrayFile, save_npy, write_npy
+from featstore.datasets.array_files import ArrayFile, ScratchArray, save_npy, write_npy
 from featstore.datasets.derived import BUNDLED, entry_name
 from featstore.datasets.formats import ondisk, read_spec
 from featstore.datasets.graphs import mark_unpaired_edges, marked_rows, missing_loops, reverse
@@ -24,6 +26,7 @@ from featstore.datasets.lazy_array import Array, DatasetError, progress
 from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.narrowing import Narrowed, holds_floats
 from featstore.datasets.spec import (
+    UNSPLIT,
     DatasetSpec,
     FeatureSpec,
     TaskSpec,
@@ -32,7 +35,8 @@ from featstore.datasets.spec import (
     end_types,
     file_stem,
 )
-from featstore.datasets.splits import SplitFractions, split, split_bounds
+from featstore.datasets.splits import SplitFractions, SplitRule, split
+from featstore.datasets.tabular.id_map import id_keys
 from featstore.datasets.tabular.raw_files import FileOptions, RawFilesReader
 from featstore.ids import index_dtype
 from featstore.storage.atomic import Draft, drafting
@@ -48,6 +52,7 @@ class Options:
     self_loops: bool = False
     dtype: str | None = None
     split: SplitFractions | None = None
+    split_by_time: Sequence[str] | None = None
     seed: int = 0
     memory_limit: int | None = None
     overwrite: bool = False
@@ -67,8 +72,8 @@ def convert(
     limit = MemoryLimit(options.memory_limit)
     with drafting(out) as draft:
         _check_replaceable(out, source, options.overwrite)
-        bounds = split_bounds(options.split or DEFAULT_SPLIT)
-        is_split = options.split is not None
+        rule = SplitRule(options.split or DEFAULT_SPLIT, options.seed, options.split_by_time)
+        is_asked = options.split is not None or options.split_by_time is not None
         if isinstance(source, Path):
             spec = read_spec(source)
             for note in spec.notes:
@@ -76,12 +81,15 @@ def convert(
             for path in source.glob("node-ids*.parquet"):
                 shutil.copyfile(path, draft.folder / path.name)
         else:
-            if is_split and source.sets:
+            if is_asked and source.sets:
                 raise DatasetError("give either --split or files of ids for the sets, not both")
-            spec = _read_files(source, draft, limit, report)
-            is_split |= bool(spec.tasks) and not source.sets
-        if is_split:
-            spec = split(spec, bounds, options.seed, draft.scratch)
+            reader = RawFilesReader(source, options.dtype, draft.scratch, limit, report)
+            spec = reader.spec(draft.target.name, uses_set_columns=not is_asked)
+            _save_ids(reader, draft, report)
+            del reader
+        if is_asked or any(UNSPLIT in task.sets for task in spec.tasks):
+            ids = cache(partial(_load_id_keys, draft.folder))
+            spec = split(spec, rule, ids, draft.scratch, only_unsplit=not is_asked)
         if options.undirected:
             spec = graphs.with_reverse_relations(spec)
         _check_outside(out, [file for table in spec.tables() for file in table.files])
@@ -101,8 +109,7 @@ def _check_replaceable(out: Path, source: Path | FileOptions, overwrite: bool) -
     if isinstance(source, Path):
         _check_outside(out, [source])
     else:
-        sources = [source.edges, *source.by_node_type()]
-        _check_outside(out, [file.path for by_type in sources for file in by_type.values()])
+        _check_outside(out, [path for file in source.inputs() for path in file.paths])
 
 
 def _check_outside(out: Path, inputs: list[Path]) -> None:
@@ -111,16 +118,25 @@ def _check_outside(out: Path, inputs: list[Path]) -> None:
             raise DatasetError(f"{out}: replacing it would delete the input {path}")
 
 
-def _read_files(
-    files: FileOptions, draft: Draft, limit: MemoryLimit, report: Callable[[str], None]
-) -> DatasetSpec:
-    reader = RawFilesReader(files, limit, report)
+def _ids_file(node_type: TypeName) -> str:
+    return f"node-{file_stem('ids', node_type)}.parquet"
+
+
+def _save_ids(reader: RawFilesReader, draft: Draft, report: Callable[[str], None]) -> None:
     for node_type, nodes in reader.nodes.items():
-        if nodes.ids:
-            name = f"node-{file_stem('ids', node_type)}.parquet"
-            pq.write_table(pa.table({"id": nodes.ids.originals()}), draft.folder / name)
-            report(f"{draft.target / name} holds the original id of each node")
-    return reader.spec(draft.target.name)
+        if (ids := nodes.originals()) is not None:
+            path = draft.folder / _ids_file(node_type)
+            pq.write_table(pa.table({"id": ids}), path, use_dictionary=False)
+            report(f"{draft.target / path.name} holds the original id of each node")
+
+
+def _load_id_keys(folder: Path, node_type: TypeName) -> Array | None:
+    """Returns a number for each node's original id, or None where the ids are the rows."""
+    if not (path := folder / _ids_file(node_type)).exists():
+        return None
+    with pq.ParquetFile(path) as file:
+        keys = [id_keys(batch.column("id"))[0] for batch in file.iter_batches()]
+    return np.concatenate(keys) if keys else None
 
 
 class _Writer:
@@ -137,6 +153,7 @@ class _Writer:
         self._report = report
         self._spec, self._options, self._limit, self._draft = spec, options, limit, draft
         self._edge_counts: dict[TypeName, int] = {}
+        self._linked = graphs.LinkedNodes(spec.num_nodes, limit)
         self._reversed: dict[TypeName, Array | None] = {}
         """For each edge type that gains reverses, the bits that say which edges get one."""
 
@@ -151,9 +168,10 @@ class _Writer:
         }
         if in_graph := [self._feature(f) for f in spec.features if f.in_graph]:
             graph["feature_data"] = in_graph
+        isolated = [_typed(n, {"num": self._linked.count_isolated(n)}) for n in spec.num_nodes]
         metadata = {
             "dataset_name": spec.name,
-            "featstore": {"version": ondisk.FORMAT_VERSION},
+            "featstore": {"version": ondisk.FORMAT_VERSION, "isolated_nodes": isolated},
             "graph": graph,
             "feature_data": [self._feature(f) for f in spec.features if not f.in_graph],
             "tasks": [self._task(i, task) for i, task in enumerate(spec.tasks)],
@@ -179,6 +197,7 @@ class _Writer:
     def _edges(self, edge_type: TypeName) -> dict[str, Any]:
         spec, limit, scratch = self._spec, self._limit, self._draft.scratch
         edges = graphs.checked_edges(spec, edge_type)
+        edges = edges.map(lambda _, rows: self._linked.add(edge_type, rows))
         reverses = graphs.reverses_for(spec, edge_type, self._options.undirected)
         loops = self._options.self_loops and len(set(end_types(edge_type))) == 1
         if loops and spec.has_edge_features(edge_type):
@@ -222,7 +241,13 @@ class _Writer:
 
         path = f"{'graph-features' if feature.in_graph else 'features'}/{feature.file_stem}.npy"
         total = self._spec.num_nodes[feature.type] if feature.domain == "node" else None
-        write_npy(self._draft.folder / path, progress(chunks(), path, total))
+        saved = feature.table.finished_file if isinstance(feature.table, ScratchArray) else None
+        if saved and feature.domain == "node" and feature.name == "feat" and not dtype:
+            self._spec.check_rows(feature, saved.shape[0], {})
+            (self._draft.folder / path).parent.mkdir(exist_ok=True)
+            saved.path.rename(self._draft.folder / path)
+        else:
+            write_npy(self._draft.folder / path, progress(chunks(), path, total))
         if isinstance(table, Narrowed):
             self._report(f"{path} is {dtype}: {table.error_meter}")
         entry = {"domain": feature.domain, "name": feature.name, "format": "numpy", "path": path}

@@ -173,27 +173,56 @@ def missing_loops(edges: LazyArray, num_nodes: int, limit: MemoryLimit) -> Itera
         yield np.stack([nodes, nodes], axis=1)
 
 
-def random_per_pair(edges: Array, seed: int, ordered: bool) -> Array:
-    """Returns a uniform number for each edge.
+class LinkedNodes:
+    """A bit for each node of some types, which is set once an edge has touched the node."""
 
-    An edge's repeats get the same number and, unless `ordered`, so does its reverse.
-    """
+    def __init__(self, num_nodes: dict[TypeName, int], limit: MemoryLimit) -> None:
+        limit.check(sum(num_nodes.values()) // 8, "finding the nodes with no edge")
+        self._counts = num_nodes
+        self._bits = {name: np.zeros(count // 8 + 1, np.uint8) for name, count in num_nodes.items()}
+
+    def add(self, edge_type: TypeName, edges: Array) -> Array:
+        """Notes the ends of edges whose ids have been checked, and returns the edges."""
+        for side, node_type in enumerate(end_types(edge_type)):
+            if node_type in self._bits:
+                _set_bits(np.ascontiguousarray(edges), side, self._bits[node_type])
+        return edges
+
+    def mask(self, node_type: TypeName) -> Array:
+        count = self._counts[node_type]
+        return np.unpackbits(self._bits[node_type], count=count, bitorder="little").view(bool)
+
+    def count_isolated(self, node_type: TypeName) -> int:
+        bits = self._bits[node_type]
+        parts = (bits[start:stop] for start, stop in chunk_ranges(len(bits), 8))
+        linked = sum(np.count_nonzero(np.unpackbits(part)) for part in parts)
+        return self._counts[node_type] - int(linked)
+
+
+@kernel
+def _set_bits(edges: Array, side: int, bits: Array) -> None:
+    for i in range(len(edges)):
+        bits[edges[i, side] >> 3] |= 1 << (edges[i, side] & 7)
+
+
+def random_per_pair(edges: Array, seed: int) -> Array:
+    """Returns a uniform number for each edge. Its repeats and its reverse get the same one."""
     draws = np.empty(len(edges), np.float64)
-    _draw_for_pairs(edges, seed, ordered, draws)
+    _draw_for_pairs(edges, seed, draws)
     return draws
 
 
 @kernel
-def _draw_for_pairs(edges: Array, seed: int, ordered: bool, draws: Array) -> None:
+def _draw_for_pairs(edges: Array, seed: int, draws: Array) -> None:
     for i in range(len(edges)):
         first, second = edges[i, 0], edges[i, 1]
-        if first > second and not ordered:
+        if first > second:
             first, second = second, first
         draws[i] = (random_bits(random_bits(seed, first), second) >> np.uint64(11)) * 2.0**-53
 
 
 def _keyed_by_pair(edges: Array, num_keys: int) -> Array:
-    keys = random_per_pair(edges, _PAIRING_SEED, ordered=False) * num_keys
+    keys = random_per_pair(edges, _PAIRING_SEED) * num_keys
     return np.column_stack([keys.astype(edges.dtype), edges])
 
 

@@ -5,6 +5,7 @@ Each reader in `formats` and `tabular` makes one. `open_dataset` and `convert` t
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,11 @@ TypeName = str | None
 Items = list[tuple[str | None, LazyArray]]
 """The named columns of an item set, such as its seeds and its labels."""
 SET_NAMES = ("train_set", "validation_set", "test_set")
+UNSPLIT = "unsplit"
+"""The name of a task's only set, until its nodes are dealt out."""
+TIME_UNIT = "time_unit"
+"""A feature with this key in its metadata holds times."""
+_LONGEST_STEM = 150
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,8 @@ class DatasetSpec:
     """Whether the graph is undirected, and the files list each edge once."""
     notes: tuple[str, ...] = ()
     """Messages for the user about files that are left out."""
+    isolated: dict[TypeName, int] = field(default_factory=dict)
+    """The number of nodes with no edge, where the files state it."""
 
     def end_counts(self, edge_type: TypeName) -> tuple[int, int]:
         source, destination = end_types(edge_type)
@@ -125,7 +133,10 @@ def end_types(type_name: TypeName) -> tuple[TypeName, TypeName]:
 def file_stem(*parts: object) -> str:
     """Returns a file name that differs for different parts, whatever characters they hold."""
     words = (quote(str(part), safe=":").replace("-", "%2D") for part in parts if part is not None)
-    return "-".join(words).replace(":", "+")
+    stem = "-".join(words).replace(":", "+")
+    if len(stem) > _LONGEST_STEM:  # A relation may be a URL, and a name has 255 bytes at most.
+        return f"{stem[:100]}~{hashlib.sha256(stem.encode()).hexdigest()[:32]}"
+    return stem
 
 
 def _count_classes(labels: Array) -> int | None:

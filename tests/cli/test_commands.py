@@ -38,7 +38,7 @@ def test_convert_then_info(tmp_path, featstore):
     files.write_ogb_text(tmp_path / "products", toy())
     assert "edges 300, which open as 600" in featstore("info products")
     printed = featstore("convert products --out data --dtype float16 --memory-limit 64GB")
-    assert printed.strip() == featstore("info data").strip()
+    assert printed.endswith(featstore("info data"))
     for line in ("nodes 60", "edges 600", "feat 60 x 4 float16, 480 B", "num_classes 3", "set 30"):
         assert line in printed
 
@@ -48,9 +48,9 @@ def test_convert_files_with_types(tmp_path, featstore):
     write(tmp_path / "films.csv", "id,length,genre\n30,1.5,comedy\n10,2.5,drama\n")
     printed = featstore(
         "convert --edges user:rated:film=rated.csv --features film=films.csv --out data"
-        " --split 1 0 0"
+        " --label-column genre --split 1 0 0"
     )
-    assert "films.csv: labels in column 'genre', ids in column 'id'" in printed
+    assert "films.csv: ids in column 'id'; labels in column 'genre'" in printed
     data = open_dataset("data")
     assert edges_of(data.graph, "user:rated:film") == [[0, 0], [0, 1], [1, 0]]
     assert data.feature.read("edge", "user:rated:film", "stars").tolist() == [[4], [5], [1]]

@@ -14,5 +14,5 @@ def piece_sizes(request, monkeypatch):
     """Makes small files cross the boundaries that large ones do."""
     if request.param == "in pieces":
         monkeypatch.setattr(lazy_array, "CHUNK_BYTES", 100)
-        monkeypatch.setattr("featstore.datasets.tabular.text_file.BLOCK_BYTES", 200)
+        monkeypatch.setattr("featstore.datasets.tabular.text_blocks.BLOCK_BYTES", 200)
         monkeypatch.setattr(memory_limit, "_LARGEST_RUN", 1024)

@@ -48,8 +48,8 @@ def test_a_dataset_is_split_again(tmp_path):
     convert(write_ondisk(tmp_path / "toy", toy()), tmp_path / "out", Options(split=(0.9, 0, 0.1)))
     converted = read_converted(tmp_path / "out")
     assert {k: len(v["seeds"]) for k, v in converted.sets.items()} == {
-        "train_set": 54,
-        "test_set": 6,
+        "train_set": 57,
+        "test_set": 3,
     }
     assert labels_of(converted) == dict(enumerate(toy().labels))
 

@@ -9,7 +9,7 @@ import scipy.sparse
 
 from featstore.datasets import DatasetError
 from featstore.datasets.memory_limit import MemoryLimit
-from featstore.datasets.tabular.node_ids import IdMap
+from featstore.datasets.tabular.id_map import IdMap
 from tests.datasets.files import convert_files, labels_of, toy, write
 
 GRAPH = toy()
@@ -202,7 +202,7 @@ def test_a_label_never_stays_among_the_features(tmp_path, how):
     files = {"features": write(tmp_path / "x.csv", header + "0.5,1\n1.5,0\n2.5,0\n3.5,1\n")}
     files |= {
         "same file": {"labels": files["features"]},
-        "column": {"label_column": "-1"},
+        "column": {"label_column": ["-1"]},
         "also elsewhere": {"labels": write(tmp_path / "y.npy", np.array([1.0, 0, 0, 1]))},
     }.get(how, {})
     converted = convert_files(tmp_path / "out", edges=write(tmp_path / "e.csv", RING), **files)
@@ -309,7 +309,7 @@ def test_random_node_splits(tmp_path):
         convert_files(tmp_path / str(i), {"split": (0.7, 0.2, 0.1), "seed": seed}, **files)
         for i, seed in enumerate((1, 1, 2))
     )
-    assert [len(items["seeds"]) for items in first.sets.values()] == [42, 12, 6]
+    assert [len(items["seeds"]) for items in first.sets.values()] == [40, 16, 4]
     assert labels_of(first) == dict(enumerate(GRAPH.labels))
     assert first.sets == again.sets != other.sets
 

@@ -121,7 +121,9 @@ def read(folder: Path) -> DatasetSpec:
                 raise entry.error(f"the feature {feature.name!r} is listed twice")
     tasks = [_task(entry, set(num_nodes)) for entry in top.entries("tasks")]
     name = str(top.fields.get("dataset_name") or folder.resolve().name)
-    return DatasetSpec(name, num_nodes, edges, list(features.values()), tasks)
+    counts = ours.entries("isolated_nodes")
+    isolated = {entry.type_among(set(num_nodes)): entry.get("num", int) for entry in counts}
+    return DatasetSpec(name, num_nodes, edges, list(features.values()), tasks, isolated=isolated)
 
 
 def _edges(entry: _Entry) -> LazyArray:

@@ -1,263 +1,410 @@
-"""The rules that guess which columns of a user's file are ids, features and labels.
-
-`read_labels` then turns labels as users write them into what a loss function takes.
-"""
+"""Decides what each column of a user's file is for, or asks where the file does not show it."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+from featstore.datasets.lazy_array import DatasetError
+from featstore.datasets.spec import SET_NAMES, TypeName
+from featstore.datasets.tabular.column import (
+    DESTINATION_WORDS,
+    EDGE_WORDS,
+    ID_WORDS,
+    LABEL_WORDS,
+    SOURCE_WORDS,
+    TIME_WORDS,
+    Column,
+    words_of,
+)
+from featstore.datasets.tabular.edge_arrays import MOST_UNNAMED
+from featstore.datasets.tabular.options import Choices
+from featstore.datasets.tabular.tabular_file import ArrayColumns, TabularFile
 
-from featstore.datasets.array_files import ArrayFile, edge_array
-from featstore.datasets.lazy_array import Array, DatasetError, LazyArray, MemoryArray
-from featstore.datasets.memory_limit import MemoryLimit
-from featstore.datasets.tabular.tabular_file import MISSING, ArrayColumns, Column, TabularFile
-from featstore.datasets.tabular.text_file import TextFile
-
-_SOURCE = {"source", "src", "from", "head"}
-_DESTINATION = {"target", "destination", "dst", "dest", "to", "tail"}
-_ID = {"id", "nid", "node", "vertex", "index", "idx"}
-_OF_AN_EDGE = {"edge", "row", "id", "eid", "index", "weight", "time", "timestamp", "ts", "date"}
-_MOST_UNNAMED = 8
-_LABEL = {"label", "labels", "class", "target", "category"}
+SETS_BY_WORD = {
+    word: name
+    for name, words in zip(
+        SET_NAMES, ("train training", "val valid validation dev", "test testing"), strict=True
+    )
+    for word in words.split()
+}
+_ACTORS = {"user", "customer", "author", "person"}
+_THINGS = {"item", "movie", "film", "product", "book", "paper", "business", "song"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class ColumnRoles:
-    """The columns of one file that name nodes, and those that describe them."""
+    """The columns of one file, by what they are for. Each has one role at most."""
 
     file: TabularFile
-    ids: list[Column]
-    values: list[Column]
+    ids: list[Column] = field(default_factory=list)
+    """The two ends of an edge, or the node that a row is about."""
+    rivals: list[Column] = field(default_factory=list)
+    """Other columns that could be the ids of a table of nodes."""
+    relation: Column | None = None
+    labels: list[Column] = field(default_factory=list)
+    sets: list[Column] = field(default_factory=list)
+    """A mask for each set, or one column that names each row's set."""
+    numbers: list[Column] = field(default_factory=list)
+    categories: list[Column] = field(default_factory=list)
+    times: list[Column] = field(default_factory=list)
+    """The first is the one that samplers see, if `is_timed`."""
+    is_timed: bool = False
+    left_out: dict[Column, str] = field(default_factory=dict)
+    """The reason for each."""
+
+    def __post_init__(self) -> None:
+        if not self.file.columns:
+            raise DatasetError(f"{self.file.path}: holds no data")
+        ignored = self.named(self.file.options.ignore_columns)
+        self.left_out |= dict.fromkeys(ignored, "as asked")
+
+    def named(self, names: Sequence[str | None]) -> list[Column]:
+        """Returns the columns that an option names. Others of its names may be in other files."""
+        found = (self.file.find(name) for name in names if name is not None)
+        return list(dict.fromkeys(filter(None, found)))
+
+    def free(self) -> list[Column]:
+        """Returns the columns that have no role yet."""
+        taken = {*self.ids, self.relation, *self.labels, *self.sets, *self.left_out}
+        taken.update(self.numbers, self.categories, self.times)
+        return [column for column in self.file.columns if column not in taken]
+
+    def spoken_for(self) -> list[Column]:
+        """Returns the columns that options give to features."""
+        options = self.file.options
+        return self.named([options.time_column, *options.feature_columns, *options.categorical])
+
+    def id_choices(self) -> Choices:
+        """Returns the options that would take a table's ids from elsewhere."""
+        choices: dict[str, list[str]] = {
+            f"if the ids are in {column}": ["--id-column", self.file.argument(column)]
+            for column in self.rivals[:3]
+        }
+        if self.ids and self.ids[0].kind != "text" and not self.ids[0].words & ID_WORDS:
+            choices[f"if {self.ids[0]} holds no ids"] = ["--no-id-column"]
+        return choices
+
+    def describe(self) -> list[str]:
+        """Returns the lines that tell the user how the columns were taken."""
+        if len(self.ids) == 2:
+            uses = [f"edges run from {self.ids[0]} to {self.ids[1]}"]
+        else:
+            uses = [f"ids in {self.ids[0]}" if self.ids else "a row for each node in order"]
+        groups = {
+            "relations": [self.relation] if self.relation else [],
+            "labels": self.labels,
+            "sets": self.sets,
+            "features": self.numbers,
+            "categories": self.categories,
+            "times": self.times,
+        }
+        uses += [f"{what} in {_listed(columns)}" for what, columns in groups.items() if columns]
+        lines = ["; ".join(uses)]
+        for comma in {column.comma for column in (*self.numbers, *self.labels)} - {None, "list"}:
+            lines.append(
+                "commas are decimal points" if comma == "decimal" else "commas group digits"
+            )
+        for reason in dict.fromkeys(self.left_out.values()):
+            columns = [column for column, why in self.left_out.items() if why == reason]
+            lines.append(f"left out {_listed(columns, 100)}, {reason}")
+        return [f"{self.file.path}: {line}" for line in lines]
 
 
-def as_tabular(source: TabularFile | LazyArray) -> TabularFile:
-    file = source if isinstance(source, TabularFile) else ArrayColumns(source)
-    if not file.columns:
-        raise DatasetError(f"{file.path}: holds no data")
-    return file
+def _listed(columns: list[Column], most: int = 6) -> str:
+    if len(columns) > most:
+        return f"{len(columns):,} columns, from {columns[0]} to {columns[-1]}"
+    names = [str(column).removeprefix("column ") for column in columns]
+    return f"column{'s' * (len(names) > 1)} {', '.join(names)}"
 
 
-def _find_column(file: TabularFile, name: str) -> Column:
-    """Finds a column by its name, or by its position counted from 1, or from -1 at the end."""
-    for position, column in enumerate(file.columns):
-        if name in (column.name, str(position - len(file.columns))):
-            return column
-    for column in file.columns:
-        if name == str(column.index + 1):
-            return column
-    raise DatasetError(f"{file.path}: has no column {name!r}")
+def edge_roles(file: TabularFile, ends: tuple[TypeName, TypeName]) -> ColumnRoles:
+    """Gives roles to the columns of a file of edges between nodes of the types `ends`."""
+    roles, options = ColumnRoles(file), file.options
+    roles.relation = next(iter(roles.named([options.relation_column])), None)
+    spoken_for = roles.spoken_for()
+    columns = [c for c in roles.free() if c.name != "" and c.sample and c not in spoken_for]
+    if options.edge_columns:
+        for name in options.edge_columns:
+            if not file.find(name):
+                raise file.unclear(f"has no column {name!r}", {})
+        roles.ids = roles.named(options.edge_columns)
+        if len(roles.ids) < 2:
+            raise DatasetError(f"{file.path}: {roles.ids[0]} cannot be both source and destination")
+    elif len(columns) < 2:
+        raise file.unclear("edges need two columns, a source and a destination", {})
+    else:
+        roles.ids = _named_ends(columns, ends) or _first_two(file, columns, ends[0] == ends[1])
+    _assign_values(roles)
+    return roles
 
 
-def edge_columns(source: TabularFile | LazyArray, chosen: tuple[str, str] | None) -> ColumnRoles:
-    """Picks the source and destination as `ids`, unless they are `chosen` by name or position."""
-    if isinstance(source, ArrayFile) and source.shape[0] == 2 and chosen is None:
-        if (
-            source.shape == (2, 2)
-            and not source.is_raw
-            and (pair := source.read())[0, 1] != pair[1, 0]
-        ):
-            raise DatasetError(f"{source}: is 2 by 2; if rows are edges, say --edge-columns 1 2")
-        source = source if source.is_raw else edge_array(source, rows_are_edges=True)
-    if isinstance(source, ArrayFile) and source.shape[0] < source.shape[-1] > _MOST_UNNAMED:
-        raise DatasetError(f"{source}: edges need the shape (2, E) or (E, 2), not {source.shape}")
-    file = as_tabular(source)
-    if isinstance(file, TextFile) and chosen is None:
-        file = _transposed_if_two_rows(file)
-    columns = [column for column in file.columns if column.name != ""]
-    if len(columns) < 2:
-        raise DatasetError(f"{file.path}: edges need two columns, a source and a destination")
-    ids = [_find_column(file, name) for name in chosen] if chosen else _guess_ends(file, columns)
-    if ids[0] is ids[1]:
-        raise DatasetError(f"{file.path}: {ids[0]} cannot be both source and destination")
-    return ColumnRoles(file, ids, [column for column in columns if column not in ids])
+def has_two_kinds_of_ends(roles: ColumnRoles) -> bool:
+    """Whether the names of the ends, such as user and item, say that their numbers are apart."""
+    first, second = (column.words for column in roles.ids)
+    is_pair = (first & _ACTORS and second & _THINGS) or (first & _THINGS and second & _ACTORS)
+    return bool(is_pair) and not any(column.holds_names for column in roles.ids)
 
 
-def _transposed_if_two_rows(file: TextFile) -> TabularFile:
-    """Transposes a file that is a row of sources above a row of destinations."""
-    first = file.columns[0]
-    if len(file.columns) < 3 or len(first.sample) != 2 or first.name is not None:
-        return file
-    if not all(column.is_whole for column in file.columns):
-        return file
-    if len(file.columns) == 3:
-        raise DatasetError(f"{file.path}: is 2 by 3; if rows are edges, say --edge-columns 1 2")
-    return ArrayColumns(MemoryArray(file.numbers(file.columns, np.int64).read().T, file.path))
+def _named_ends(columns: list[Column], types: tuple[TypeName, TypeName]) -> list[Column]:
+    """Returns the only pair of columns that are named like src and dst, or for the node types."""
 
+    def named(words: set[str]) -> list[Column]:
+        return [c for c in columns if c.words & words and not c.words & (EDGE_WORDS | TIME_WORDS)]
 
-def _guess_ends(file: TabularFile, columns: list[Column]) -> list[Column]:
-    """Returns the source and destination columns, by their names or else the first two."""
-    named = [
-        min(found, key=lambda column: len(column.words - _ID))
-        for words in (_SOURCE, _DESTINATION)
-        if (found := [column for column in columns if column.words & words])
+    pairs = [
+        [source, destination]
+        for source in named(SOURCE_WORDS)
+        for destination in named(DESTINATION_WORDS)
+        if source.words - SOURCE_WORDS - ID_WORDS
+        == destination.words - DESTINATION_WORDS - ID_WORDS
+        and source != destination
+        and source.words != {"start"}  # Without a word such as id, start and end may be times.
     ]
-    if len(named) == 2 and named[0] is not named[1]:
-        return named
-    if len(columns) > 2:
-        first, second, third = columns[:3]
-        if not first.words and (len(columns) > _MOST_UNNAMED or _is_adjacency(columns)):
-            raise DatasetError(
-                f"{file.path}: with {len(columns)} columns it may be a matrix, which is read only "
-                "from scipy.sparse.save_npz; if rows are edges, say --edge-columns 1 2"
-            )
-        # `words` drops digits, so id1 and id2 have the same words and pass as the two ends.
-        describes_edges = first.words != second.words and any(
-            column.words and column.words <= _OF_AN_EDGE for column in (first, second)
+    plainest = [pair for pair in pairs if pair[0].words <= SOURCE_WORDS | ID_WORDS] or pairs
+    if len(plainest) == 1:
+        return plainest[0]
+    sides = (words_of(types[0]), words_of(types[1]))
+    if pairs or sides[0] == sides[1]:
+        sides = (set(), set())
+    for words in (sides, (SOURCE_WORDS - {"start"}, DESTINATION_WORDS)):
+        sources, destinations = map(named, words)
+        if len(sources) == len(destinations) == 1 and sources != destinations:
+            return sources + destinations
+    return []
+
+
+def _first_two(file: TabularFile, columns: list[Column], is_one_type: bool) -> list[Column]:
+    """Returns the first two columns, unless the file gives reason to doubt that they are ends."""
+    first, second, *others = columns
+    if not others:
+        return columns
+    if not first.words and (len(columns) > MOST_UNNAMED or _is_adjacency(columns)):
+        cause = f"its {len(columns)} columns may be a matrix, which is read from .npz or .mtx"
+        raise file.unclear(cause, {"if rows are edges": ["--edge-columns", 1, 2]})
+    candidates = [
+        column
+        for column in columns[:MOST_UNNAMED]
+        if column.may_hold_ids and not _describes_edges(column, columns)
+    ]
+    pairs = sorted(combinations(candidates, 2), key=lambda pair: -_overlap(*pair))
+    if candidates[:2] == [first, second]:
+        rivals = [c for c in candidates[2:] if c.kind in (first.kind, second.kind)]
+        are_alike = first.words and (
+            first.words == second.words or "id" in first.words & second.words
         )
-        is_triple = second.is_text and first.is_text == third.is_text and not third.name
-        if describes_edges or is_triple:
-            raise DatasetError(
-                f"{file.path}: which two of its {len(columns)} columns are the source and "
-                "the destination? Say, for example, --edge-columns 1 3"
-            )
-    return columns[:2]
+        own, best = _overlap(first, second), _overlap(*pairs[0])
+        if not rivals or are_alike or (is_one_type and own == best > 0):
+            return [first, second]
+        # By custom, a table of numbers has its ends first. Other columns can disprove that by
+        # sharing their values, as the ends of a graph do.
+        is_numbers = all(column.kind == "whole" for column in (second, *rivals))
+        if is_numbers and not (is_one_type and best > max(2 * own, 0.5)):
+            return [first, second]
+    choices = {
+        f"for {a} and {b}": ["--edge-columns", file.argument(a), file.argument(b)]
+        for a, b in pairs[:3] or [(first, second)]
+    }
+    raise file.unclear("it is unclear which columns are the ends of an edge", choices)
+
+
+def _describes_edges(column: Column, columns: list[Column]) -> bool:
+    """Whether a name is like weight or id. Of twins such as id1 and id2, neither is."""
+    known = EDGE_WORDS | TIME_WORDS | LABEL_WORDS | {"id", "index"}
+    is_twin = sum(other.words == column.words for other in columns) > 1
+    return bool(column.words) and column.words <= known and not is_twin
+
+
+def _overlap(first: Column, second: Column) -> float:
+    """Returns the share of their distinct values that two columns have in common."""
+    ours, theirs = set(first.sample), set(second.sample)
+    return len(ours & theirs) / len(ours | theirs)
 
 
 def _is_adjacency(columns: list[Column]) -> bool:
-    return len(columns[0].sample) == len(columns) and all(map(_holds_bits, columns))
+    return len(columns[0].sample) == len(columns) and all(c.holds_bits for c in columns)
 
 
-def _holds_bits(column: Column) -> bool:
-    return all(re.fullmatch(r"(?i)[01](\.0*(e\+0+)?)?|true|false", v) for v in column.sample)
+def feature_roles(file: TabularFile, wants_labels: bool, needs_labels: bool) -> ColumnRoles:
+    """Gives roles to the columns of a file of node features, which may have labels too."""
+    roles = ColumnRoles(file)
+    roles.labels = _named_labels(roles)
+    roles.sets = _set_columns(roles)
+    _assign_ids(roles, is_array=isinstance(file, ArrayColumns))
+    free = roles.free()
+    # Without a header, a last column of text can only be meant as the label, as in Cora.
+    is_unnamed_text = len(free) > 1 and free[-1].name is None and free[-1].kind == "text"
+    if not roles.labels and free and (needs_labels or is_unnamed_text):
+        roles.labels = [c for c in free[-1:] if needs_labels or c not in roles.spoken_for()]
+    if not wants_labels:
+        roles.left_out |= dict.fromkeys(roles.labels, "as the labels come from another file")
+        roles.labels = []
+    roles.labels = list(map(file.with_commas_settled, roles.labels))
+    _assign_values(roles)
+    if not (roles.numbers or roles.categories or roles.times or roles.labels):
+        raise file.unclear("has no columns of features", roles.id_choices() if roles.ids else {})
+    return roles
 
 
-def is_mask(column: Column) -> bool:
-    """Whether a column is a mask. More than two zeros and ones cannot be ids, as they repeat."""
-    words = {value.lower() for value in column.sample} & {"true", "false"}
-    return _holds_bits(column) and (len(column.sample) > 2 or bool(words))
+def label_roles(file: TabularFile) -> ColumnRoles:
+    """Gives roles to the columns of a file of labels."""
+    roles = ColumnRoles(file)
+    roles.labels = _named_labels(roles)
+    roles.sets = _set_columns(roles)
+    is_array, others = isinstance(file, ArrayColumns), len(roles.free()) + len(roles.labels) - 1
+    _assign_ids(roles, is_array=False, is_certain=others == 1 and not is_array)
+    _assign_time(roles, by_name=False)
+    if not roles.labels:
+        roles.labels = [c for c in roles.free() if c.name != "" and (c.name or c.values)]
+        if not roles.labels:
+            raise file.unclear("has no column of labels", {})
+        if not all(column.holds_bits for column in roles.labels):
+            _check_one_label(file, roles.labels)
+    roles.labels = list(map(file.with_commas_settled, roles.labels))
+    roles.left_out |= dict.fromkeys(roles.free(), "as this file gives only labels")
+    return roles
 
 
 def listed_ids(file: TabularFile) -> ColumnRoles:
     """Picks the column to read from a file that only lists nodes, or masks them."""
-    ids = _id_column(file, True) or file.columns[:1]
+    roles = ColumnRoles(file)
+    _assign_ids(roles, is_array=False, is_certain=True)
+    roles.ids = roles.ids or file.columns[:1]
     others = [column for column in file.columns if column.name != ""]
     # pandas saves a series behind an index that counts its rows.
-    counts_rows = list(ids[0].sample) == list(map(str, range(len(ids[0].sample))))
-    if ids[0].name == "" and counts_rows and len(others) == 1 and not _named_labels(others):
-        ids = others
-    return ColumnRoles(file, ids, [])
-
-
-def _id_column(file: TabularFile, has_one: bool | None) -> list[Column]:
-    """Returns the column that says which node a row is about, in a list that may be empty."""
-    first = file.columns[0]
-    if has_one is False or len(file.columns) < 2:
-        return []
-    named = [column for column in file.columns if column.words and column.words <= _ID]
-    named = [c for c in named if c is first or not any(map(str.isdigit, c.name or ""))]
-    if named and not (len(named) > 2 or named[0].holds_lists):
-        return named[:1]
-    # A repeated id should be reported, and must not turn the column into a feature.
-    distinct = len(set(first.sample)) >= 0.9 * len(first.sample) - (len(first.sample) > 4)
-    is_id = (
-        first.is_text or first.name == "" or "id" in first.words or (first.is_whole and distinct)
+    index = roles.ids[0]
+    counts_rows = index.name == "" and list(index.sample) == list(
+        map(str, range(len(index.sample)))
     )
-    return [first] if has_one or is_id else []
+    if counts_rows and len(others) == 1 and not others[0].words & LABEL_WORDS:
+        roles.ids = others
+    return roles
 
 
-def feature_columns(
-    file: TabularFile, has_ids: bool | None, label: str | None
-) -> tuple[ColumnRoles, ColumnRoles | None]:
-    """Picks the columns of features, and those of labels if the same file has any."""
-    ids = _id_column(file, has_ids)
-    values = [column for column in file.columns if column not in ids and column.name != ""]
-    labels = [_find_column(file, label)] if label else _named_labels(values)
-    if not labels and len(values) > 1 and values[-1].is_text:
-        labels = values[-1:]
-    values = [column for column in values if column not in labels]
-    return ColumnRoles(file, ids, values), ColumnRoles(file, ids, labels) if labels else None
+def is_mask(column: Column) -> bool:
+    """Whether a column is a mask. More than two zeros and ones cannot be ids, as they repeat."""
+    return column.holds_bits and (len(column.values) > 2 or column.values[0].isalpha())
 
 
-def label_columns(file: TabularFile, label: str | None) -> ColumnRoles:
-    is_pair = len(file.columns) == 2 and not isinstance(file, ArrayColumns)
-    ids = _id_column(file, True if is_pair else None)
-    if is_pair and _named_labels(ids):
-        ids = file.columns[1:]
-    values = [column for column in file.columns if column not in ids and column.name != ""]
-    labels = [_find_column(file, label)] if label else _named_labels(values) or values
-    return ColumnRoles(file, ids, labels)
+def _assign_ids(roles: ColumnRoles, *, is_array: bool, is_certain: bool = False) -> None:
+    """Picks the column that says which node a row is about. The join with the edges checks it."""
+    said, spoken_for = roles.file.options.id_column, roles.spoken_for()
+    free = [column for column in roles.free() if column not in spoken_for]
+    if said is False or len(roles.file.columns) < 2 or not free or (is_array and not said):
+        return
+    if isinstance(said, str) and (found := roles.named([said])):
+        roles.ids, roles.labels = found, [c for c in roles.labels if c not in found]
+        return
+    first = free[0]
+    distinct = [column for column in free if column.may_hold_ids and column.is_distinct]
+    plain = [c for c in free if c.words and c.words <= ID_WORDS and c.kind != "list"]
+    plain = [c for c in plain if c is first or not re.search(r"\d", c.name or "")]
+    worded = [column for column in distinct if "id" in column.words]
+    leads = first in distinct or first.name == "" or "id" in first.words or is_certain or said
+    ranked = [*plain, *[first] * bool(leads and first.kind != "whole"), *worded]
+    roles.ids = [*ranked, *[first] * bool(leads)][:1]
+    is_named = bool(plain or worded)
+    rivals = [c for c in distinct if not is_named or c.words & ID_WORDS or c.holds_names]
+    roles.rivals = [column for column in rivals if column not in roles.ids]
 
 
-def _named_labels(columns: list[Column]) -> list[Column]:
-    """Returns the columns whose names say that they are labels."""
-    named = [c for c in columns if c.words & _LABEL and c.words <= _LABEL | {"id", "name", "node"}]
+def _named_labels(roles: ColumnRoles) -> list[Column]:
+    """Returns the columns that an option, or else their own names, make labels."""
+    file = roles.file
+    if said := roles.named(file.options.label_column):
+        return said
+    chosen = roles.named(file.options.feature_columns)
+    free = [column for column in roles.free() if column not in chosen]
+    words = LABEL_WORDS | {"id", "name", "node"}
+    named = [c for c in free if c.words & LABEL_WORDS and c.words <= words]
     # After x, y is a coordinate.
-    if not named and columns and columns[-1].name == "y":
-        return [] if any(c.name == "x" and not c.holds_lists for c in columns) else columns[-1:]
+    if not named and not any(column.name == "x" and column.kind != "list" for column in free):
+        named = [column for column in free[-1:] if column.name == "y"]
+    _check_one_label(file, named)
+    for column in named:
+        if column.kind == "text" and len(set(column.values)) == len(column.values) >= 20:
+            choices = {
+                "if they are classes": ["--label-column", file.argument(column)],
+                "if not": ["--ignore-columns", file.argument(column)],
+            }
+            raise file.unclear(f"no two of the first values in {column} are equal", choices)
     return named
 
 
-def id_type(columns: list[Column], force_text: bool) -> pa.DataType:
-    """Returns int64, or string if some file has names, or zeros that a number would drop."""
-    is_text = force_text or any(
-        column.is_text
-        or column.is_typed_text
-        or any(re.fullmatch("0[0-9]+", value) for value in column.sample)
-        for column in columns
-    )
-    return pa.string() if is_text else pa.int64()
+def _check_one_label(file: TabularFile, columns: list[Column]) -> None:
+    """Asks which is the label, unless the columns are a series such as label0, label1."""
+    if len({frozenset(column.words) for column in columns}) > 1:
+        choices = {f"for {c}": ["--label-column", file.argument(c)] for c in columns[:4]}
+        raise file.unclear("it is unclear which column holds the labels", choices)
 
 
-@dataclass(frozen=True)
-class Labels:
-    values: Array
-    """These have a row for each row of the file."""
-    known: Array
-    """Whether each row has a label."""
-    metadata: dict[str, Any]
+def _set_columns(roles: ColumnRoles) -> list[Column]:
+    """Returns the masks, such as train_mask, or else a column whose values name the sets."""
+    spoken_for = roles.spoken_for()
+    free = [column for column in roles.free() if column.name and column not in spoken_for]
+    masks = [column for column in free if set_of_mask(column) and column.holds_bits]
+    words = ({value.lower() for value in column.values} for column in free)
+    naming = [c for c, own in zip(free, words, strict=True) if own and own <= SETS_BY_WORD.keys()]
+    return masks or naming
 
 
-def read_labels(roles: ColumnRoles, regression: bool, limit: MemoryLimit) -> Labels:
-    """Reads the labels, and decides whether they are classes or quantities."""
-    file, columns = roles.file, roles.values
-    if len(columns) == 1 and columns[0].is_text and not regression:
-        return _text_labels(roles)
-    chunks, size = [], 0
-    table = file.numbers(columns, np.float64, missing_is_nan=True)
-    for start, chunk in table.enumerate_chunks():
-        is_huge = np.abs(chunk) > np.finfo(np.float32).max
-        table.check_values(~is_huge, start, chunk, "the label is {}, which is too large")
-        size += chunk.nbytes + 8 * len(chunk)
-        limit.check(3 * size, f"{file.path}: splitting its labels")
-        chunks.append(chunk)
-    values = np.concatenate(chunks)
-    del chunks
-    known = ~np.isnan(values).all(axis=1)
-    if not known.any():
-        raise DatasetError(f"{file.path}: holds no labels")
-    values = values[:, 0] if values.shape[1] == 1 else values
-    present = values[known]
-    if regression or not (present == np.floor(present)).all():
-        return Labels(values.astype(np.float32), known, {"name": "node_regression"})
-    classes = np.unique(present).astype(np.int64)
-    whole = np.nan_to_num(values).astype(np.int64)
-    if whole.ndim == 2:
-        return Labels(whole, known, _classification(whole.shape[1]))
-    if classes[0] == -1 and classes.tolist() not in ([-1], [-1, 1]):
-        known, classes = known & (whole != -1), classes[1:]
-    if classes[0] >= 0 and classes[-1] < 2 * len(classes) + 100:
-        return Labels(whole, known, _classification(int(classes[-1]) + 1))
-    # Codes such as years would make a classifier with thousands of unused outputs.
-    return Labels(np.searchsorted(classes, whole), known, _classification(classes.tolist()))
+def set_of_mask(column: Column) -> str | None:
+    """Returns the set that a name such as train_mask or is_test stands for."""
+    words = column.words - {"mask", "is", "in", "set"}
+    return SETS_BY_WORD.get(words.pop()) if len(words) == 1 else None
 
 
-def _text_labels(roles: ColumnRoles) -> Labels:
-    batches = roles.file.batches(roles.values, pa.string(), complete=False)
-    coded = pa.chunked_array([values.dictionary_encode() for _, (values,) in batches])
-    coded = coded.unify_dictionaries().combine_chunks()
-    names = sorted(set(coded.dictionary.to_pylist()) - {*MISSING, "nan", "NaN"})
-    classes = pc.index_in(coded.dictionary, pa.array(names, pa.string())).take(coded.indices)
-    values = classes.fill_null(-1).to_numpy().astype(np.int64)
-    return Labels(values, values >= 0, _classification(names))
+def _assign_time(roles: ColumnRoles, by_name: bool) -> None:
+    """Picks the time of each row: the column that is named for it, or the only one of times."""
+    times = roles.named([roles.file.options.time_column])
+    if not times and by_name:
+        said = roles.named([*roles.file.options.categorical])
+        chosen = roles.named(roles.file.options.feature_columns) or roles.free()
+        times = [
+            column
+            for column in roles.free()
+            if column in chosen and column not in said
+            if column.kind == "time" or (len(roles.ids) == 2 and _is_clock(column))
+        ]
+    if len(times) == 1:
+        roles.times, roles.is_timed = times, True
 
 
-def _classification(classes: int | list[Any]) -> dict[str, Any]:
-    if isinstance(classes, int):
-        return {"name": "node_classification", "num_classes": classes}
-    return {**_classification(len(classes)), "class_names": classes}
+def _is_clock(column: Column) -> bool:
+    return column.kind == "whole" and bool(column.words) and column.words <= TIME_WORDS
+
+
+def _assign_values(roles: ColumnRoles) -> None:
+    """Makes each column that is left a feature, or says why it is none."""
+    file = roles.file
+    _assign_time(roles, by_name=True)
+    chosen, categorical = map(roles.named, (file.options.feature_columns, file.options.categorical))
+    free = roles.free()
+    for column in [c for c in chosen if c in free] + [c for c in free if c not in chosen]:
+        if column in categorical:
+            roles.categories.append(column)
+        elif chosen and column not in chosen:
+            roles.left_out[column] = "as --feature-columns names others"
+        elif column.name == "":
+            roles.left_out[column] = "as it is the index that pandas saves"
+        elif column.kind == "nested":
+            roles.left_out[column] = "as the cells are neither numbers nor lists of them"
+        elif column.kind == "empty" and not chosen:
+            roles.left_out[column] = "as the first rows are empty; see --feature-columns"
+        elif column.kind == "time":
+            roles.times.append(column)
+        elif column.kind != "text":
+            roles.numbers.append(file.with_commas_settled(column))
+        elif chosen or column.is_coded or _repeats(column):
+            roles.categories.append(column)
+        else:
+            roles.left_out[column] = "as text is no feature; see --categorical"
+
+
+def _repeats(column: Column) -> bool:
+    """Whether text looks like a few categories. A date in a local style is none."""
+    count, distinct = len(column.values), len(set(column.values))
+    is_date = column.words & TIME_WORDS or re.match(r"\d+[-/.]\w+[-/.]\d+", column.values[0])
+    return 1 < distinct <= max(count // 2, min(count - 1, 20)) and not is_date

@@ -1,173 +1,196 @@
-"""Opens a file that a user names: text, Parquet, an array or a SciPy sparse matrix."""
+"""Finds the files that a user names, and opens them by their format."""
 
 from __future__ import annotations
 
+import glob
+import os
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import tee
 from pathlib import Path
+from typing import Literal
 
-import numpy as np
-
-from featstore.datasets.array_files import ArrayFile, has_npy_header, npz_members
-from featstore.datasets.lazy_array import (
-    Array,
-    ComputedArray,
-    DatasetError,
-    LazyArray,
-    chunk_ranges,
-)
+from featstore.datasets.array_files import ArrayFile, SafetensorsArray, has_npy_header, npz_members
+from featstore.datasets.formats import sparse
+from featstore.datasets.formats.sparse import SparseMatrix
+from featstore.datasets.lazy_array import Array, ComputedArray, DatasetError, LazyArray
 from featstore.datasets.memory_limit import MemoryLimit
-from featstore.datasets.tabular.tabular_file import ParquetFile, TabularFile
+from featstore.datasets.tabular.arrow_files import ArrowFile, JsonLinesFile, ParquetFile
+from featstore.datasets.tabular.edge_arrays import edges_as_rows, two_lines_of_ids
+from featstore.datasets.tabular.options import ReadOptions
+from featstore.datasets.tabular.parts import Parts, in_natural_order, list_parts
+from featstore.datasets.tabular.tabular_file import ArrayColumns, TabularFile
+from featstore.datasets.tabular.text_blocks import read_blocks
 from featstore.datasets.tabular.text_file import TextFile
+from featstore.storage import safetensors
 
+Role = Literal["edges", "features", "labels", "ids"]
+Source = TabularFile | LazyArray | SparseMatrix
 _USUAL_MEMBERS = {
-    "edges": {"edge_index", "edges"},
-    "features": {"x", "feat", "features", "node_feat"},
-    "labels": {"y", "label", "labels", "node_label"},
+    "edges": {"edge_index", "edges", "adj", "adj_matrix"},
+    "features": {"x", "feat", "features", "node_feat", "node_features", "attr", "attr_matrix"},
+    "labels": {"y", "label", "labels", "node_label", "node_labels"},
 }
 _NOT_READ = {
-    (".pt", ".pth", ".pkl", ".pickle"): "pickles are never loaded; use numpy.save",
-    (".bin", ".raw", ".dat"): "say what a raw file holds, as in {}:int64 or {}:float32x128",
-    (".xls", ".xlsx"): "save the sheet as CSV",
-    (".zip", ".tar", ".tgz"): "unpack the archive first",
+    ".pt .pth .pkl .pickle": "pickles are never loaded; use numpy.save or safetensors",
+    ".bin .raw": "say what a raw file holds, as in {0}:int64 or {0}:float32x128",
+    ".xls .xlsx .ods": "spreadsheets are not read; save the sheet as CSV",
+    ".zip .tar .tgz .xz .7z .rar": "unpack the archive first",
+    ".h5 .hdf5 .h5ad .mat": "HDF5 and MATLAB files are not read; save the arrays as .npz",
+    ".graphml .gexf .gml .xml .dot .gv .net .graph": "graph files are not read; list the edges",
+    ".orc .avro .db .sqlite .duckdb": "this format is not read; export the table as Parquet",
 }
 
 
 @dataclass(frozen=True)
 class InputFile:
-    """An argument of the form `FILE`, `FILE.npz:ARRAY`, or `FILE:DTYPE[xWIDTH]` for a raw file."""
+    """A table that the user names: a file, a folder, a pattern, or several of those.
+
+    A `detail` follows a colon. It names an archive's array, or a raw file's `DTYPE[xWIDTH]`.
+    """
 
     path: Path
     detail: str = ""
+    others: tuple[InputFile, ...] = ()
+    """Further files, whose rows follow."""
 
     @classmethod
     def parse(cls, text: str) -> InputFile:
         path, _, detail = text.rpartition(":")
-        if Path(text).exists():
+        if names_files(text):
             return cls(Path(text))
-        if path and Path(path).exists():
+        if path and names_files(path):
             return cls(Path(path), detail)
         raise FileNotFoundError(f"{text} does not exist")
 
-    def open(self, role: str, header: bool | None, limit: MemoryLimit) -> TabularFile | LazyArray:
-        """Opens the file for a `role`, which is "edges", "features", "labels" or "ids"."""
-        path = self.path
-        if path.is_dir():
-            return ParquetFile(path)
-        if not path.is_file():
-            raise DatasetError(f"{path}: is read more than once, so it cannot be a pipe")
-        with path.open("rb") as file:
-            magic = file.read(6)
-        if path.suffix == ".npz":
-            return self._member(role, limit)
-        if self.detail:
-            return self._raw(role)
-        if path.suffix == ".npy" or has_npy_header(path):
-            return ArrayFile(path)
-        if path.suffix == ".parquet" or magic.startswith(b"PAR1"):
-            return ParquetFile(path)
-        for suffixes, advice in _NOT_READ.items():
-            if path.suffix in suffixes and not (path.suffix == ".dat" and b"\0" not in magic):
-                raise DatasetError(f"{path}: {advice.replace('{}', path.name)}")
-        return TextFile(path, header)
+    @property
+    def paths(self) -> list[Path]:
+        """The files, folders and patterns as they were named."""
+        return [self.path, *(other.path for other in self.others)]
 
-    def _member(self, role: str, limit: MemoryLimit) -> LazyArray:
-        if self.detail:
-            return ArrayFile(self.path, self.detail)
-        if _is_sparse(self.path):
-            is_graph = role == "edges"
-            return _sparse_edges(self.path) if is_graph else _dense_rows(self.path, limit)
-        names = npz_members(self.path)
-        usual = names if len(names) == 1 else list(_USUAL_MEMBERS.get(role, set()) & set(names))
-        if len(usual) != 1:
-            raise DatasetError(f"{self.path}: name one of {names}, as in {self.path.name}:NAME")
-        return ArrayFile(self.path, usual[0])
+    def open(self, role: Role, options: ReadOptions, limit: MemoryLimit) -> Source:
+        details = {path: each.detail for each in (self, *self.others) for path in each._files()}
+        paths = [path for each in (self, *self.others) for path in each._files()]
+        if len({path.resolve() for path in paths}) < len(paths):
+            raise DatasetError(f"{self.path}: a file of this table is given twice")
 
-    def _raw(self, role: str) -> LazyArray:
-        match = re.fullmatch(
-            r"(u?int(?:8|16|32|64)|float(?:16|32|64))(?:x([1-9]\d*))?", self.detail
-        )
-        if not match or (role == "features" and not match[2]):
-            raise DatasetError(f"{self.path}: {self.detail!r} is not a row, such as float32x128")
-        if has_npy_header(self.path):
-            raise DatasetError(f"{self.path}: has a .npy header; leave out :{self.detail}")
-        width = int(match[2] or (2 if role == "edges" else 1))
-        return ArrayFile(self.path, raw=(match[1], (width,)))
+        def open_part(path: Path, options: ReadOptions) -> Source:
+            source = _open(path, details[path], role, options, limit)
+            is_array = role == "edges" and isinstance(source, ArrayFile)
+            return edges_as_rows(source, options) if is_array else source  # type: ignore[arg-type]
+
+        if paths == [self.path]:
+            return open_part(self.path, options)
+        if not isinstance(open_part(paths[0], options), TabularFile):
+            return _joined([open_part(path, options) for path in paths])
+        return Parts(paths, self._root(paths), lambda *a: as_table(open_part(*a), a[1]), options)
+
+    def _files(self) -> Iterator[Path]:
+        found = [self.path] if self.path.exists() else map(Path, _matches(str(self.path)))
+        for path in in_natural_order(found):
+            yield from list_parts(path) if path.is_dir() else [path]
+
+    def _root(self, files: Sequence[Path]) -> Path:
+        """Returns the folder below which the names of folders are columns."""
+        common = os.path.commonpath([path.absolute().parent for path in files])
+        return self.path.absolute() if self.path.is_dir() and not self.others else Path(common)
 
 
-def _is_sparse(path: Path) -> bool:
-    """Whether an .npz file holds a matrix as `scipy.sparse.save_npz` writes it."""
-    names = set(npz_members(path))
-    return {"indptr", "indices"} <= names or {"row", "col"} <= names
+def names_files(text: str) -> bool:
+    return os.path.exists(text) or bool(_matches(text))
 
 
-def _sparse_entries(path: Path) -> LazyArray:
-    """Returns the (row, column) of each stored entry."""
-    names = npz_members(path)
-    if "row" in names:
-        rows, columns = ArrayFile(path, "row"), ArrayFile(path, "col")
-        if (rows.shape, rows.dtype) != (columns.shape, columns.dtype):
-            raise DatasetError(f"{path}: row and col differ in length or dtype")
-        return ComputedArray(
-            lambda: map(np.column_stack, zip(rows.chunks(), columns.chunks(), strict=True)), rows
-        )
-    with np.load(path) as archive:
-        order = archive["format"].astype(str).item() if "format" in names else "csr"
-    if order not in ("csr", "csc"):
-        raise DatasetError(f"{path}: {order} matrices are not read; save `matrix.tocsr()`")
-    indptr, indices = ArrayFile(path, "indptr").read(), ArrayFile(path, "indices")
-    if indptr[0] != 0 or indptr[-1] != indices.shape[0] or (np.diff(indptr) < 0).any():
-        raise DatasetError(f"{path}: indptr must rise from 0 to the number of indices")
-
-    def expand(start: int, inner: Array) -> Array:
-        outer = np.searchsorted(indptr, np.arange(start, start + len(inner)), "right") - 1
-        return np.column_stack([outer, inner] if order == "csr" else [inner, outer])
-
-    return indices.map(expand)
+def _matches(pattern: str) -> list[str]:
+    """Expands a pattern, but never to a marker such as Spark's _SUCCESS."""
+    return [p for p in glob.glob(pattern, recursive=True) if not Path(p).name.startswith("_")]
 
 
-def _sparse_edges(path: Path) -> LazyArray:
-    """Returns the stored entries, with their values as a third column unless all are 1."""
-    places = _sparse_entries(path)
-    data = ArrayFile(path, "data") if "data" in npz_members(path) else None
-    if data is None or all((values == 1).all() for values in data.chunks()):
-        return places
-    if data.shape != ArrayFile(path, "col" if "col" in npz_members(path) else "indices").shape:
-        raise DatasetError(f"{data}: needs one value for each entry, not the shape {data.shape}")
+def as_table(source: Source, options: ReadOptions) -> TabularFile:
+    if isinstance(source, SparseMatrix):
+        raise DatasetError(f"{source.places.path}: a sparse matrix serves as edges or features")
+    return source if isinstance(source, TabularFile) else ArrayColumns(source, options)
+
+
+def _open(path: Path, detail: str, role: Role, options: ReadOptions, limit: MemoryLimit) -> Source:
+    if not path.is_file():
+        raise DatasetError(f"{path}: is read more than once, so it cannot be a pipe")
+    with path.open("rb") as file:
+        magic = file.read(8)
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        matrices = sparse.matrices_in(path)
+        name = "" if "" in matrices and not detail else None
+        names = [*filter(None, matrices), *npz_members(path)]
+        name = _member(path, detail, role, names) if name is None else name
+        return sparse.read_npz(path, matrices[name]) if name in matrices else ArrayFile(path, name)
+    if suffix == safetensors.SUFFIX:
+        return SafetensorsArray(path, _member(path, detail, role, SafetensorsArray.names(path)))
+    if detail:
+        return _raw(path, detail, role)
+    if suffix == ".npy" or has_npy_header(path):
+        return ArrayFile(path)
+    if suffix == ".parquet" or magic.startswith(b"PAR1"):
+        return ParquetFile(path, options)
+    if suffix in (".arrow", ".feather") or magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return ArrowFile(path, options)
+    kind = ".bin" if suffix == ".dat" and b"\0" in magic else suffix
+    for suffixes, advice in _NOT_READ.items():
+        if kind in suffixes.split():
+            raise DatasetError(f"{path}: {advice.format(shlex.quote(str(path)))}")
+    return _open_text(path, role, options, limit)
+
+
+def _open_text(path: Path, role: Role, options: ReadOptions, limit: MemoryLimit) -> Source:
+    with closing(read_blocks(path, options)) as blocks:
+        start = next(blocks, b"").lstrip()
+    if b"\0" in start[:1000] or start.startswith((b"\x80", b"\x89HDF")):
+        raise DatasetError(f"{path}: holds binary data, in a format that is not read")
+    if start[:14].lower() == b"%%matrixmarket":
+        return sparse.read_matrix_market(path, limit)
+    if start.startswith((b"<?xml", b"<graphml", b"<!DOCTYPE", b"<html")):
+        raise DatasetError(f"{path}: is XML or HTML, which is not read")
+    line, _, rest = start.partition(b"\n")
+    is_document = ".json" in path.suffixes and not rest.strip()
+    if line.startswith(b"{") and line.rstrip().endswith(b"}") and not is_document:
+        return JsonLinesFile(path, options)
+    if ".json" in path.suffixes or re.match(rb'\{\s*"|\[\s*[\[{]', start):
+        raise DatasetError(f"{path}: is a JSON document; save it as JSON Lines, a record a line")
+    return (role == "edges" and two_lines_of_ids(path, options)) or TextFile(path, options)
+
+
+def _member(path: Path, detail: str, role: Role, names: list[str]) -> str:
+    """Returns the name of the array that is meant."""
+    usual = names if len(names) == 1 else list(_USUAL_MEMBERS.get(role, set()) & set(names))
+    if not detail and len(usual) != 1:
+        example = shlex.quote(f"{path}:NAME")
+        raise DatasetError(f"{path}: name one of {names[:20]}, as in {example}")
+    return detail or usual[0]
+
+
+def _raw(path: Path, detail: str, role: Role) -> LazyArray:
+    match = re.fullmatch(r"(u?int(?:8|16|32|64)|float(?:16|32|64))(?:x([1-9]\d*))?", detail)
+    if not match or (role == "features" and not match[2]):
+        raise DatasetError(f"{path}: {detail!r} is not a row, such as float32x128")
+    if has_npy_header(path):
+        raise DatasetError(f"{path}: has a .npy header; leave out :{detail}")
+    width = int(match[2] or (2 if role == "edges" else 1))
+    return ArrayFile(path, raw=(match[1], (width,)))
+
+
+def _joined(parts: list[Source]) -> LazyArray:
+    """Returns the rows of several arrays in turn."""
+    arrays = [part for part in parts if isinstance(part, LazyArray)]
+    if len(arrays) < len(parts):
+        raise DatasetError("the files of one table must be all arrays or all tables")
 
     def chunks() -> Iterator[Array]:
-        numbered, again = tee(places.enumerate_chunks())
-        runs = data.read_ranges((start, start + len(chunk)) for start, chunk in again)
-        for (_, chunk), values in zip(numbered, runs, strict=True):
-            yield np.column_stack([chunk, values])
+        first = next(arrays[0].chunks())
+        for array in arrays:
+            for chunk in array.chunks():
+                if (chunk.dtype, chunk.shape[1:]) != (first.dtype, first.shape[1:]):
+                    raise DatasetError(f"{array}: its rows are unlike those of {arrays[0]}")
+                yield chunk
 
-    return ComputedArray(chunks, places)
-
-
-def sparse_shape(path: Path) -> list[int]:
-    """Returns the shape that a sparse matrix states, or an empty list for any other file."""
-    if path.suffix != ".npz" or not _is_sparse(path) or "shape" not in npz_members(path):
-        return []
-    return [int(size) for size in ArrayFile(path, "shape").read()]
-
-
-def _dense_rows(path: Path, limit: MemoryLimit) -> LazyArray:
-    """Returns a sparse matrix as dense rows. Its entries are held in memory meanwhile."""
-    shape, data = ArrayFile(path, "shape").read(), ArrayFile(path, "data")
-
-    def chunks() -> Iterator[Array]:
-        limit.check(48 * data.shape[0], f"{path}: reading {data.shape[0]:,} entries")
-        places, values = _sparse_entries(path).read(), data.read()
-        if len(places) != len(values) or ((places < 0) | (places >= shape)).any():
-            raise DatasetError(f"{path}: its entries do not fit its data or its shape")
-        order = np.argsort(places[:, 0], kind="stable")
-        rows = places[order, 0]
-        for start, stop in chunk_ranges(shape[0], shape[1] * values.itemsize):
-            some = order[slice(*np.searchsorted(rows, [start, stop]))]
-            dense = np.zeros((stop - start, shape[1]), values.dtype)
-            np.add.at(dense, (places[some, 0] - start, places[some, 1]), values[some])
-            yield dense
-
-    return ComputedArray(chunks, data)
+    return ComputedArray(chunks, *arrays)

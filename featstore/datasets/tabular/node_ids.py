@@ -1,266 +1,146 @@
-"""Maps the node ids in users' files, which may be names or sparse numbers, to rows."""
+"""Numbers the nodes of one type, by the first of the rules under "Ids" in docs/datasets.md."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from numpy.typing import DTypeLike
 
-from featstore.datasets.lazy_array import Array, DatasetError, progress
+from featstore.datasets.lazy_array import Array
 from featstore.datasets.memory_limit import MemoryLimit
-from featstore.datasets.tabular.tabular_file import Column, TabularFile
-from featstore_kernels.intrinsics import inlined, kernel, prefetch
-from featstore_kernels.random import random_bits
-
-_PREFETCH_DISTANCE = 16
-NAMES_HINT = "; if ids are names, say --string-ids"
-IdColumns = tuple[TabularFile, list[Column]]
-"""A file, and those of its columns that hold ids of one node type."""
+from featstore.datasets.tabular.column_roles import ColumnRoles
+from featstore.datasets.tabular.id_map import IdMap
+from featstore.datasets.tabular.options import Choices, UnclearError
+from featstore.datasets.tabular.tabular_file import TabularFile
+from featstore.ids import index_dtype
 
 
-@dataclass(frozen=True)
 class NodeNumbering:
-    """The nodes of one type: how many there are, and the row of each id."""
+    """The nodes of one type: how many there are, and the row of each id.
 
-    count: int
-    kind: pa.DataType
-    ids: IdMap | None
-    """This is None where an id is its own row."""
-    origin: str
-    """What fixed the nodes, in words for the error about an unknown id."""
-    listing: Column | None = None
-    """The column that lists the nodes in their order, if one does."""
-
-    @classmethod
-    def from_count(cls, count: int, origin: str, id_columns: list[IdColumns]) -> NodeNumbering:
-        """Takes the ids to be the rows 0 to `count - 1`. `origin` says what gave the count."""
-        for file, columns in id_columns:
-            for column in filter(lambda column: column.is_text, columns):
-                raise DatasetError(
-                    f"{file.path}: {column} holds names, but {origin} has no ids; "
-                    "list the id of each row in a file, and give it as --node-ids"
-                )
-        advice = "if it counts otherwise, give each row's id with --node-ids"
-        return cls(count, pa.int64(), None, f"the rows 0 to {count - 1} of {origin}; {advice}")
-
-    @classmethod
-    def from_listing(
-        cls, file: TabularFile, column: Column, kind: pa.DataType, limit: MemoryLimit
-    ) -> NodeNumbering:
-        """Numbers the nodes in the order of a file that has a row for each."""
-        ids = IdMap(kind, limit)
-        for start, (values,) in _read(file, [column], kind):
-            rows = ids.rows(values, add=True)
-            if ids.count != start + len(rows):
-                at = int(np.argmax(rows != start + np.arange(len(rows))))
-                first = file.describe_row(int(rows[at])).rpartition(", ")[2]
-                cause = f"repeats the id {values[at].as_py()!r} of {first}"
-                raise file.error(start + at, f"{cause}; if {column} is not ids, say --no-id-column")
-        return cls(ids.count, kind, ids, f"the ids in {column} of {file.path}", column)
-
-    @classmethod
-    def from_id_columns(
-        cls, id_columns: list[IdColumns], kind: pa.DataType, limit: MemoryLimit
-    ) -> NodeNumbering:
-        """Numbers the ids that occur in sorted order, unless they start at 0 and leave few gaps."""
-        ids = IdMap(kind, limit)
-        for file, columns in id_columns:
-            for _, arrays in _read(file, columns, kind):
-                for values in arrays:
-                    ids.rows(values, add=True)
-        ids.sort()
-        if kind == pa.int64() and ids.count:
-            numbers = ids.originals().to_numpy()
-            if numbers[0] == 0 and numbers[-1] < 2 * ids.count:
-                return cls(int(numbers[-1]) + 1, kind, None, "the nodes of the edges")
-        return cls(ids.count, kind, ids, "the nodes of the edges")
-
-    def rows(self, values: pa.Array, file: TabularFile, start: int) -> Array:
-        """Returns the rows of a batch of ids, which begins at row `start` of `file`."""
-        rows: Array = self.ids.rows(values) if self.ids else values.to_numpy()
-        if len(rows) and (rows.min() < 0 or rows.max() >= self.count):
-            at = int(np.argmax((rows < 0) | (rows >= self.count)))
-            raise file.error(start + at, f"{values[at].as_py()!r} is not among {self.origin}")
-        return rows
-
-    def read(self, file: TabularFile, column: Column) -> Array:
-        """Returns the rows of a whole column of ids, in which none may repeat."""
-        if column is self.listing:
-            return np.arange(self.count)
-        batches = _read(file, [column], self.kind)
-        rows = np.concatenate([self.rows(values, file, start) for start, (values,) in batches])
-        order = np.argsort(rows, kind="stable")
-        if len(repeats := np.flatnonzero(np.diff(rows[order]) == 0)):
-            first, again = (file.describe_row(int(order[repeats[0] + i])) for i in (0, 1))
-            raise DatasetError(f"{again}: repeats the id of {first.rpartition(', ')[2]}")
-        return rows
-
-
-def _read(
-    file: TabularFile, columns: list[Column], kind: pa.DataType
-) -> Iterator[tuple[int, list[pa.Array]]]:
-    batches = file.batches(columns, kind, hint=NAMES_HINT)
-    return progress(batches, f"reading the ids of {file.path.name}", rows=lambda b: len(b[1][0]))
-
-
-class IdMap:
-    """A hash table that numbers ids in the order in which they are added.
-
-    Arrow's own lookups build their table anew on every call, which would make a stream quadratic.
+    It starts open, so that every new id is a new node. `use_listing` or `use_count` fixes the
+    nodes before the edges are read. Otherwise `close` does so afterwards.
     """
 
     def __init__(self, kind: pa.DataType, limit: MemoryLimit) -> None:
-        self._is_text, self._limit = kind == pa.string(), limit
-        self.count = 0
-        # A slot is (key, row). A number is its own key. A name's key is its hash, and the name
-        # itself is `_bytes[_ends[row] : _ends[row + 1]]`.
-        self._slots = np.full((1024, 2), -1, np.int64)
-        self._ends, self._bytes = np.zeros(1, np.int64), np.empty(0, np.uint8)
+        self.kind, self._limit = kind, limit
+        self.ids: IdMap | None = IdMap(kind, limit)
+        """This is None where an id is its row, plus `first_id`."""
+        self.first_id = 0
+        self.is_open = True
+        self.renumbering: Array | None = None
+        """After `close`, the final row of each row that was given out before."""
+        self.table: ColumnRoles | None = None
+        """The table whose rows are the nodes, if there is one."""
+        self._count, self._origin = 0, "the nodes of the edges"
+        self._may_start_at_one = False
 
-    def rows(self, ids: pa.Array, *, add: bool = False) -> Array:
-        """Returns the row of each id. An unknown id gets the next row with `add`, or else -1."""
-        ends: Array = self._ends[:0]
-        data = self._bytes[:0]
-        if self._is_text:
-            _, offsets, values = ids.buffers()
-            ends = np.frombuffer(offsets or bytes(4), np.int32)[ids.offset :][: len(ids) + 1]
-            ends, data = ends.astype(np.int64), np.frombuffer(values or b"", np.uint8).copy()
-            _hash(ends, data, keys := np.empty(len(ids), np.int64))
-        else:
-            keys = ids.to_numpy().copy()
-        if add:
-            self._make_room(len(ids), len(data))
-        rows = np.empty(len(ids), np.int64)
-        known = (self._slots, self._ends, self._bytes)
-        self.count = _find(keys, ends, data, *known, self.count, add, rows)
+    @property
+    def count(self) -> int:
+        return self.ids.count if self.ids else self._count
+
+    @property
+    def dtype(self) -> DTypeLike:
+        return np.int64 if self.is_open else index_dtype(self.count)
+
+    def use_listing(self, table: ColumnRoles) -> None:
+        """Takes the nodes from the ids of a table, which are then given to `add_listed`."""
+        self.is_open, self.table = False, table
+        self._origin = f"the ids in {table.ids[0]} of {table.file.path}"
+
+    def add_listed(self, values: pa.Array, start: int) -> None:
+        assert self.ids and self.table  # noqa: PT018
+        rows, file = self.ids.rows(values, add=True), self.table.file
+        if self.ids.count != start + len(rows):
+            at = int(np.argmax(rows != start + np.arange(len(rows))))
+            first = file.describe_row(int(rows[at])).rpartition(", ")[2]
+            choices = {**self.table.id_choices(), **file.skipping(start + at)}
+            raise file.unclear(
+                f"repeats the id {values[at].as_py()!r} of {first}", choices, start + at
+            )
+
+    def use_count(self, count: int, origin: str, first_id: int | None) -> None:
+        """Takes the ids to count the rows of `origin`. Without `first_id`, some id must be 0."""
+        self.kind, self.ids, self.is_open, self._count = pa.int64(), None, False, count
+        self.first_id, self._may_start_at_one = first_id or 0, first_id is None
+        self._origin = f"the rows {self.first_id} to {self.first_id + count - 1} of {origin}"
+
+    def rows(self, values: pa.Array) -> Array:
+        """Returns the row of each id, or -1 for an id that is no node's."""
+        if self.ids:
+            return self.ids.rows(values, add=self.is_open)
+        rows: Array = values.to_numpy() - self.first_id
+        if len(rows):
+            if (least := rows.min()) < 0 or rows.max() >= self._count:
+                rows[(rows < 0) | (rows >= self._count)] = -1
+            if self._may_start_at_one and least <= 0 and (rows == 0).any():
+                self._may_start_at_one = False
         return rows
 
-    def originals(self) -> pa.Array:
-        """Returns the id of each row."""
-        if self._is_text:
-            buffers = [None, pa.py_buffer(self._ends), pa.py_buffer(self._bytes)]
-            return pa.Array.from_buffers(pa.large_string(), self.count, buffers)
-        _list_keys(self._slots, keys := np.empty(self.count, np.int64))
-        return pa.array(keys)
+    def checked_rows(
+        self, values: pa.Array, file: TabularFile, start: int, choices: Choices | None = None
+    ) -> Array:
+        """Does as `rows` for a batch that begins at row `start` of `file`, but raises for -1."""
+        rows = self.rows(values)
+        if len(rows) and rows.min() < 0:
+            at = int(rows.argmin())
+            value = values[at].as_py()
+            error = file.unclear(f"{value!r} is not among {self._origin}", {}, start + at)
+            if self._may_start_at_one and value == self._count:
+                choices = {"if ids start at 1": ["--first-id", 1], **(choices or {})}
+            raise self.with_advice(error, choices or {})
+        return rows
 
-    def sort(self) -> None:
-        """Renumbers the ids in their own order, so that the order of the edges does not matter."""
-        self._limit.check(24 * self.count + self._bytes.nbytes, f"sorting {self.count:,} ids")
-        originals = self.originals()
-        order = pc.sort_indices(originals).to_numpy()
-        if self._is_text:
-            _, ends, data = originals.take(order).buffers()
-            self._ends = np.frombuffer(ends, np.int64).copy()
-            self._bytes = np.frombuffer(data, np.uint8).copy()
-        renumbered = np.full(self.count + 1, -1)  # The last entry keeps empty slots empty.
-        renumbered[order] = np.arange(self.count)
-        for part in np.array_split(self._slots, 64):
-            part[:, 1] = renumbered[part[:, 1]]
+    def with_advice(self, error: UnclearError, choices: Choices) -> UnclearError:
+        """Adds the options for the table of nodes, which may be to blame, and then `choices`."""
+        if self.table and (advice := self.table.id_choices()):
+            error = self.table.file.options.unclear(str(error), advice, error.first_rows)
+        return error.with_choices(choices)
 
-    def _make_room(self, ids: int, size: int) -> None:
-        count = self.count + ids
-        if 4 * count > 3 * len(self._slots):
-            length = 1 << (4 * count // 3).bit_length()
-            self._reserve(self._slots.nbytes, 16 * length)
-            old, self._slots = self._slots, np.full((length, 2), -1, np.int64)
-            _rehash(old, self._slots)
-        if self._is_text:
-            self._bytes = self._at_least(self._bytes, self._ends[self.count] + size)
-            self._ends = self._at_least(self._ends, count + 1)
+    def close(self, edges: TabularFile) -> None:
+        """Ends the search for nodes, and checks that the ids of `edges` can be read in one way."""
+        if self._may_start_at_one:
+            error = edges.unclear(f"no id is 0, so ids may not be {self._origin}", {})
+            choices = {f"if ids start at {first}": ["--first-id", first] for first in (1, 0)}
+            raise error.with_choices(choices)
+        if self.is_open and self.ids:
+            self.is_open = False
+            self._limit.reserve(8 * self.count, f"sorting {self.count:,} ids")
+            numbers = self.ids.originals().to_numpy() if self.kind == pa.int64() else np.empty(0)
+            if len(numbers) and numbers.min() == 0 and numbers.max() < 2 * len(numbers):
+                self.ids, self._count, self.renumbering = None, int(numbers.max()) + 1, numbers
+            else:
+                # In their sorted order, the nodes do not depend on the order of the edges.
+                self.renumbering = self.ids.sort()
 
-    def _at_least(self, array: Array, length: int) -> Array:
-        if length <= len(array):
-            return array
-        grown = np.empty(length * 3 // 2, array.dtype)
-        self._reserve(array.nbytes, grown.nbytes)
-        grown[: len(array)] = array
-        return grown
+    def final_rows(self, rows: Array) -> Array:
+        return rows if self.renumbering is None else self.renumbering[rows]
 
-    def _reserve(self, old: int, new: int) -> None:
-        what = f"mapping more than {self.count:,} ids"
-        self._limit.check(new, what)
-        self._limit.reserve(new - old, what)
+    def originals(self) -> pa.Array | None:
+        """Returns the id of each node, unless that is its row."""
+        if self.ids:
+            return self.ids.originals()
+        return pa.array(np.arange(self.count) + self.first_id) if self.first_id else None
 
+    def check_rivals(self, table: ColumnRoles) -> None:
+        """Asks which column has a table's ids, if another one's values are all nodes too."""
+        file, own = table.file, table.ids[0].sample if table.ids else None
+        for rival in table.rivals:
+            if len(rival.sample) < 3 or len(set(rival.sample)) < len(rival.sample):
+                continue
+            if list(rival.sample) == list(own or map(str, range(len(rival.sample)))):
+                continue
+            if self._holds_all(rival.sample):
+                choices = {
+                    f"if they are in {c}": ["--id-column", file.argument(c)] for c in table.ids
+                }
+                if not table.ids:
+                    choices["if its rows are the nodes in order"] = ["--no-id-column"]
+                choices[f"if they are in {rival}"] = ["--id-column", file.argument(rival)]
+                raise file.unclear("it is unclear which column holds the ids", choices)
 
-@kernel
-def _hash(ends: Array, data: Array, keys: Array) -> None:
-    """Hashes each name with FNV-1a."""
-    for i in range(len(keys)):
-        key = np.uint64(0xCBF29CE484222325)
-        for at in range(ends[i], ends[i + 1]):
-            key = (key ^ np.uint64(data[at])) * np.uint64(0x100000001B3)
-        keys[i] = key
-
-
-@inlined
-def _first_slot(key: int, slots: Array) -> int:
-    return int(np.int64(random_bits(key, 1) & np.uint64(len(slots) - 1)))
-
-
-@kernel
-def _find(
-    keys: Array,
-    ends: Array,
-    data: Array,
-    slots: Array,
-    known_ends: Array,
-    known_data: Array,
-    count: int,
-    add: bool,
-    rows: Array,
-) -> int:
-    """Fills `rows` by linear probing, and returns the new count. For numbers, `ends` is empty."""
-    is_text = len(ends) > 0
-    for i in range(len(keys)):
-        soon = _first_slot(keys[min(i + _PREFETCH_DISTANCE, len(keys) - 1)], slots)
-        prefetch(np.int64(slots.ctypes.data) + soon * slots.strides[0])
-        slot = _first_slot(keys[i], slots)
-        row = slots[slot, 1]
-        while row >= 0:
-            if slots[slot, 0] == keys[i] and (
-                not is_text or _equal(data, ends, i, known_data, known_ends, row)
-            ):
-                break
-            slot = (slot + 1) & (len(slots) - 1)
-            row = slots[slot, 1]
-        if row < 0 and add:
-            row = count
-            count += 1
-            slots[slot, 0], slots[slot, 1] = keys[i], row
-            if is_text:
-                known_ends[count] = known_ends[row] + ends[i + 1] - ends[i]
-                for k in range(ends[i + 1] - ends[i]):
-                    known_data[known_ends[row] + k] = data[ends[i] + k]
-        rows[i] = row
-    return count
-
-
-@kernel
-def _equal(a: Array, a_ends: Array, i: int, b: Array, b_ends: Array, j: int) -> bool:
-    length = a_ends[i + 1] - a_ends[i]
-    if length != b_ends[j + 1] - b_ends[j]:
-        return False
-    differences = 0
-    for k in range(length):
-        differences += a[a_ends[i] + k] != b[b_ends[j] + k]
-    return differences == 0
-
-
-@kernel
-def _rehash(old: Array, slots: Array) -> None:
-    for i in range(len(old)):
-        if old[i, 1] >= 0:
-            slot = _first_slot(old[i, 0], slots)
-            while slots[slot, 1] >= 0:
-                slot = (slot + 1) & (len(slots) - 1)
-            slots[slot, 0], slots[slot, 1] = old[i, 0], old[i, 1]
-
-
-@kernel
-def _list_keys(slots: Array, keys: Array) -> None:
-    for i in range(len(slots)):
-        if slots[i, 1] >= 0:
-            keys[slots[i, 1]] = slots[i, 0]
+    def _holds_all(self, cells: object) -> bool:
+        try:
+            return bool(self.rows(pa.array(cells, pa.string()).cast(self.kind)).min() >= 0)
+        except pa.ArrowInvalid:
+            return False
