@@ -23,5 +23,6 @@ def test_a_loaders_threads_go_on_while_training_captures_a_graph(cuda, tmp_path,
 def test_an_embedding_is_filled_only_once_its_block_is_free(cuda):
     device = open_gpu(0)
     device.launch(torch.cuda._sleep, 1)
-    embedding = fs.Embedding(50, 8, None, device="cuda", gpu_cache="1MB")
-    assert_same(embedding(torch.arange(50)), embedding.weight.detach()[:])
+    on_card, on_host = (fs.Embedding(50, 8, None, seed=1, device=name) for name in ("cuda", "cpu"))
+    assert on_card.stats().gpu.memory_bytes
+    assert_same(on_card(torch.arange(50)), on_host(torch.arange(50)))
