@@ -15,13 +15,14 @@ from torch import Tensor
 
 from featstore.aggregation import Aggregated, Edges, Reduction, check_reduction
 from featstore.cache.budget import Amount, Budget
+from featstore.cache.gpu_index import ReadyGpuIds
 from featstore.cache.row_cache import RowCache
 from featstore.distributed.communicator import connecting
 from featstore.distributed.group_cache import GroupCache
 from featstore.distributed.partition import Partition
 from featstore.ids import as_integers
 from featstore.runtime import registry
-from featstore.runtime.devices import CPU, Device, DeviceLike, ReadyGpuIds, open_device
+from featstore.runtime.devices import CPU, Device, DeviceLike, open_device
 from featstore.runtime.tracing import untraced
 from featstore.stats import Stats
 from featstore.storage import npy

@@ -16,21 +16,23 @@ from torch import Tensor
 
 from featstore.aggregation import Aggregated, Edges, checked_edges, converted_dtype
 from featstore.cache.budget import Amount, Budget, Demand
+from featstore.cache.gpu_index import InvalidIdError, Lookup, ReadyGpuIds, can_look_up, flattened
 from featstore.cache.placement import Profile, place
 from featstore.cache.slots import SharedRows, SlotIndex
 from featstore.cache.sweep import Outdated, SlotTarget, SourceTarget, SweepTarget
 from featstore.cache.tiers import NOTHING, CacheBytes, Capacity, ShardAccess, Tiers, capacity_of
 from featstore.dtypes import Ids
 from featstore.ids import (
+    ShardMask,
     as_untraced_integers,
     checked_ids,
     first_of_each,
     last_of_each,
     sort_together,
 )
-from featstore.runtime.devices import CPU, HOST, Device, ReadyGpuIds, checked_on_gpu, open_device
+from featstore.runtime.devices import CPU, HOST, Device, Gpu, open_device
 from featstore.runtime.pages import BufferPool
-from featstore.runtime.registry import reset_in_children
+from featstore.runtime.registry import Registry, reset_in_children
 from featstore.runtime.threads import SharedLock
 from featstore.runtime.tracing import check_has_memory
 from featstore.stats import Counters, Stats, TierStats
@@ -59,22 +61,37 @@ class ReadPlan:
     """Where each row of one read is. Its slots stay leased until the `with` block ends.
 
     Args:
-        ids: Valid row numbers, at least one. An array is on the host, and a tensor on the GPU.
+        ids: At least one row number. An array is on the host, and valid. A tensor is on the GPU,
+            and `InvalidIdError` is raised, now or later, if it is not valid.
+        queue: The device's queue in which the ids may be read, and the output was allocated.
+        ready: What is known of ids that our own sampler made.
     """
 
-    _near: Ids | Tensor | None = None
-    """Each id's location in `Tiers.near_table`, if a GPU has split the ids into near and far."""
+    _lookup: Lookup | None = None
+    _far_positions: Ids | None = None
+    """If the host has located the far rows of a lookup, where they are among its ids."""
     _missed_rows = _missed_positions = _NO_IDS
     _leased = _NO_SLOTS
     _gpu_hits = _disk_hits = 0
+    _is_unchecked = False
+    """Whether the host has yet to learn what the lookup found."""
 
-    def __init__(self, tiers: Tiers, ids: Ids | Tensor, buffers: BufferPool) -> None:
-        self._tiers, self._count, self._buffers = tiers, len(ids), buffers
+    def __init__(
+        self,
+        tiers: Tiers,
+        ids: Ids | Tensor,
+        buffers: BufferPool,
+        queue: Device,
+        ready: ReadyGpuIds | None = None,
+    ) -> None:
+        self._tiers, self._count, self._buffers, self._queue = tiers, ids.shape[0], buffers, queue
         if tiers.reads_users_gpu_memory:
-            tiers.device.follow_caller()
-        if isinstance(ids, Tensor):
-            ids = self._locate_on_gpu(ids)
-        self._locations = ids if isinstance(ids, Tensor) else self._locate_on_host(ids)
+            queue.follow_caller()
+        self._locations = (
+            self._locate_on_gpu(ids, ready)
+            if isinstance(ids, Tensor)
+            else self._locate_on_host(ids)
+        )
         """The locations in `Tiers.table` of the rows to copy."""
 
     def __enter__(self) -> ReadPlan:
@@ -82,6 +99,8 @@ class ReadPlan:
 
     def __exit__(self, error: object, *details: object) -> None:
         tiers = self._tiers
+        if error is not None and self._lookup:
+            self._queue.wait()  # A kernel may still be using the lookup's memory.
         if tiers.slot_index:
             tiers.slot_index.release(self._leased)
         if error is None:
@@ -90,10 +109,14 @@ class ReadPlan:
 
     def gather(self, out: Tensor) -> None:
         """`out[:] = source[ids]`."""
-        if self._near is None:
-            self._copy_to(out)
-        else:
-            self.run(lambda table, rows: self._tiers.device.launch(gather, table, rows, out))
+        if self._lookup and (positions := self._far_positions) is not None:
+            if len(self._missed_rows) < len(positions):
+                found = map(self._queue.to_device, (positions, self._locations))
+                self._queue.launch(Tensor.index_copy_, self._lookup.locations, 0, *found)
+            self._locations = self._lookup.locations
+            self._missed_positions = positions[self._missed_positions]
+        self._copy_to(out)
+        self._check_lookup()
 
     def run(self, kernels: Callable[[SegmentTable, Tensor], None]) -> None:
         """Calls `kernels` with a table in the device's own memory, and each id's location in it.
@@ -102,9 +125,15 @@ class ReadPlan:
         """
         tiers, device = self._tiers, self._tiers.device
         table, locations = tiers.table, self._locations
+        if isinstance(locations, Tensor) and not (self._lookup or tiers.far.is_none):
+            self._look_up(locations)
+        if self._is_unchecked:
+            self._queue.wait()
+            self._check_lookup()
+        self._queue = device
         try:
             if not tiers.far.is_none:
-                locations = self._set_far_rows_apart() if self._near is None else self._near
+                locations = self._set_far_rows_apart()
                 shape = len(self._locations), tiers.source.row_bytes
                 self._copy_to(brought := _empty(self._buffers, device, shape, torch.uint8))
                 table = tiers.near_table(brought)
@@ -112,19 +141,32 @@ class ReadPlan:
         finally:
             device.wait()
 
-    def _locate_on_gpu(self, ids: Tensor) -> Ids | Tensor:
-        """Returns the ids left to copy: as an array if the host must look them up or fetch them."""
-        tiers, slots = self._tiers, self._tiers.slot_index
-        if tiers.on_gpu.is_all:
-            self._gpu_hits = len(ids)
+    def _locate_on_gpu(self, ids: Tensor, ready: ReadyGpuIds | None) -> Ids | Tensor:
+        """Returns every id's location, or as an array the far ones' if the host has found them."""
+        tiers, (_, stop, lookup) = self._tiers, ready or (ids, None, None)
+        is_valid = stop is not None and stop <= tiers.source.num_rows
+        if is_valid and not tiers.slot_index and (tiers.on_gpu.is_all or tiers.on_gpu.is_none):
+            self._gpu_hits = self._count * tiers.on_gpu.is_all
             return ids
-        has_hot_rows = slots is not None and not slots.awaits_hot_rows
-        if tiers.gpu_index.can_hit(has_hot_rows):
-            self._near, ids = tiers.gpu_index.split(ids, has_hot_rows)
-            self._gpu_hits = self._count - len(ids)
-        if len(ids) and slots and (tiers.fetcher or slots.clock.size or not has_hot_rows):
-            return tiers.device.for_ids.to_host(ids)
-        return ids
+        if lookup and lookup.index is tiers.gpu_index:
+            self._lookup, self._is_unchecked = lookup, True
+        elif (lookup := self._look_up(ids)).lists_far:
+            self._queue.wait()
+        if not lookup.lists_far:
+            return lookup.locations
+        self._check_lookup()
+        self._queue, (rows, self._far_positions) = tiers.device, lookup.far_rows()
+        return self._locate_on_host(rows)
+
+    def _look_up(self, ids: Tensor) -> Lookup:
+        assert isinstance(self._queue, Gpu)
+        self._lookup, self._is_unchecked = self._tiers.look_up(self._queue, ids), True
+        return self._lookup
+
+    def _check_lookup(self) -> None:
+        """Call it once the queue has been waited for."""
+        if self._lookup and self._is_unchecked:
+            self._gpu_hits, self._is_unchecked = self._count - self._lookup.count_far(), False
 
     def _locate_on_host(self, ids: Ids) -> Ids:
         tiers, locations, uncached = self._tiers, ids, ids
@@ -139,9 +181,11 @@ class ReadPlan:
     def _set_far_rows_apart(self) -> Ids | Tensor:
         """Keeps only far rows in `_locations`. Returns each id's location in the near table."""
         tiers, locations = self._tiers, self._locations
-        if isinstance(locations, Tensor):
-            near, self._locations = tiers.gpu_index.split(locations, with_hot=False)
+        if self._lookup:
+            near, far_ids = self._lookup.set_apart(tiers.table.num_rows)
+            self._locations = far_ids if self._far_positions is None else locations
             return near
+        assert not isinstance(locations, Tensor)
         far, first = np.flatnonzero(tiers.far.covers(locations)), tiers.table.num_rows
         self._locations, locations = locations[far], locations.copy()
         locations[far] = first + np.arange(len(far))
@@ -151,9 +195,9 @@ class ReadPlan:
     def _copy_to(self, out: Tensor) -> None:
         """Gathers the rows that have an address, fetches the others, and caches some of those."""
         tiers, rows, positions = self._tiers, self._missed_rows, self._missed_positions
-        all_missed = tiers.absent.is_all and len(rows) == len(self._locations)
-        if len(self._locations) and not all_missed:
-            tiers.device.move_rows(gather, tiers.table, self._locations, out)
+        (count,) = self._locations.shape
+        if count and not (tiers.absent.is_all and len(rows) == count):
+            self._queue.move_rows(gather, tiers.table, self._locations, out)
         if len(rows) and tiers.fetcher:
             rows, positions = sort_together(*tiers.absent.select_with(rows, positions))
             self._disk_hits = tiers.fetcher.fetch(rows, out, positions) if len(rows) else 0
@@ -206,6 +250,9 @@ class RowCache:
         self.access: ShardAccess | None = None
         self.tiers: Tiers | None = None
         self.shared: SharedRows | None = None
+        self.borrowers: Registry[Any] = Registry()
+        """Those that share `capacity.lent_bytes`."""
+        self._lends = False
         self._outputs = BufferPool(_IDLE_OUTPUTS)
         reset_in_children(self)
 
@@ -220,22 +267,25 @@ class RowCache:
     ) -> Tensor:
         """See `Feature.read`. With `as_bytes`, each row is its stored bytes, for another cache."""
 
-        def read_rows(tiers: Tiers, flat: Ids | Tensor, shape: tuple[int, ...]) -> Tensor:
+        def read_rows(
+            tiers: Tiers, queue: Device, flat: Ids | Tensor, shape: tuple[int, ...]
+        ) -> Tensor:
             source, outputs = self.source, self._outputs
             held, row_shape, converts = source.row_type
             if as_bytes:
                 held, row_shape, converts = torch.uint8, torch.Size([source.row_bytes]), False
             if converts := converts or dtype not in (None, held):
                 held = converted_dtype(self.name, held, dtype)
-            out = _empty(outputs, tiers.device, (*shape, *row_shape), held)
+            out = _empty(outputs, queue, (*shape, *row_shape), held)
             for part_ids, part in _in_parts(flat, out) if out.numel() else ():
-                with ReadPlan(tiers, part_ids, outputs) as plan:
+                with ReadPlan(tiers, part_ids, outputs, queue, ready) as plan:
                     if converts:
                         plan.run(partial(_convert, tiers, part))
                     else:
                         plan.gather(part)
             return _delivered(out, tiers.device, device)
 
+        ready = ids if isinstance(ids, ReadyGpuIds) else None
         return self._with_tiers(read_rows, ids, device)
 
     def aggregate(
@@ -248,12 +298,14 @@ class RowCache:
     ) -> Aggregated:
         """See `Feature.aggregate`."""
 
-        def read_layer(tiers: Tiers, flat: Ids | Tensor, shape: tuple[int, ...]) -> Aggregated:
+        def read_layer(
+            tiers: Tiers, queue: Device, flat: Ids | Tensor, shape: tuple[int, ...]
+        ) -> Aggregated:
             source, here = self.source, tiers.device
             wanted = converted_dtype(self.name, source.row_type.dtype, dtype)
             if len(shape) != 1:
                 raise ValueError(f"a layer's ids have one dimension, but these have shape {shape}")
-            is_ours = isinstance(ids, ReadyGpuIds) and isinstance(flat, Tensor)
+            is_ours = ready and isinstance(flat, Tensor)
             layer = edges if is_ours else checked_edges(*edges, len(flat))
             shape = len(layer.indptr) - 1, *source.row_type.shape
             own, neighbors = (_empty(self._outputs, here, shape, wanted) for _ in range(2))
@@ -264,11 +316,22 @@ class RowCache:
                 here.launch(aggregate, table, source.dtype, rows, *summing)
 
             if own.numel():
-                with ReadPlan(tiers, flat, self._outputs) as plan:
+                with ReadPlan(tiers, flat, self._outputs, queue, ready) as plan:
                     plan.run(add_up)
+            elif not ready:
+                self._checked(flat)
             return Aggregated(_delivered(own, here, device), _delivered(neighbors, here, device))
 
+        ready = ids if isinstance(ids, ReadyGpuIds) else None
         return self._with_tiers(read_layer, ids, device)
+
+    def look_up(self, queue: Gpu, ids: Tensor) -> Lookup | None:
+        """Begins the lookup for a later read of our sampler's ids, if that would wait for it."""
+        with self.lock:
+            tiers = self.tiers
+            is_there = tiers and tiers.fetcher and tiers.device.for_ids is queue
+            fits = 0 < ids.numel() <= _ROWS_PER_PLAN
+            return tiers.look_up(queue, ids) if tiers and is_there and fits else None
 
     def write(self, ids: Any, value: Any) -> None:
         """Writes rows to the source and to every cached copy. Of repeated ids the last wins."""
@@ -451,13 +514,22 @@ class RowCache:
             if self.access:
                 self._open_access(self.access.device)
 
+    def lend_gpu_bytes(self) -> None:
+        """From now on, leaves `capacity.lent_bytes` of the budget to `borrowers`."""
+        with self.lock.turn:
+            if not self._lends:
+                self.lock.await_readers()
+                self._lends = True
+                self._drop_tiers()
+
     def prefetch_targets(self, key: Any) -> list[SweepTarget]:
         """Where a prefetcher is to put the coming rows of this open cache."""
         if self.source.room_ahead:
             return [SourceTarget(key, self.source, self._hold_in_source)]
         if (tiers := self.tiers) is None or tiers.slot_index is None:
             return []
-        fetches = tiers.fetcher is not None
+        if not ((fetches := tiers.fetcher is not None) or tiers.slot_index.awaits_hot_rows):
+            return []
         target = SlotTarget(key, tiers.slot_index, tiers.access.cacheable, self._hold, fetches)
         if tiers.fetcher and tiers.fetcher.packed:
             target.zones, target.windows = tiers.fetcher.packed.zones, self.windows
@@ -473,23 +545,31 @@ class RowCache:
 
     def _with_tiers(
         self,
-        read: Callable[[Tiers, Ids | Tensor, tuple[int, ...]], T],
+        read: Callable[[Tiers, Device, Ids | Tensor, tuple[int, ...]], T],
         ids: Any,
         device: torch.device,
     ) -> T:
-        """Calls `read` under the lock, with up-to-date tiers, the checked ids and their shape."""
+        """Calls `read` under the lock, with up-to-date tiers, a queue, flat ids and their shape."""
         if is_ready := isinstance(ids, ReadyGpuIds):
             ids = ids.ids
         self.follow_source(ids)
         while True:
             with self.lock:
                 tiers, count = self.tiers, self.source.num_rows
-                if tiers and tiers.device.is_gpu:
-                    on_gpu = checked_on_gpu(ids, count, tiers.device, is_ready)
-                    if on_gpu is not None:
-                        return read(tiers, on_gpu, tuple(ids.shape))
+                gpu = tiers.device if tiers and self.source.row_bytes else None
+                if tiers and isinstance(gpu, Gpu) and can_look_up(ids, gpu):
+                    # The loader's gathers must not be held up by what the caller has queued.
+                    queue = gpu if is_ready else gpu.for_ids
+                    try:
+                        with queue.queueing():
+                            if not is_ready:
+                                queue.follow_caller()
+                            return read(tiers, queue, flattened(ids, queue), ids.shape)
+                    except InvalidIdError:
+                        pass  # The host finds it again, and names it.
                 if tiers and (tiers.device.is_gpu or device is CPU or device.type == "cpu"):
-                    return read(tiers, *self._checked(np.arange(count) if ids is None else ids))
+                    checked = self._checked(np.arange(count) if ids is None else ids)
+                    return read(tiers, tiers.device, *checked)
                 if not (is_ready or ids is None):
                     self._checked(ids)  # Bad ids should not cost the loading of a table.
             self.open(open_device(device))
@@ -559,6 +639,10 @@ class RowCache:
             )
             hot_rows = hot_rows[: capacity.gpu_slots] if access.shared else hot_rows
             capacity = capacity.with_hot(len(hot_rows))
+            if capacity.whole_on_cpu and len(hot_rows):
+                # With a single clock slot left, every read would ask the host about its far ids.
+                hot_rows = _filled_up(hot_rows, capacity.gpu_slots, access.cacheable)
+                capacity = dataclasses.replace(capacity, gpu_slots=len(hot_rows))
             kept = profile.ranking[: capacity.slots].copy()  # The budget pays for no more.
             self.profile = dataclasses.replace(profile, ranking=kept)
         return Tiers(access, capacity, hot_rows, self.counters)
@@ -574,6 +658,8 @@ class RowCache:
         self.capacity = (
             capacity_of(self.source, self.granted, access.need) if access else Capacity()
         )
+        if self._lends:
+            self.capacity = self.capacity.lending()
 
     def _catch_up(self) -> None:
         source, tiers = self.source, self.tiers
@@ -593,8 +679,18 @@ class RowCache:
         self._outputs.clear()
 
 
+def _filled_up(rows: Ids, count: int, shards: ShardMask) -> Ids:
+    """The distinct `rows`, and after them the first other rows of the shards, up to `count`."""
+    spans = zip(shards.bounds[:-1][shards.chosen], shards.bounds[1:][shards.chosen], strict=True)
+    for start, stop in spans:
+        if len(rows) < count:
+            others = np.setdiff1d(np.arange(start, min(stop, start + count)), rows, True)
+            rows = np.concatenate([rows, others[: count - len(rows)]])
+    return rows
+
+
 def _in_parts(ids: Ids | Tensor, out: Tensor) -> list[tuple[Ids | Tensor, Tensor]]:
-    if (count := len(ids)) <= _ROWS_PER_PLAN:
+    if (count := ids.shape[0]) <= _ROWS_PER_PLAN:
         return [(ids, out)] if count else []
     parts = (slice(start, start + _ROWS_PER_PLAN) for start in range(0, count, _ROWS_PER_PLAN))
     return [(ids[part], out.view(count, -1)[part]) for part in parts]

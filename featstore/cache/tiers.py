@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.cache.gpu_index import GpuIndex, Lookup
 from featstore.cache.slots import (
     INDEX_BYTES_PER_SLOT,
     MOST_SLOTS,
@@ -18,7 +19,7 @@ from featstore.cache.slots import (
 )
 from featstore.dtypes import Ids
 from featstore.ids import ShardMask, index_dtype
-from featstore.runtime.devices import HOST, Device, PinnedRows
+from featstore.runtime.devices import HOST, Device, Gpu, PinnedRows
 from featstore.stats import Counters
 from featstore.storage import packed
 from featstore.storage.shard import Shard
@@ -28,6 +29,7 @@ from featstore_kernels.slots.numba_kernel import Slots
 
 _BITMAP_FLOOR = 64 << 10  # A smaller bitmap is not charged to the budget.
 _LARGEST_INDEX = 1 / 4  # Of the budget. A larger one would cost more slots than packing is worth.
+_LENT_PART = 1 / 8
 _MOST_STAGING = 16 << 20
 _AMPLE_STAGING = 4 << 20  # With less, requests are too short for a fast disk.
 
@@ -60,6 +62,8 @@ class Capacity:
     """What the budget pays for the hot set's index, whose size follows the table's."""
     reads_packed: bool = False
     """Whether it also pays for the index of the source's packed copy."""
+    lent_bytes: int = 0
+    """The GPU's bytes that hold batches which were sampled ahead, in place of slots."""
 
     @property
     def slots(self) -> int:
@@ -75,6 +79,11 @@ class Capacity:
         unpaid = np.maximum(self.bitmap_bytes - saving * np.minimum(hot, self.gpu_slots), 0)
         spare = saving * np.maximum(hot - self.gpu_slots, 0) - unpaid
         return np.minimum(self.slots + (hot > 0) * (spare // self.slot_bytes), MOST_SLOTS)
+
+    def lending(self) -> Capacity:
+        """With some of the GPU's slots given up, if rows come from a disk and so are read ahead."""
+        slots = 0 if self.whole_on_cpu else int(self.gpu_slots * _LENT_PART)
+        return replace(self, gpu_slots=self.gpu_slots - slots, lent_bytes=slots * self.slot_bytes)
 
     def with_hot(self, hot: int) -> Capacity:
         slots = int(self.slots_with(hot))
@@ -221,9 +230,8 @@ class Tiers:
         if self.fetcher or capacity.gpu_slots:
             sizes = source.num_rows, capacity.gpu_slots, capacity.cpu_slots
             self.slot_index = SlotIndex(*sizes, hot_rows, access.shared)
-        if device.is_gpu:
-            hot_on_gpu = hot_rows[: capacity.gpu_slots]
-            self.gpu_index = GpuIndex(device, self.on_gpu, hot_on_gpu, self.table.num_rows)
+        if isinstance(device, Gpu):
+            self.gpu_index = GpuIndex(device, self.on_gpu, hot_rows[: capacity.gpu_slots])
 
     @property
     def may_have_copies(self) -> bool:
@@ -234,6 +242,13 @@ class Tiers:
     def pinned_bytes(self) -> int:
         own = sum(rows.tensor.nbytes for rows in self._pinned) if self.device.is_gpu else 0
         return own + self.access.pinned_bytes + (self.fetcher.pinned_bytes if self.fetcher else 0)
+
+    def look_up(self, queue: Gpu, ids: Tensor) -> Lookup:
+        """Queues a lookup on the GPU. It lists the far ids if the host has anything to add."""
+        slots = self.slot_index
+        has_hot_rows = slots is not None and not slots.awaits_hot_rows
+        needs_host = slots is not None and (self.fetcher or slots.clock.size or not has_hot_rows)
+        return self.gpu_index.look_up(queue, ids, has_hot_rows, bool(needs_host))
 
     def locations(self, slots: Slots | Ids) -> Ids:
         return slots.astype(np.int64) + self.source.num_rows
@@ -306,35 +321,3 @@ class Tiers:
             self.fetcher.to_host(rows, self._cpu_slots, slots - gpu_slots)
         else:
             self.fetcher.to_table(rows, self.table, self.locations(slots))
-
-
-class GpuIndex:
-    """Finds, on a GPU, the rows that stay in its memory. Those never move, so need no lease.
-
-    Args:
-        near: The shards in the GPU's memory.
-        hot_rows: The rows that own the GPU's first slots, which they take in ascending order.
-        first_far: The location of the first row that is brought from elsewhere.
-    """
-
-    def __init__(self, device: Device, near: ShardMask, hot_rows: Ids, first_far: int) -> None:
-        self._device, self._near, self._first_far = device.for_ids, near, first_far
-        changes = near.bounds[np.flatnonzero(np.diff(near.chosen, prepend=False))]
-        arrays = np.append(0, changes), np.sort(hot_rows).astype(index_dtype(near.num_rows))
-        try:
-            self._changes, self._hot = (self._device.upload(torch.from_numpy(a)) for a in arrays)
-        finally:
-            self._device.wait()
-
-    def can_hit(self, with_hot: bool) -> bool:
-        return not self._near.is_none or (with_hot and len(self._hot) > 0)
-
-    def split(self, ids: Tensor, with_hot: bool) -> tuple[Tensor, Tensor]:
-        """Each id's location, and the far ids. Only the number of those comes to the host."""
-        from featstore_kernels.slots.triton_kernel import split_ids  # Triton is optional.
-
-        device, hot = self._device, self._hot if with_hot else self._hot[:0]
-        locations, far, count = (device.empty((n,), torch.int64) for n in (len(ids), len(ids), 1))
-        firsts = self._near.num_rows, self._first_far
-        device.launch(split_ids, ids, self._changes, hot, *firsts, locations, far, count)
-        return locations, far[: device.to_host(count)[0]]

@@ -3,21 +3,62 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from featstore.pipeline.stages import Job, SampleOnGpu, Stage
+from featstore.cache.row_cache import RowCache
+from featstore.pipeline.stages import FetchFeature, Job, SampleOnGpu, Stage
 from featstore.runtime.devices import Gpu
 from featstore.sampling.minibatch import map_tensors
 
 if TYPE_CHECKING:
     from featstore.sampling.gpu_neighbor import Sample, Seeds
 
+_accounting = threading.Lock()
+
 Group = list[tuple[Job, "Seeds"]]
 Steps = Iterator[bool]
 """Queues a group's work, and yields True wherever the device must finish that before it goes on."""
+
+
+class KeptSamples:
+    """Keeps what a GPU has sampled for the prefetcher until it is due, as far as a budget allows.
+
+    A sample depends only on its key and its seeds. So one that is lost is simply drawn again.
+    """
+
+    def __init__(self, lender: RowCache) -> None:
+        self.lender, self.memory_bytes = lender, 0
+        self._samples: dict[int, tuple[int, Seeds, Sample, int]] = {}
+        lender.lend_gpu_bytes()
+        lender.borrowers.add(self)
+
+    def keep(self, job: Job, seeds: Seeds, sample: Sample) -> None:
+        size, lender = sum([tensor.nbytes for tensor in sample.tensors]), self.lender
+        with _accounting:
+            taken = sum([own.memory_bytes for own in lender.borrowers.alive()])
+            if job.number not in self._samples and taken + size <= lender.capacity.lent_bytes:
+                self._samples[job.number] = job.key, seeds, sample, size
+                self.memory_bytes += size
+
+    def has(self, number: int) -> bool:
+        return number in self._samples
+
+    def find(self, job: Job, seeds: Seeds) -> Sample | None:
+        if (kept := self._samples.get(job.number)) is None:
+            return None
+        key, own, sample, _ = kept
+        is_same = key == job.key and all(own[k].tobytes() == seeds[k].tobytes() for k in seeds)
+        return sample if is_same else None
+
+    def drop(self, numbers: range) -> None:
+        with _accounting:
+            for number in [number for number in self._samples if number in numbers]:
+                self.memory_bytes -= self._samples.pop(number)[-1]
 
 
 class GroupSampler:
@@ -27,10 +68,10 @@ class GroupSampler:
     raised in its turn.
     """
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[Stage], kept: KeptSamples | None = None) -> None:
         *self._before, last = stages
         assert isinstance(last, SampleOnGpu)
-        self._stage, self._sampler = last, last.sampler
+        self._stage, self._sampler, self._kept = last, last.sampler, kept
 
     def overlapped(self, jobs: Iterator[Job]) -> Iterator[Job]:
         """For batches whose rows are in memory. This adds no wait to that of each batch's read.
@@ -41,13 +82,18 @@ class GroupSampler:
         device = self._sampler.device
         return self._run(jobs, lambda group: self._for_training(group, device), device, ahead=True)
 
-    def one_by_one(self, jobs: Iterator[Job], wait_for: Callable[[int], None]) -> Iterator[Job]:
-        """For batches that wait for a disk. A group begins after `wait_for(its first number)`."""
+    def one_by_one(
+        self, jobs: Iterator[Job], wait_for: Callable[[int], None], fetches: Sequence[FetchFeature]
+    ) -> Iterator[Job]:
+        """For batches that wait for a disk. A group begins after `wait_for(its first number)`.
+
+        Their reads need the host, so the group's ids are looked up here, with one wait for all.
+        """
         device = self._sampler.device.for_ids
 
         def steps(group: Group) -> Steps:
             wait_for(group[0][0].number)
-            return self._for_training(group, device)
+            return self._for_training(group, device, fetches)
 
         return self._run(jobs, steps, device, ahead=False)
 
@@ -68,20 +114,32 @@ class GroupSampler:
                 if self._sampler.loads_edge_ids:
                     job.batch.sampled_subgraphs = list(map(on_host, layers))
             yield True
+            for (job, seeds), sample in zip(group, samples, strict=True) if self._kept else ():
+                self._kept.keep(job, seeds, sample)
 
         return self._run(jobs, steps, device, ahead=False)
 
-    def _for_training(self, group: Group, device: Gpu) -> Steps:
+    def _for_training(
+        self, group: Group, device: Gpu, fetches: Sequence[FetchFeature] = ()
+    ) -> Steps:
         samples = yield from self._sample(group, device)
+        if self._kept:
+            self._kept.drop(range(group[-1][0].number + 1))
         for (job, _), sample in zip(group, samples, strict=True):
             self._stage.attach(job, sample, device)
+        for fetch, (job, _) in itertools.product(fetches, group):
+            fetch.look_up(job, device)
         yield True
 
     def _sample(self, group: Group, device: Gpu) -> Generator[bool, None, list[Sample]]:
-        keys = [job.key for job, _ in group]
-        padded = self._sampler.queue([seeds for _, seeds in group], keys, device)
-        yield True
-        return padded.cut()
+        kept = [self._kept.find(*member) if self._kept else None for member in group]
+        new: Iterator[Sample] = iter(())
+        if rest := [member for member, own in zip(group, kept, strict=True) if own is None]:
+            keys = [job.key for job, _ in rest]
+            padded = self._sampler.queue([seeds for _, seeds in rest], keys, device)
+            yield True
+            new = iter(padded.cut())
+        return [own or next(new) for own in kept]
 
     def _run(
         self, jobs: Iterator[Job], begin: Callable[[Group], Steps], device: Gpu, ahead: bool

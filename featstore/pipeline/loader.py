@@ -19,7 +19,7 @@ from featstore.cache.prefetcher import BATCHES_HELD, IdsOf, Prefetcher
 from featstore.dtypes import Ids
 from featstore.pipeline import lightning
 from featstore.pipeline.epochs import Epochs
-from featstore.pipeline.groups import GroupSampler
+from featstore.pipeline.groups import GroupSampler, KeptSamples
 from featstore.pipeline.pipe import Pipe, accept_tuning
 from featstore.pipeline.stages import (
     FetchFeature,
@@ -95,6 +95,7 @@ class DataLoader:
         self._workers = Workers()
         self._paused: Prefetcher | None = None
         """The prefetcher of the last whole epoch, whose sweep can go on in the next."""
+        self._kept: KeptSamples | None = None
         self._epochs_prefetched = self._batches = 0
         self._most_rows: dict[FeatureKey, int] = {}
         """The largest number of rows that one batch has read, by feature."""
@@ -122,7 +123,7 @@ class DataLoader:
         return self._run(Schedule(self.datapipe.stages), self.datapipe.epochs.begin())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_paused": None}
+        return {**vars(self), "_paused": None, "_kept": None}
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch that the next `iter()` runs. By default each runs the one after.
@@ -172,6 +173,7 @@ class DataLoader:
         epochs = self.datapipe.epochs
         try:
             prefetcher = self._prefetcher_for(schedule) if numbers else None
+            self._kept = self._kept_samples(schedule, numbers.start) if prefetcher else None
             with ThreadGroup(self._workers) as threads:
                 jobs = schedule.in_order(schedule.head, epochs.jobs(numbers))
                 if prefetcher:
@@ -224,8 +226,9 @@ class DataLoader:
         # After a transform, a job comes only once it is ready, which may wait for those before it.
         if not grouped or (prefetcher and schedule.head):
             sampling = schedule.sampling
-        elif prefetcher and schedule.reads_disk():
-            jobs = GroupSampler(grouped).one_by_one(jobs, prefetcher.wait_for)
+        elif prefetcher and schedule.caches_with_misses():
+            sampler = GroupSampler(grouped, self._kept)
+            jobs = sampler.one_by_one(jobs, prefetcher.wait_for, schedule.fetches)
         else:
             jobs = GroupSampler(grouped).overlapped(jobs)
         return in_parallel(sample_and_fetch, jobs)
@@ -258,6 +261,17 @@ class DataLoader:
         prefetcher = (ahead and paused) or Prefetcher(schedule.caches, ahead, epochs.shuffle)
         return prefetcher if prefetcher.is_needed() else None
 
+    def _kept_samples(self, schedule: Schedule, first: int) -> KeptSamples | None:
+        """Where a GPU's early samples wait until they are due. The largest cache gives the room."""
+        grouped, _ = split_after_gpu_sampler(schedule.sampling)
+        caches = schedule.caches_with_misses() if grouped and not schedule.head else []
+        lender = max(caches, key=lambda cache: cache.granted.gpu, default=None)
+        if lender is None or not lender.capacity.gpu_slots:
+            return None
+        kept = self._kept
+        goes_on = kept and kept.lender is lender and kept.has(first)
+        return kept if goes_on else KeptSamples(lender)
+
     def _reads_little(self, schedule: Schedule) -> bool:
         return all(
             self._most_rows.get(key, 0) * len(self.datapipe.epochs)
@@ -275,6 +289,7 @@ class DataLoader:
     ) -> Iterator[Job]:
         """Starts the prefetcher, for which each batch is sampled early. Returns the jobs to run."""
         epochs, most_rows, count = self.datapipe.epochs, self._most_rows, self.num_workers
+        samples = self._kept
         # A user's transform must run once, so the batches that one may have changed are kept.
         replay = Replay(jobs, numbers.start) if schedule.head else None
 
@@ -298,7 +313,7 @@ class DataLoader:
 
             grouped, samplers = split_after_gpu_sampler(schedule.samplers)
             jobs = jobs_from(first)
-            jobs = GroupSampler(grouped).for_prefetcher(jobs) if grouped else jobs
+            jobs = GroupSampler(grouped, samples).for_prefetcher(jobs) if grouped else jobs
             # A bad batch ends the lookahead. A worker raises its error when it samples it again.
             with contextlib.suppress(*_BAD_INPUT):
                 yield from threads.map("sampler", sample, jobs, count, _SAMPLED_AHEAD)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import operator
@@ -16,11 +17,13 @@ import torch
 from torch import Tensor
 
 from featstore.aggregation import Aggregated, Reduction, check_reduction
+from featstore.cache.gpu_index import Lookup, ReadyGpuIds
 from featstore.cache.prefetcher import Caches
+from featstore.cache.row_cache import RowCache
 from featstore.dtypes import Ids
 from featstore.feature import Feature
 from featstore.ids import as_integers, flat_ids
-from featstore.runtime.devices import CPU, HOST, Device, DeviceLike, Gpu, ReadyGpuIds, open_device
+from featstore.runtime.devices import CPU, HOST, Device, DeviceLike, Gpu, open_device
 from featstore.runtime.parcels import can_pack
 from featstore.sampling.graph import Graph
 from featstore.sampling.keys import keys_from
@@ -29,7 +32,7 @@ from featstore.sampling.minibatch import MiniBatch, map_tensors, move_foreign_la
 from featstore.sampling.neighbor import NeighborSampler, checked_seeds, compact
 from featstore.sampling.subgraph import CSCFormatBase
 from featstore.sampling.topology import Topology
-from featstore.sampling.types import by_type
+from featstore.sampling.types import Kind, by_type
 from featstore.store import FeatureKey, FeatureStore
 from featstore_kernels.random import derive_key
 
@@ -55,6 +58,10 @@ class Job:
     """For each fetch, what the features' versions were."""
     ready: dict[int, Tensor] = field(default_factory=dict)
     """Tensors that our stages made and waited for, by `id()`. A transform clears this."""
+    node_counts: Mapping[Kind, int] = field(default_factory=dict)
+    """Those of the graph that a GPU has sampled, which bound the ready input nodes."""
+    lookups: dict[tuple[FeatureKey, int], Lookup | None] = field(default_factory=dict)
+    """Those that were begun with the sampling, by feature and by the `id()` of the ready ids."""
     holder: Gpu | None = None
     """If set, `ready` has every tensor of the batch, and they are all on this GPU."""
     copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
@@ -176,6 +183,7 @@ class SampleOnGpu(Sampling):
             job.holder = self.sampler.device
         batch.sampled_subgraphs = sample.layers
         batch.input_nodes = sample.layers[0].original_row_node_ids
+        job.node_counts = self.graph.node_counts
         job.ready.update(zip(map(id, tensors), tensors, strict=True))
 
 
@@ -306,6 +314,14 @@ class FetchFeature(Stage):
                 batch.aggregated_features[key.name] = self._aggregate(job, key, self.aggregate)
         vars(batch).pop("blocks", None)
 
+    def look_up(self, job: Job, queue: Gpu) -> None:
+        """Begins to look up a batch that `queue` has sampled. Wait for that before the fetch."""
+        for key in self.keys:
+            with contextlib.suppress(KeyError, ValueError):  # The fetch raises it in its turn.
+                if _reads_its_tiers(feature := self.store[key]):
+                    for ids in _ids_by_layer(job.batch, key):
+                        job.lookups[key, id(ids)] = feature._cache.look_up(queue, ids)
+
     def is_stale(self, job: Job) -> bool:
         return job.versions[self] != self._versions()
 
@@ -315,7 +331,7 @@ class FetchFeature(Stage):
     def _read(self, job: Job, key: FeatureKey, ids: Tensor) -> Tensor:
         feature = self.store[key]
         if _reads_its_tiers(feature):
-            rows = feature.read(_as_ready_ids(job, ids), device=self.device, dtype=self.dtype)
+            rows = feature.read(_as_ready_ids(job, key, ids), device=self.device, dtype=self.dtype)
             job.mark_ready(rows)
             return rows
         rows, job.holder = self.store.read(*key, ids), None
@@ -332,15 +348,17 @@ class FetchFeature(Stage):
         csc = batch.sampled_subgraphs[0].sampled_csc if batch.sampled_subgraphs else None
         if not isinstance(csc, CSCFormatBase):
             raise ValueError("aggregate= needs a sampled layer; put sample_neighbor before it")
-        layer = _as_ready_ids(job, ids, csc.indptr, csc.indices), csc.indptr, csc.indices
+        layer = _as_ready_ids(job, key, ids, csc.indptr, csc.indices), csc.indptr, csc.indices
         results = feature.aggregate(*layer, reduce, device=self.device, dtype=self.dtype)
         job.mark_ready(*results)
         return results
 
 
-def _as_ready_ids(job: Job, ids: Tensor, *edges: Tensor) -> Tensor | ReadyGpuIds:
-    is_ready = id(ids) in job.ready and all(id(part) in job.ready for part in edges)
-    return ReadyGpuIds(ids) if is_ready else ids
+def _as_ready_ids(job: Job, key: FeatureKey, ids: Tensor, *edges: Tensor) -> Tensor | ReadyGpuIds:
+    if not job.ready.keys() >= {id(ids), *map(id, edges)}:
+        return ids
+    stop = job.node_counts.get(key.type) if key.domain == "node" else None
+    return ReadyGpuIds(ids, stop, job.lookups.pop((key, id(ids)), None))
 
 
 def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:
@@ -350,9 +368,12 @@ def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:
 
 def wanted_ids(batch: MiniBatch, key: FeatureKey) -> Ids:
     """Every id that a batch reads from a feature."""
-    given = _edge_ids(batch, key) if key.domain == "edge" else [_node_ids(batch, key)]
-    parts = [flat_ids(as_integers(ids, "ids")) for ids in given]
+    parts = [flat_ids(as_integers(ids, "ids")) for ids in _ids_by_layer(batch, key)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _ids_by_layer(batch: MiniBatch, key: FeatureKey) -> list[Tensor]:
+    return _edge_ids(batch, key) if key.domain == "edge" else [_node_ids(batch, key)]
 
 
 def _node_ids(batch: MiniBatch, key: FeatureKey) -> Tensor:
@@ -414,10 +435,10 @@ class Schedule:
         parts = (fetch.store._caches(fetch.keys, fetch.device) for fetch in self.fetches)
         return {key: cache for part in parts for key, cache in part.items()}
 
-    def reads_disk(self) -> bool:
-        """Whether any of those caches, which must have claimed its bytes, has rows to fetch."""
-        capacities = [cache.capacity for cache, _ in self.caches().values()]
-        return not all(own.whole_on_cpu or own.whole_on_gpu for own in capacities)
+    def caches_with_misses(self) -> list[RowCache]:
+        """Those of the caches, which must have claimed their bytes, that have rows to fetch."""
+        caches = [cache for cache, _ in self.caches().values()]
+        return [c for c in caches if not (c.capacity.whole_on_cpu or c.capacity.whole_on_gpu)]
 
     def in_order(self, stages: list[Stage], jobs: Iterator[Job]) -> Iterator[Job]:
         """Runs `stages` on whichever background thread asks for the next job."""

@@ -8,7 +8,7 @@ import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ from featstore_kernels.threads import limit_programs
 
 DeviceLike = torch.device | str | int
 CPU = torch.device("cpu")
-_INTEGERS = torch.int32, torch.int64
 _NO_CHANGE = contextlib.nullcontext()
 _MOST_UNPACKED = 2  # For so few tensors, a copy each is no more than one copy and one launch.
 
@@ -140,37 +139,6 @@ class PinnedRows:
             raise MemoryError(
                 f"CUDA could not page-lock {self.tensor.nbytes:,} bytes; lower cpu_cache"
             )
-
-
-class ReadyGpuIds(NamedTuple):
-    """Ids that our own sampler has made on a GPU, and has waited for.
-
-    A read need not wait for the caller's stream, nor check the edges that came with them.
-    """
-
-    ids: Tensor
-
-
-def checked_on_gpu(ids: Any, stop: int, device: Device, is_ready: bool) -> Tensor | None:
-    """`ids` as flat int64, if they are valid ids on `device`. Any others are left to the host."""
-    is_there = isinstance(ids, Tensor) and device.holds(ids)
-    if not (is_there and ids.dtype in _INTEGERS and ids.numel()):
-        return None
-    device = device.for_ids
-    if not is_ready:
-        device.follow_caller()
-    flat: Tensor = ids
-    if not (ids.dtype == torch.int64 and ids.is_contiguous()):
-        flat = device.empty(ids.shape, torch.int64)
-        device.launch(Tensor.copy_, flat, ids)
-    extremes = device.empty((2,), torch.int64)
-    device.launch(_find_extremes, flat, extremes)
-    lowest, highest = device.to_host(extremes)
-    return flat.view(-1) if lowest >= 0 and highest < stop else None
-
-
-def _find_extremes(ids: Tensor, extremes: Tensor) -> None:
-    torch.aminmax(ids, out=(extremes[0], extremes[1]))
 
 
 PROGRAMS_BESIDE_TRAINING = 80  # Of 128 threads each: GraphBolt's cap on reads over the bus.

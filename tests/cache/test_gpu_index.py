@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.cache.tiers import GpuIndex
+from featstore.cache.gpu_index import GpuIndex
+from featstore.cache.slots import SlotIndex
 from featstore.ids import ShardMask
 from featstore.runtime.devices import open_device
 from tests.pipeline import world
@@ -19,7 +20,6 @@ from tests.support.triton_compile import ARCHITECTURES, compile_launches
 
 HOT = torch.randperm(NODES, generator=torch.Generator().manual_seed(0))[:60]
 COLD = torch.tensor([row for row in range(40) if row not in HOT][:25])
-SIZES_BYTES = 3 * 8  # The least id, the greatest, and how many are far.
 
 
 def on(gpu, ids):
@@ -29,9 +29,9 @@ def on(gpu, ids):
     return ids
 
 
-def warmed(source, gpu, cpu_cache=world.TENTH):
-    """A feature whose GPU tier has room for 40 rows, and has been shown `HOT`."""
-    feature = fs.Feature(source, cpu_cache, 40 * (ROW_BYTES + 50), device=gpu)
+def warmed(source, gpu, cpu_cache=world.TENTH, gpu_slots=40):
+    """A feature whose GPU tier has room for so many rows, and has been shown `HOT`."""
+    feature = fs.Feature(source, cpu_cache, gpu_slots * (ROW_BYTES + 50), device=gpu)
     start = world.sampler(np.tile(HOT, 2), len(HOT), shuffle=False)
     list(fs.DataLoader(start.fetch_feature(fs.FeatureStore({"x": feature}), ["x"])))
     return feature
@@ -42,16 +42,21 @@ def warmed(source, gpu, cpu_cache=world.TENTH):
 def test_ids_are_split_into_near_and_far(gpu, near, with_hot):
     shards = ShardMask(np.array([0, 10, 25, 25, 40]), np.isin(range(4), near))
     hot = [0, 9, 26, 39] if near else [7]
-    index = GpuIndex(open_device(torch.device(gpu)), shards, np.array(hot[::-1]), 100)
-    ids = np.random.default_rng(0).integers(40, size=600)
-    locations, far = index.split(on(gpu, torch.from_numpy(ids)), with_hot)
+    device = open_device(torch.device(gpu))
+    index = GpuIndex(device, shards, np.array(hot[::-1]))
+    ids = np.random.default_rng(0).integers(40, size=1100)
+    lookup = index.look_up(device, on(gpu, torch.from_numpy(ids)), with_hot, lists_far=True)
+    device.wait()
+    apart, far = lookup.set_apart(100)
+    device.wait()
 
     is_hot = np.isin(ids, hot) & with_hot
     is_far = ~is_hot & ~shards.covers(ids)
-    expected = np.select(
-        [is_hot, is_far], [40 + np.searchsorted(hot, ids), 99 + is_far.cumsum()], ids
-    )
-    assert (locations.tolist(), far.tolist()) == (expected.tolist(), ids[is_far].tolist())
+    expected = np.where(is_hot, 40 + np.searchsorted(hot, ids), ids)
+    assert (lookup.locations.tolist(), lookup.count_far()) == (expected.tolist(), is_far.sum())
+    assert np.array_equal(lookup.far_rows(), [ids[is_far], np.flatnonzero(is_far)])
+    assert apart.tolist() == np.where(is_far, 99 + is_far.cumsum(), expected).tolist()
+    assert far.tolist() == ids[is_far].tolist()
 
 
 @pytest.mark.parametrize("on_disk", [True, False])
@@ -71,16 +76,35 @@ def test_rows_and_counts_are_those_of_ids_on_the_host(gpu, tmp_path, on_disk):
 
 
 @pytest.mark.parametrize("on_disk", [True, False])
-def test_only_ids_that_need_the_host_go_there(strict, tmp_path, on_disk):
+def test_only_ids_that_need_the_host_go_there(strict, tmp_path, monkeypatch, on_disk):
     path = world.write_table(tmp_path / "feat.npy")
     feature = warmed(path if on_disk else np.load(path), "cuda")
-    ids = on("cuda", torch.cat([HOT, COLD]))
+    ids, seen, find = on("cuda", torch.cat([HOT, COLD])), [], SlotIndex.find
+    monkeypatch.setattr(SlotIndex, "find", lambda own, ids: seen.extend(ids) or find(own, ids))
     strict.totals.clear()
     with counting(feature) as spent:
         feature.read(ids)
     assert spent.gpu >= 40
-    assert strict.totals["downloaded"] == SIZES_BYTES + on_disk * 8 * (len(ids) - spent.gpu)
+    assert (strict.totals["downloaded"], len(seen)) == (0, on_disk * (len(ids) - spent.gpu))
     assert on_disk or not strict.totals["uploaded"]
+
+
+def test_slots_that_the_ranking_leaves_over_are_filled_too(strict):
+    table = world.rows(range(NODES))
+    feature = warmed(table, "cuda", gpu_slots=100)
+    ids = on("cuda", torch.cat([HOT, torch.arange(200)]))
+    strict.waits.clear()
+    with counting(feature) as spent:
+        assert torch.equal(feature.read(ids), table[ids])
+    assert (spent.gpu >= 100, strict.waits.total()) == (True, 1)
+
+
+@pytest.mark.parametrize("gpu_cache", [0, 1000, "1MB"], ids=["pinned", "slots", "whole"])
+def test_a_samplers_ids_are_checked_if_the_table_is_shorter_than_the_graph(gpu, gpu_cache):
+    store = fs.FeatureStore({"feat": world.rows(range(50))}, gpu_cache=gpu_cache)
+    pipe = world.sampler(np.array([3, 50])).copy_to(gpu).sample_neighbor(world.graph(), [0])
+    with pytest.raises(IndexError, match=r"id 50 at position \d is out of range"):
+        list(pipe.fetch_feature(store, ["feat"]))
 
 
 def test_hot_rows_are_not_read_before_they_arrive_nor_stale_after_an_update(gpu):
@@ -134,7 +158,7 @@ def test_a_batch_that_the_gpu_samples_and_holds_never_visits_the_host(
         (batch,) = loader
     assert not any(strict.holds(tensor) for tensor in seen)
     # Up go the seeds and a key, and then the two columns of items with seven entries of a header.
-    assert strict.totals == {"uploaded": 11 * 8 + 2 * 24 + 7 * 40, "downloaded": 4 * 8}
+    assert strict.totals == {"uploaded": 11 * 8 + 2 * 24 + 7 * 40, "downloaded": 2 * 8}
     assert threading.current_thread() not in strict.waits
     rows, csc = world.rows(batch.input_nodes, 2), batch.sampled_subgraphs[0].sampled_csc
     if aggregate:
@@ -159,12 +183,12 @@ def test_on_a_card_a_capped_read_is_whole():
 
 
 def launch(dtype, count=100):
-    from featstore_kernels.slots.triton_kernel import split_ids
+    from featstore_kernels.slots.triton_kernel import NearRows, locate, set_apart
 
     ids, hot = torch.arange(count + 1)[count % 2 :], torch.arange(count).to(getattr(torch, dtype))
-    split_ids(
-        ids, torch.arange(count), hot, count, count, ids.clone(), ids.clone(), ids[:1].clone()
-    )
+    near, out = NearRows(count, torch.arange(count), count, hot, count), ids.clone()
+    locate(near, ids.to(hot.dtype), out, out, out, 24)
+    set_apart(near, ids, out, count, out, out)
 
 
 @pytest.mark.slow
