@@ -32,7 +32,7 @@ Seeds = Mapping[Kind, Ids]
 
 _MOST_BATCHES = 8
 _MOST_PADDED_EDGES = 1 << 22  # For a larger layer, the host waits to learn its true size.
-_MOST_EDGES_TOGETHER = 10 << 20  # Sampling takes about 60 bytes of scratch memory for each.
+_MOST_TOGETHER = 18 << 20  # Padded nodes and edges, each with about 28 bytes of scratch memory.
 _placing = threading.Lock()
 
 
@@ -97,7 +97,7 @@ class GpuNeighborSampler:
                     source, _ = self.sampler.picker.ends[kind]
                     nodes[source] += self.most_new_nodes(source, room)
                     edges += room
-        return min(max(_MOST_EDGES_TOGETHER // (edges + sum(nodes.values())), 1), _MOST_BATCHES)
+        return min(max(_MOST_TOGETHER // (edges + sum(nodes.values())), 1), _MOST_BATCHES)
 
     def queue(self, seeds: Sequence[Seeds], keys: Sequence[int], device: Gpu) -> PaddedSamples:
         """Begins `NeighborSampler.sample` for some batches, in one of the GPU's queues."""

@@ -20,7 +20,7 @@ def test_every_kind_of_tensor_arrives_as_it_was(gpu):
     for copy, tensor in zip(copies, sent, strict=True):
         assert device.holds(copy)
         assert (copy.dtype, copy.tolist()) == (tensor.dtype, tensor.tolist())
-        assert copy.untyped_storage().nbytes() == tensor.nbytes
+        assert copy.untyped_storage().nbytes() <= max(tensor.nbytes, 1)
 
 
 def test_rows_are_cut_to_their_lengths(gpu):

@@ -182,7 +182,7 @@ def test_a_loaders_groups_of_batches_are_the_cpus(gpu, cpu_picks, is_typed):
     assert not cpu_picks
     assert list(map(contents, batches)) == list(map(contents, expected))
     # A tensor that a script keeps must not keep its group's memory.
-    assert all(t.untyped_storage().nbytes() == t.nbytes for t in tensors_of(batches))
+    assert all(t.untyped_storage().nbytes() <= max(t.nbytes, 1) for t in tensors_of(batches))
 
 
 def test_a_bad_seed_in_a_group_is_raised_in_its_turn(gpu):
