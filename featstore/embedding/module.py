@@ -192,7 +192,7 @@ class Embedding(torch.nn.Module):
         self._before_use()
         if not isinstance(ids, Tensor):
             ids = as_integers(ids, "ids")
-        read = partial(self._reader.read, ids, self.device)
+        device = self.device or (ids.device if isinstance(ids, Tensor) else CPU)
         rows: Tensor
         if (
             (anchor := self._anchor) is not None
@@ -204,11 +204,14 @@ class Embedding(torch.nn.Module):
                     f"the parameter of {self.name} has been replaced, as FSDP does; leave the "
                     "embedding out of the wrapped model, and give it a group instead"
                 )
-            # The ids are copied, as the caller may change them before the step.
-            kept = as_integers(ids, "ids").astype(np.int64, order="C").ravel()
+            # The ids are copied, as the caller may change them before the step. The read takes
+            # the copy too, so that ids on a GPU visit the host only once.
+            on_host = as_integers(ids, "ids")
+            read = partial(self._reader.cache.read, on_host, device)
+            kept = on_host.astype(np.int64, order="C").ravel()
             rows = Lookup.apply(anchor, read, kept)  # type: ignore[no-untyped-call]
         else:
-            rows = read()
+            rows = self._reader.cache.read(ids, device)
         return rows if (dtype := self._output_like.dtype) is torch.float32 else rows.to(dtype)
 
     def prefetch(

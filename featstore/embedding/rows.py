@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,7 +23,7 @@ from featstore.embedding.initial_values import STATE, WEIGHT, Filler, Tables
 from featstore.embedding.working_file import mapped_zeros
 from featstore.embedding.write_back import WorkingShard, WriteBackCache
 from featstore.runtime import pages
-from featstore.runtime.devices import CPU, HOST, open_device
+from featstore.runtime.devices import HOST, open_device
 from featstore.runtime.shared_memory import SharedMemory
 from featstore.stats import Stats, TierStats, without_hits
 from featstore.storage.files import LARGEST_SECTOR
@@ -50,8 +49,8 @@ class RowBudgets(NamedTuple):
 class OwnRows:
     """The tables `WEIGHT` and, if the optimizer has any, `STATE`, for the rows `span`.
 
-    Their home is the GPU, host memory or a working file. The kernel updates them there, unless
-    a GPU caches them. Then they are read through its cache, updated and written through.
+    Their home is the GPU, host memory or a working file, and the kernel updates them there. A GPU
+    that is not their home caches only weights, so the state never crosses the bus.
     """
 
     def __init__(
@@ -80,7 +79,7 @@ class OwnRows:
                 name: self._allocate((len(span), *shape), on_gpu, shared and name == WEIGHT)
                 for name, shape in self.shapes.items()
             }
-            sources: dict[str, SourceLike] = {**self._tensors}
+            weights: SourceLike = self._tensors[WEIGHT]
         else:
             self.on_disk = on_disk = WriteBackCache(
                 budgets.directory,
@@ -92,51 +91,51 @@ class OwnRows:
             self._tensors = {
                 name: torch.from_numpy(slots) for name, slots in on_disk.tables.items()
             }
-            sources = {name: WorkingShard(on_disk, name) for name in self.shapes}
-        if not self.is_cached_by_gpu:
-            sources.pop(STATE, None)
-        budget = Budget(0, 0 if on_gpu else budgets.gpu)
-        self.caches = {
-            name: RowCache(RowSource(source, writable=True), budget, name)
-            for name, source in sources.items()
-        }
-        self._weights = self.caches[WEIGHT].source
+            weights = WorkingShard(on_disk, WEIGHT)
+        self._weights = RowSource(weights, writable=True)
         """Kernels write behind torch's back, so this source raises the weight's version."""
+        self.cache = RowCache(self._weights, Budget(0, 0 if on_gpu else budgets.gpu), WEIGHT)
         if self.on_disk is None:
             self.fill(start)
-        for cache in self.caches.values() if self.is_cached_by_gpu else ():
-            cache.open(self.device)  # Claims the bytes now, so later "auto" budgets allow for them.
+        if self.is_cached_by_gpu:  # This claims the bytes, so later "auto" budgets allow for them.
+            self.cache.open(self.device)
 
     def apply(self, rows: Ids, gradients: Tensor, coefficients: Coefficients) -> None:
         """One optimizer step. `rows` count from the start of `span`, and may repeat."""
         if not len(rows):
             return
-        device = self.device
+        device = HOST if self.is_cached_by_gpu else self.device
+        if gradients.is_cuda and not device.is_gpu:
+            (card := open_device(gradients.device)).follow_caller()
+            gradients = torch.from_numpy(card.to_host(gradients))
         distinct, starts, order = group(rows)
+        shape = len(distinct), self.width
+        for_gpu = HOST.empty(shape, torch.float32) if self.is_cached_by_gpu else None
 
-        def update(tables: dict[str, Tensor], piece: slice, places: Ids) -> None:
+        def update(piece: slice, places: Ids) -> None:
             indices = places, starts[piece.start : piece.stop + 1], order
+            weights, state = self._tensors[WEIGHT], self._tensors.get(STATE)
             try:
                 device.follow_caller()
                 uploaded = map(device.upload, (*map(torch.from_numpy, indices), gradients))
-                tensors = tables[WEIGHT], tables.get(STATE), *uploaded
-                device.launch(optimize, *tensors, coefficients, device.backend)
+                device.launch(optimize, weights, state, *uploaded, coefficients, device.backend)
             finally:
                 device.wait()
+            if for_gpu is not None:
+                torch.index_select(weights, 0, torch.from_numpy(places), out=for_gpu[piece])
 
-        everything = slice(0, len(distinct))
-        if self.is_cached_by_gpu:
-            copies = {
-                n: cache.read(distinct, self._budgets.device) for n, cache in self.caches.items()
-            }
-            update(copies, everything, np.arange(len(distinct)))
-            for name, values in copies.items():
-                self.caches[name].write(distinct, values)
-        elif self.on_disk is None:
-            update(self._tensors, everything, distinct)
-            self._weights.announce_write()
-        else:
-            self.on_disk.visit(distinct, partial(update, self._tensors), writes=True)
+        try:
+            if self.on_disk is None:
+                update(slice(0, len(distinct)), distinct)
+            else:
+                self.on_disk.visit(distinct, update, writes=True)
+            if for_gpu is None:
+                self._weights.announce_write()
+            else:
+                self.cache.write(distinct, for_gpu)
+        except BaseException:
+            self._outdate_copies()
+            raise
 
     def blocks(self, among: range, size: int = _BLOCK_BYTES) -> Iterator[range]:
         """The rows `among`, in pieces that are small enough to hold."""
@@ -185,9 +184,7 @@ class OwnRows:
                     arrays = {name: tensor.numpy() for name, tensor in values.items()}
                     self.on_disk.set(rows - self.span.start, arrays)
         finally:
-            self._weights.announce_write()
-            if self.is_cached_by_gpu:
-                self.caches[WEIGHT].budget.resize(None, None)  # Empties the caches.
+            self._outdate_copies()
 
     def copy_out(self, name: str) -> Tensor:
         """One table's rows in a mapped file, which takes no memory and ends with the tensor."""
@@ -205,14 +202,19 @@ class OwnRows:
 
     def stats(self) -> Stats:
         held = self.on_disk.stats() if self.on_disk else self._held
-        return Stats.total(cache.stats() for cache in self.caches.values()) + held
+        return self.cache.stats() + held
 
     def close(self) -> None:
         self._tensors, self.memory, self._held = {}, None, Stats()
-        for cache in self.caches.values():
-            cache.close()
+        self.cache.close()
         if self.on_disk is not None:
             self.on_disk.close()
+
+    def _outdate_copies(self) -> None:
+        """Any of the rows may have changed at their home."""
+        self._weights.announce_write()
+        if self.is_cached_by_gpu:
+            self.cache.budget.resize(None, None)  # Empties the cache.
 
     def _within(self, block: range) -> slice:
         return slice(block.start - self.span.start, block.stop - self.span.start)
@@ -234,7 +236,7 @@ class Reader:
 
     def __init__(self, rows: OwnRows, communicator: Communicator, groups: ReaderGroups) -> None:
         self._rows, self._communicator = rows, communicator
-        self.cache = rows.caches[WEIGHT]
+        self.cache = rows.cache
         self._group: GroupSource | None = None
         if groups.group_size > 1:
             own = LocalPartition(self.cache, range(len(rows.span)), rows.memory)
@@ -242,14 +244,9 @@ class Reader:
             # Nothing is cached in front of the owners, as every step would make it stale.
             self.cache = RowCache(self._group, Budget(0, 0))
 
-    def read(self, ids: Any, device: torch.device | None) -> Tensor:
-        return self.cache.read(ids, device or (ids.device if isinstance(ids, Tensor) else CPU))
-
     def prefetch(self, batches: Iterable[T], ids: Callable[[T], Any], ahead: int) -> Iterator[T]:
         def caches_on(device: torch.device) -> Caches:
-            # A working file reads a row's weights and state together.
-            wanted = {WEIGHT: self.cache} if self.cache.source.room_ahead else self._rows.caches
-            return {name: (cache, self._rows.device) for name, cache in wanted.items()}
+            return {WEIGHT: (self.cache, self._rows.device)}
 
         if self.cache.source.room_ahead or self._rows.is_cached_by_gpu:
             return prefetch(batches, ids, caches_on, ahead)
