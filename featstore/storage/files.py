@@ -6,6 +6,7 @@ import contextlib
 import errno
 import math
 import mmap
+import operator
 import os
 import resource
 import stat
@@ -20,7 +21,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from featstore.dtypes import Ids, scaled_shape, stored_dtype, torch_dtype
-from featstore.storage import npy, page_cache, sectors
+from featstore.storage import npy, page_cache, safetensors, sectors
 from featstore.storage.arrays import StridedShard
 from featstore.storage.page_cache import fault_in_pages, write_rows
 from featstore.storage.shard import RowType, Shard
@@ -38,6 +39,7 @@ class RawFile:
         path: The file. The number of rows follows from its size.
         dtype: A torch or NumPy type, or the name of one.
         row_shape: The shape of one row. By default, a row is a single value.
+        offset: The number of bytes before the first row, such as another program's header.
 
     Example:
         >>> np.arange(6, dtype=np.int32).tofile("rows.bin")
@@ -48,22 +50,31 @@ class RawFile:
     path: str | os.PathLike[str]
     dtype: torch.dtype | DTypeLike
     row_shape: int | Sequence[int] = ()
+    offset: int = 0
 
     def _layout(self, file_size: int) -> npy.Layout:
+        if not 0 <= (offset := operator.index(self.offset)) <= file_size:
+            raise ValueError(f"{self.path} has {file_size:,} bytes, so no offset of {offset:,}")
+        file_size -= offset
         row_shape = tuple(map(int, np.atleast_1d(self.row_shape)))
         named_by_torch = isinstance(self.dtype, torch.dtype) or hasattr(torch, str(self.dtype))
         dtype = stored_dtype(torch_dtype(self.dtype)) if named_by_torch else np.dtype(self.dtype)  # type: ignore[arg-type]
         row_bytes = math.prod(row_shape) * dtype.itemsize
         if min(row_shape, default=1) < 1 or file_size % row_bytes:
             raise ValueError(
-                f"{self.path} has {file_size:,} bytes, which is not a whole number of rows of "
-                f"{self.dtype} {row_shape}: it is cut short, or the dtype or row shape is wrong"
+                f"{self.path} has {file_size:,} bytes{' after its offset' * bool(offset)}, which "
+                f"is not a whole number of rows of {self.dtype} {row_shape}: it is cut short, or "
+                "the dtype or row shape is wrong"
             )
-        return npy.Layout((file_size // row_bytes, *row_shape), dtype, 0)
+        return npy.Layout((file_size // row_bytes, *row_shape), dtype, offset)
 
 
 def open_file(source: str | RawFile, writable: bool) -> Shard:
-    path = os.fspath(source.path) if isinstance(source, RawFile) else source
+    path, tensor = (
+        (os.fspath(source.path), None)
+        if isinstance(source, RawFile)
+        else safetensors.split_name(source)
+    )
     if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for its writer.
         raise ValueError(f"{path} is not a regular file")
     with (
@@ -74,15 +85,18 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
         status = os.fstat(file.fileno())
         size = status.st_size
         start = file.read(len(np.lib.format.MAGIC_PREFIX))
-        if start.startswith(b"PK\x03\x04") and zipfile.is_zipfile(file):
+        is_archive = start.startswith(b"PK\x03\x04") and zipfile.is_zipfile(file)
+        if is_archive and not (isinstance(source, RawFile) and source.offset):
             raise ValueError(
                 f"{path} is an archive, as np.savez and torch.save write, whose rows cannot be "
                 "read in place; load it, and pass the array or write that with np.save"
             )
         file.seek(0)
-        if not isinstance(source, RawFile):
+        if not isinstance(source, RawFile) and path.endswith(safetensors.SUFFIX):
+            layout = safetensors.read_layout(file, path, tensor)
+        elif not isinstance(source, RawFile):
             layout = npy.read_layout(file, path)
-        elif start == np.lib.format.MAGIC_PREFIX:
+        elif start == np.lib.format.MAGIC_PREFIX and not source.offset:
             raise ValueError(f"{path} has a .npy header; pass its path without fs.RawFile")
         else:
             layout = source._layout(size)
@@ -91,7 +105,7 @@ def open_file(source: str | RawFile, writable: bool) -> Shard:
                 f"{path} is cut short: it has {size:,} bytes, and its header, "
                 f"{layout.dtype} {layout.shape}, needs {layout.file_size:,}"
             )
-        opened = OpenedFile(path, file, status, os.pread(file.fileno(), layout.data_offset, 0))
+        opened = OpenedFile(path, file, status, os.pread(file.fileno(), file.tell(), 0))
         if (row_shape := scaled_shape(layout.dtype)) is not None and len(layout.shape) == 1:
             in_bytes = layout._replace(shape=(*layout.shape, layout.dtype.itemsize))
             shard = FileShard(opened, in_bytes, torch.uint8)
