@@ -153,9 +153,9 @@ def place(profile: Profile, capacity: Capacity, row_bytes: int, cost: DiskCost) 
     misses, clock = np.maximum(profile.misses_by_zone(hot), 1e-4), capacity.slots_with(hot) - hot
     passes = ZonePasses(profile, row_bytes, cost)
     parts = passes.window_parts(misses, clock)
-    held = (misses * parts).sum(1)
     stripes = stripes_for(clock, misses.sum(1))
-    ahead = np.clip(stripes * group_rows(clock, stripes) / held, 1, MOST_BATCHES_AHEAD)
+    ahead = stripes * group_rows(clock, stripes) / (misses * parts).sum(1)
+    ahead = np.clip(ahead, 1, MOST_BATCHES_AHEAD)
     windows = np.maximum(ahead[:, None] * parts, 1)
     seconds = passes.seconds(misses, windows).sum(1)
     i = int(np.argmin(seconds))
@@ -187,6 +187,11 @@ class ZonePasses:
         """The distinct rows that one pass reads."""
         return np.maximum(-self._sizes * np.expm1(-windows * misses / self._sizes), misses)
 
+    def slots(self, misses: Any, windows: Any) -> Any:
+        """The rows that wait at one time. Each waits from its pass to its last use before the next."""
+        uses = windows * misses / self._sizes
+        return self._sizes * (1 + np.expm1(-uses) / uses)
+
     def seconds(self, misses: Any, windows: Any) -> Any:
         """The disk's time per batch."""
         rows = self.rows(misses, windows)
@@ -201,7 +206,7 @@ class ZonePasses:
         if len(self._sizes) == 1:
             return np.ones_like(misses)
         windows = _WINDOWS[:, None, None]
-        seconds, taken = self.seconds(misses, windows), self.rows(misses, windows) / 2
+        seconds, taken = self.seconds(misses, windows), self.slots(misses, windows)
         typical = seconds[0].sum(1, keepdims=True) / np.maximum(slots, 1)[:, None] / _WINDOWS.mean()
         chosen = np.zeros_like(misses, np.int64)
         for price in _SLOT_PRICES[::-1]:

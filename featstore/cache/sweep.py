@@ -31,7 +31,7 @@ from featstore_kernels.slots.numba_kernel import Slots
 Rows = NDArray[np.integer[Any]]
 """Row numbers, in 32 bits where they fit."""
 
-_MOST_STRIPES = 64
+_MOST_STRIPES = 64  # In a packed copy, this bounds the mean of the zones' cycles.
 # Two more groups hold slots: the one in training, and the one whose first turn is being prepared.
 _GROUPS_IN_USE = 2
 _MOST_COMPLETE_GROUPS = 3
@@ -346,8 +346,10 @@ class Sweep:
         for target, stripes in zip(self.targets, affordable, strict=True):
             target.reads_ahead &= stripes > 0
         worthwhile = max(ahead * sum(map(len, sample)) // _ROWS_PER_TURN, _FEWEST_STRIPES)
-        in_equal_groups = ahead // math.ceil(ahead / min(worthwhile, _MOST_STRIPES))
-        return min([in_equal_groups, *filter(None, affordable)])
+        pairs = zip(self.targets, affordable, strict=True)
+        stretched = [int(stripes / target.windows.mean) for target, stripes in pairs if stripes]
+        most = min(worthwhile, _MOST_STRIPES / min(t.windows.mean for t in self.targets))
+        return min([ahead // math.ceil(ahead / most), *stretched])
 
     def _by_stripe(self, i: int, rows: Rows) -> list[Rows]:
         """Divides a new group's sorted rows among the turns of the cycle."""
@@ -357,7 +359,7 @@ class Sweep:
         cycles = np.ceil(target.windows.by_zone * self.stripes).astype(np.int64)[target.zones[rows]]
         own_stripes = (rows - target.span.start) * cycles // len(target.span)
         last_turn = self._turn + self.stripes - 1
-        stripes = ((last_turn - (last_turn - own_stripes) % cycles) % self.stripes).astype(np.uint8)
+        stripes = ((last_turn - (last_turn - own_stripes) % cycles) % self.stripes).astype(np.int16)
         stops = np.bincount(stripes, minlength=self.stripes).cumsum()
         return np.split(rows[np.argsort(stripes, kind="stable")], stops[:-1])
 

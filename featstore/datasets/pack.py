@@ -28,8 +28,8 @@ from featstore.storage.source import LOADING_STAGING, Fetcher, RowSource
 from featstore.store import FeatureKey
 from featstore_kernels.threads import limit_threads
 
-_USES_PER_ROW = 40  # Sampling stops once a row has been counted so often, on average.
-_MOST_BATCHES = 4096
+_USES_PER_ROW = 80  # Sampling stops once a row has been counted so often, on average.
+_MOST_BATCHES = 8192
 _FIRST_EPOCH = 1 << 20  # Training will not see these samples, so none of its epochs is favoured.
 # A zone has the rows that were counted at least so often, and less often than the next zone's.
 _LEAST_COUNTS = 0, 1, 2, 3, 4, 6, 8, 12, 17, 24, 34, 48, 68, 100, 160, 255

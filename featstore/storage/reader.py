@@ -51,9 +51,12 @@ class DiskCost(NamedTuple):
     def pass_seconds(self, rows: Any, row_bytes: int, table_bytes: Any) -> Any:
         """The time to read so many rows, spread at random, in one sorted and merged pass."""
         mean_gap = _mean_gap(rows, row_bytes, table_bytes)
-        # Gaps are exponential, and each costs the lesser of its bytes and one request.
-        bytes_per_gap = -mean_gap * np.expm1(-self.merge_distance / mean_gap)
-        return rows * (row_bytes + bytes_per_gap) * self.per_byte
+        # Gaps are exponential. If the two prices add, each costs the lesser of its bytes and a
+        # request. If they do not, a request takes along all the rows within the merge distance.
+        distance, pitch = max(self.merge_distance, row_bytes), row_bytes + mean_gap
+        added = row_bytes - mean_gap * np.expm1(-self.merge_distance / mean_gap)
+        apart = distance * pitch / (distance + mean_gap)
+        return rows * (apart + self.added_part * (added - apart)) * self.per_byte
 
     def pass_bytes(self, rows: Any, row_bytes: int, table_bytes: Any, padding: int) -> Any:
         """What that pass moves: the rows, the gaps read through, and `padding` per request."""
@@ -185,7 +188,7 @@ _ROWS_PER_ROUND = 1 << 18  # Bounds the request list.
 SMALLEST_MEASURED = 64 << 20
 _PROBE_REQUESTS = 512
 _PROBE_BYTES = 16 << 20
-_LEAST_ADDED_PART = 1 / 8  # Each request also takes some of the processor's time.
+_LEAST_ADDED_PART = 1 / 16  # Each request also takes some of the processor's time.
 _measured: dict[tuple[int, str], Disk] = {}
 
 
