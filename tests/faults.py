@@ -65,8 +65,8 @@ FAULTS = {
     ),
     "update-skips-slots": Fault(
         "featstore/cache/tiers.py",
-        "if self.has_whole_copies or len(cached):",
-        "if self.has_whole_copies:",
+        "(slots < self.capacity.slots))",
+        "(slots < 0))",
         "tests/test_feature.py::test_read_update_read",
     ),
     "failed-write-keeps-cache": Fault(

@@ -160,6 +160,17 @@ def test_no_interface_gives_the_codes(tmp_path):
         torch.from_numpy(np.load(path))
 
 
+def test_a_packed_copy_keeps_the_scales(tmp_path):
+    graph = fs.Graph.from_edges(random_ids(300, 900), random_ids(300, 900, seed=1), num_nodes=300)
+    path = narrowed(TABLE, tmp_path)
+    store = fs.FeatureStore({"feat": path}, cpu_cache=3000)
+    pipe = fs.ItemSampler(fs.ItemSet(IDS, "seeds"), 10).sample_neighbor(graph, [2])
+    fs.pack(pipe := pipe.fetch_feature(store, ["feat"]))
+    for batch in fs.DataLoader(pipe):
+        assert_same(batch.node_features["feat"], decoded(path)[batch.input_nodes])
+    assert store["feat"]._cache.tiers.fetcher.packed
+
+
 def test_pygs_store_gives_floats(tmp_path):
     pytest.importorskip("torch_geometric")
     from featstore.interop.pyg import FeatureStore

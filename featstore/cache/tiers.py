@@ -285,11 +285,14 @@ class Tiers:
         # Beyond the slots lie the shared rows, which their owners rewrite.
         slots = locations - self.source.num_rows
         cached = np.flatnonzero((slots >= 0) & (slots < self.capacity.slots))
-        if self.has_whole_copies or len(cached):
+        if self.has_whole_copies:
             values = self.device.upload(values)
+            self.device.move_rows(scatter, self.table, rows, values)
+        elif self.device.is_gpu and len(cached):  # Only the cached rows need cross the bus.
+            values = self.device.upload(values[torch.from_numpy(cached)])
+            locations, cached = locations[cached], np.arange(len(cached))
+        if len(cached):
             self.device.move_rows(scatter, self.table, locations[cached], values, cached)
-            if self.has_whole_copies:
-                self.device.move_rows(scatter, self.table, rows, values)
 
     def _allocate(self, count: int, on_gpu: bool) -> Tensor:
         if on_gpu:

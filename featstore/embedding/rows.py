@@ -120,7 +120,7 @@ class OwnRows:
                 uploaded = map(device.upload, (*map(torch.from_numpy, indices), gradients))
                 device.launch(optimize, weights, state, *uploaded, coefficients, device.backend)
             finally:
-                device.wait()
+                device.lead_caller()
             if for_gpu is not None:
                 torch.index_select(weights, 0, torch.from_numpy(places), out=for_gpu[piece])
 

@@ -110,6 +110,10 @@ class Device:
     def follow_caller(self) -> None:
         """Orders later work after what this thread has queued on its own stream."""
 
+    def lead_caller(self) -> None:
+        """The reverse of `follow_caller`. It serves as `wait` for results that stay on the GPU."""
+        self.wait()
+
     def follow_transforms(self) -> None:
         """Makes this thread's stream wait for the default one, where background transforms run."""
 
@@ -306,6 +310,10 @@ class CudaDevice(Gpu):
 
     def follow_caller(self) -> None:
         self._stream.wait_stream(self._callers_stream())
+
+    def lead_caller(self) -> None:
+        self._send_parcel()
+        self._callers_stream().wait_stream(self._stream)
 
     def follow_transforms(self) -> None:
         self._callers_stream().wait_stream(torch.cuda.default_stream(self.torch_device))
