@@ -7,6 +7,7 @@ import copy
 import inspect
 import operator
 import sys
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
@@ -197,18 +198,21 @@ class DataLoader:
         """Runs the stages between the head and the tail, on the workers."""
         kernel_threads = max(self._cores // self.num_workers, 1)
         takes_turns = self._takes_turns(schedule)
+        depth, may_sample = self.num_workers + 1, threading.Semaphore(self.num_workers)
 
-        def in_parallel(work: Callable[[Job], Job], jobs: Iterator[Job]) -> Iterator[Job]:
+        def in_parallel(
+            work: Callable[[Job], Job], jobs: Iterator[Job], count: int
+        ) -> Iterator[Job]:
             def as_worker(job: Job) -> Job:
                 limit_threads(kernel_threads)
                 schedule.device.adopt_thread()
                 return work(job)
 
-            depth = self.num_workers + 1
-            return threads.map("worker", as_worker, jobs, self.num_workers, depth, takes_turns)
+            return threads.map("worker", as_worker, jobs, count, depth, takes_turns)
 
         def sample_and_fetch(job: Job) -> Job:
-            job.run(sampling)
+            with may_sample:
+                job.run(sampling)
             if prefetcher is None:
                 return job.run(schedule.fetching)
             start = time.perf_counter()
@@ -221,7 +225,7 @@ class DataLoader:
             if is_transform:
                 jobs = schedule.in_order(stages, jobs)
             else:
-                jobs = in_parallel(partial(Job.run, stages=stages), jobs)
+                jobs = in_parallel(partial(Job.run, stages=stages), jobs, self.num_workers)
         grouped, sampling = split_after_gpu_sampler(schedule.sampling)
         # After a transform, a job comes only once it is ready, which may wait for those before it.
         if not grouped or (prefetcher and schedule.head):
@@ -231,7 +235,9 @@ class DataLoader:
             jobs = sampler.one_by_one(jobs, prefetcher.wait_for, schedule.fetches)
         else:
             jobs = GroupSampler(grouped).overlapped(jobs)
-        return in_parallel(sample_and_fetch, jobs)
+        # With a thread each, all the batches under way can share a pass over a file.
+        may_wait = schedule.caches_with_misses()
+        return in_parallel(sample_and_fetch, jobs, depth if may_wait else self.num_workers)
 
     def _takes_turns(self, schedule: Schedule) -> bool:
         """Whether the workers should rest while the loop trains, and work while it waits.
