@@ -118,7 +118,7 @@ def _widened(  # type: ignore[no-untyped-def]
     return values
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _store(pointers, values, mask):  # type: ignore[no-untyped-def]
     """Rounds to the nearest. For bfloat16 it works on the bits, as the interpreter truncates."""
     if pointers.dtype.element_ty == tl.int16:
