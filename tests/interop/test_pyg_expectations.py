@@ -103,6 +103,20 @@ def test_the_batches_that_a_sampler_chose_are_read_ahead(tmp_path):
         assert store.stats().prefetched_rows > 0 == store.stats().disk.hits
 
 
+def test_epochs_from_disk_may_differ_in_length_and_have_their_output_transformed(tmp_path):
+    batches = []
+    with world.make_store(tmp_path) as store:
+        stores = FeatureStore(store), GraphStore(world.graph())
+        options = {"batch_sampler": batches, "transform_sampler_output": copy.copy}
+        loader = NeighborLoader(stores, world.FANOUTS, lookahead=8, **options)
+        for length in (12, 6, 0, 4, 9):
+            batches[:] = np.resize(world.COMMUNITY, (length, 5)).tolist()
+            epoch = list(loader)
+            assert seeds_of(epoch) == batches
+            assert all(torch.equal(batch.x, world.rows(batch.n_id)) for batch in epoch)
+        world.assert_at_rest(store)
+
+
 def test_the_batch_is_built_from_the_transformed_sampler_output(data):
     data.x, data.w, calls = fs.Feature(x := data.x), fs.Feature(torch.arange(120)), []
 

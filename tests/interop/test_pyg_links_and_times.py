@@ -115,7 +115,7 @@ def test_labels_are_raised_above_the_negatives_zero():
     assert batch[RATES].edge_label.tolist() == [1, 3, 2, 1, 0, 0]
 
 
-@pytest.mark.parametrize("is_timed", [False, True])
+@pytest.mark.parametrize("is_timed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_links_with_negatives_are_read_ahead_repeat_and_resume(tmp_path, is_timed):
     graph, seeds = world.graph(), torch.from_numpy(world.COMMUNITY)
     times = torch.arange(graph.total_num_edges) * 7 % 100
@@ -140,6 +140,16 @@ def test_links_with_negatives_are_read_ahead_repeat_and_resume(tmp_path, is_time
         other = LinkNeighborLoader(stores, [3, 2], links, num_workers=1, lookahead=0, **options)
         other.load_state_dict(state)
         assert [batch.n_id.tolist() for batch in other] == nodes[3:]
+
+
+def test_a_gpu_gets_the_same_links(gpu):
+    options = {"edge_label_time": torch.full((150,), NOW + 6), "time_attr": "time", "seed": 0}
+    found = [
+        LinkNeighborLoader(ratings(), [2], RATES, batch_size=150, device=device, **options)
+        for device in (gpu, None)
+    ]
+    (ours,), (expected,) = found
+    torch.testing.assert_close(ours.cpu().to_dict(), expected.to_dict())
 
 
 def test_by_default_the_links_are_the_edges_even_of_a_graph_store():

@@ -198,6 +198,12 @@ def test_a_pipe_keeps_the_times_that_it_was_built_with():
     assert [next(iter(pipe)).edge_ids(0).tolist() for pipe in (first, second)] == [[0], [1]]
 
 
+def test_after_copy_to_a_gpu_the_future_stays_hidden(gpu):
+    pipe = centre_at(3).copy_to(gpu).temporal_sample_neighbor(star([1, 5]), [2], **BY_EDGE)
+    (batch,) = fs.DataLoader(pipe)
+    assert batch.input_nodes.tolist() == [0, 1]
+
+
 def test_rows_are_read_ahead_and_an_epoch_resumes(tmp_path):
     graph = world.graph()
     times = torch.arange(graph.total_num_edges) * 7 % 100
