@@ -442,9 +442,12 @@ class Schedule:
 
     def in_order(self, stages: list[Stage], jobs: Iterator[Job]) -> Iterator[Job]:
         """Runs `stages` on whichever background thread asks for the next job."""
-        for job in jobs:
+
+        def run(job: Job) -> Job:
             self.device.adopt_thread()
-            yield self.run_here(job, stages)
+            return self.run_here(job, stages)
+
+        return map(run, jobs) if stages else jobs
 
     def deliver(self, job: Job) -> Any:
         """The last steps, on the thread that trains."""

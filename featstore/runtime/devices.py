@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -156,7 +156,7 @@ class _Outbox(threading.local):
     """The mark after it."""
 
 
-class Gpu(Device, ABC):
+class Gpu(Device):
     """One queue of a GPU. A thread's small uploads travel together, before its next other call."""
 
     is_gpu = True
@@ -292,14 +292,16 @@ class CudaDevice(Gpu):
         return _NO_CHANGE if _thread.stream is self._stream else _OnStream(self._stream)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if _thread.stream is self._stream:  # A batch has many tensors, so this spares each a block.
-            return torch.empty(size=shape, dtype=dtype, device=self.torch_device)
-        with self.queueing():
-            return super().empty(shape, dtype)
+        if _thread.stream is not self._stream:
+            with self.queueing():
+                return self.empty(shape, dtype)
+        return torch.empty(size=shape, dtype=dtype, device=self.torch_device)
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        with self.queueing():
-            return torch.empty(size=shape, dtype=dtype, device=CPU, pin_memory=True)
+        if _thread.stream is not self._stream:  # Pinning would start CUDA on the current card.
+            with self.queueing():
+                return self.pinned(shape, dtype)
+        return torch.empty(size=shape, dtype=dtype, device=CPU, pin_memory=True)
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.device == self.torch_device
@@ -351,8 +353,10 @@ class CudaDevice(Gpu):
             target.copy_(source, non_blocking=True)
 
     def _launch(self, kernel: Callable[..., object], args: tuple[Any, ...]) -> None:
-        with self.queueing():
-            kernel(*args)
+        if _thread.stream is not self._stream:
+            with self.queueing():
+                return self._launch(kernel, args)
+        kernel(*args)
 
     def _synchronize(self) -> None:
         # An event, because other threads keep adding to the stream.

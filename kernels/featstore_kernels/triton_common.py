@@ -7,7 +7,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.runtime import JITFunction, driver
 
 # With one warp, a program waits at no barrier, and for no other warp's longer sums.
@@ -19,12 +18,13 @@ _TALLEST_TILE = 32 * _WARPS
 # Threads that miss Triton's cache together each compile the kernel. It keeps one copy, and unloads
 # the others as soon as their launch returns, when they may still be queued.
 _compiling = threading.RLock()
+_NO_PROFILER = None, None, None  # A launch's description for Triton's own hooks, and those two.
 
 
 def gpu_kernel(do_not_specialize: Sequence[str] = ()) -> Callable[[Callable[..., None]], Any]:
     """`triton.jit` for a kernel that the host launches, as `kernel[(programs,)](...)`.
 
-    Give its run-time arguments by position, and after them its constants and options by name.
+    Give its tensors and Python numbers by position, and then its constants and options by name.
     """
 
     def decorate(function: Callable[..., None]) -> Any:
@@ -45,7 +45,7 @@ class CachedLauncher:
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
         self._specialized = [not parameter.do_not_specialize for parameter in kernel.params]
-        self._forms: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+        self._forms: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         return partial(self._launch, *grid)
@@ -57,19 +57,21 @@ class CachedLauncher:
         traits = [
             (-(2**31) <= arg < 2**31, arg < 2**63, special and (arg == 1, arg % 16 == 0))
             if (kind := type(arg)) is int
-            else (arg.dtype, special and arg.data_ptr() % 16 == 0)
-            if kind is Tensor or isinstance(arg, Tensor)
             else (kind, arg is True)
+            if kind is float or kind is bool
+            else (arg.dtype, special and arg.data_ptr() % 16 == 0)
             for arg, special in zip(args, self._specialized, strict=False)
         ]
         form = card, *traits, *constants.items()
         if form in self._forms:
-            compiled, rest = self._forms[form]
-            compiled[programs, 1, 1](*args, *rest, stream=active.get_current_stream(card))
+            run, code, rest, _ = self._forms[form]
+            run(programs, 1, 1, active.get_current_stream(card), *code, *args, *rest)
             return
         with _compiling:
             if (compiled := self.kernel[(programs,)](*args, **constants)) is not None:
-                self._forms[form] = compiled, self._trailing_arguments(len(args), constants)
+                code = compiled.function, compiled.packed_metadata, *_NO_PROFILER
+                rest = self._trailing_arguments(len(args), constants)
+                self._forms[form] = compiled.run, code, rest, compiled  # It owns the loaded code.
 
     def _trailing_arguments(self, given: int, constants: dict[str, Any]) -> list[Any]:
         """Since Triton 3.3, compiled code is passed its constants too."""

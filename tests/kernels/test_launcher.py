@@ -38,7 +38,7 @@ class Driver:
     def launcher_cls(self, source, metadata):
         def launch(*args):
             given = [id(arg) if torch.is_tensor(arg) else arg for arg in args[9:]]
-            self.launches.append((*args[:5], *given))
+            self.launches.append((*args[:6], *given))
 
         return launch
 

@@ -153,15 +153,13 @@ def _move(
 def _move_on_gpu(
     table: SegmentTable, rows: Tensor, batch: Tensor, positions: Tensor | None, into_table: bool
 ) -> None:
-    from triton import cdiv, next_power_of_2  # Triton is optional, and slow to load.
-
-    from featstore_kernels.gather.triton_kernel import move_rows
+    from featstore_kernels.gather.triton_kernel import move_rows  # Triton is optional.
 
     # A false alignment hint makes the GPU fault, so the hint comes from the real addresses.
     alignment = math.gcd(table.alignment, batch.data_ptr())
     word_bytes = min(alignment, 4)
     row_words = table.row_bytes // word_bytes
-    tile_words = min(next_power_of_2(row_words), _WIDEST_TILE)
+    tile_words = min(1 << (row_words - 1).bit_length(), _WIDEST_TILE)
     # Narrow accesses each need registers for an address, and a full tile of them spills.
     most_words = _TILE_WORDS if alignment == _WIDEST_ACCESS else _TILE_WORDS // 2
     tile_rows = min(most_words // tile_words, 32 * _WARPS * 2)
@@ -169,7 +167,7 @@ def _move_on_gpu(
     is_divided = table.host_rows and table.has_gpu_rows and batch.is_cuda and program_limit()
     tile_rows = min(tile_rows, _TALLEST_PICKED_TILE) if is_divided else tile_rows
     count, scanned_rows = rows.numel(), _SCANNED_TILES * tile_rows if is_divided else 0
-    tiles = cdiv(count, scanned_rows or tile_rows) * cdiv(row_words, tile_words)
+    tiles = -(count // -(scanned_rows or tile_rows)) * -(row_words // -tile_words)
     programs = programs_for(tiles, table.host_rows > 0 or batch.is_cpu)
     if (
         table.row_bytes <= _WIDEST_SORTED
