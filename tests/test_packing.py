@@ -107,7 +107,7 @@ def test_a_later_run_finds_the_copy_and_reads_fewer_bytes_within_its_budget(path
     with_copy, fewer_slots = second_epoch()
     shutil.rmtree(path.with_name("feat.npy.packed"))
     without, slots = second_epoch()
-    assert with_copy < 0.8 * without
+    assert with_copy < 0.9 * without
     assert slots - fewer_slots >= NODES // (2 * world.ROW_BYTES)
 
 

@@ -188,7 +188,7 @@ class ZonePasses:
         return np.maximum(-self._sizes * np.expm1(-windows * misses / self._sizes), misses)
 
     def slots(self, misses: Any, windows: Any) -> Any:
-        """The rows that wait at one time. Each waits from its pass to its last use before the next."""
+        """The rows held at one time. Each is held from one pass to its last use before the next."""
         uses = windows * misses / self._sizes
         return self._sizes * (1 + np.expm1(-uses) / uses)
 
