@@ -8,15 +8,21 @@ from typing import Any
 from bench import disk, workloads
 from bench.harness import Run
 
-DEPENDENCIES = (1, 8, 64)
-SHARES = (0.1, 0.3)
+DEPENDENCIES = (1, 64)
+SETTINGS: tuple[tuple[float, Any, int, int], ...] = ((0.1, "auto", 1, 4), (0.3, 0, 0, 1))
+"""The cache's share of the table, the lookahead, and the epochs to warm up and to count.
+
+Passes over the file do not end with the epochs, so with a lookahead one epoch says little.
+"""
+COUNTS = "GB wanted", "GB read"
+"""The missed rows alone, and with the gaps that are read through. Those go by the disk's speed."""
 
 
 def main(run: Run) -> None:
     for name in workloads.RECIPES:
         workloads.load(name, run.scale)
         rows = run.measure(count_bytes, name=name, scale=run.scale)
-        run.table(f"The second epoch of LABOR from disk, {name}", rows)
+        run.table(f"An epoch of LABOR from disk, {name}", rows)
 
 
 def count_bytes(name: str, scale: float) -> list[dict[str, Any]]:
@@ -25,30 +31,33 @@ def count_bytes(name: str, scale: float) -> list[dict[str, Any]]:
     data = workloads.load(name, scale)
     path, graph = data.path("features"), disk.graph_of(data)
     rows: list[dict[str, Any]] = []
-    for share in SHARES:
+    for share, lookahead, warm_up, epochs in SETTINGS:
         for dependency in DEPENDENCIES:
             pipe = disk.one_epoch_items(data).sample_layer_neighbor(
                 graph, workloads.FANOUTS, batch_dependency=dependency
             )
             with fs.FeatureStore({"feat": path}, int(share * path.stat().st_size)) as store:
-                epoch = _second_epoch(fs.DataLoader(pipe.fetch_feature(store, ["feat"])), store)
+                loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"]), lookahead=lookahead)
+                for _ in range(warm_up):
+                    _mean_epoch(loader, store, 1)
+                epoch = _mean_epoch(loader, store, epochs)
             if dependency == 1:
-                independent = epoch["GB read"]
-            saved = 100 * (1 - epoch["GB read"] / independent)
-            rows.append(
-                {"cache share": share, "batch_dependency": dependency, **epoch, "% saved": saved}
-            )
+                independent = epoch
+            setting = {"cache share": share, "lookahead": lookahead, "batch_dependency": dependency}
+            saved = {f"% saved, {n}": 100 * (1 - epoch[n] / independent[n]) for n in COUNTS}
+            rows.append({**setting, **epoch, **saved})
     return rows
 
 
-def _second_epoch(loader: Any, store: Any) -> dict[str, float]:
-    for _ in range(2):
-        before, start = store.stats(), time.perf_counter()
-        rows = sum(len(batch.input_nodes) for batch in loader)
+def _mean_epoch(loader: Any, store: Any, epochs: int) -> dict[str, float]:
+    before, start = store.stats(), time.perf_counter()
+    rows = sum(len(batch.input_nodes) for _ in range(epochs) for batch in loader)
     seconds, after = time.perf_counter() - start, store.stats()
+    fetched = [stats.prefetched_rows + stats.disk.hits for stats in (before, after)]
+    row_bytes = store["feat"].nbytes / len(store["feat"])
     return {
-        "rows a batch": rows / len(loader),
-        "seconds": seconds,
-        "requests": after.disk_requests - before.disk_requests,
-        "GB read": (after.disk_bytes_read - before.disk_bytes_read) / 1e9,
+        "rows a batch": rows / len(loader) / epochs,
+        "seconds": seconds / epochs,
+        "GB wanted": (fetched[1] - fetched[0]) * row_bytes / 1e9 / epochs,
+        "GB read": (after.disk_bytes_read - before.disk_bytes_read) / 1e9 / epochs,
     }

@@ -34,4 +34,4 @@ def test_reads_are_set_beside_the_disks_limits():
 def test_each_dependency_is_set_beside_independent_batches():
     rows = dependency.count_bytes("papers-like", SCALE)
     assert [row["batch_dependency"] for row in rows] == [*dependency.DEPENDENCIES] * 2
-    assert rows[0]["% saved"] == 0 < rows[0]["GB read"]
+    assert rows[0]["% saved, GB wanted"] == 0 < rows[0]["GB wanted"] <= rows[0]["GB read"]
