@@ -353,10 +353,11 @@ class CudaDevice(Gpu):
             target.copy_(source, non_blocking=True)
 
     def _launch(self, kernel: Callable[..., object], args: tuple[Any, ...]) -> None:
-        if _thread.stream is not self._stream:
+        if _thread.stream is self._stream:
+            kernel(*args)
+        else:
             with self.queueing():
-                return self._launch(kernel, args)
-        kernel(*args)
+                kernel(*args)
 
     def _synchronize(self) -> None:
         # An event, because other threads keep adding to the stream.
