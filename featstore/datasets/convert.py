@@ -251,7 +251,8 @@ class _Writer:
         if isinstance(table, Narrowed):
             self._report(f"{path} is {dtype}: {table.error_meter}")
         entry = {"domain": feature.domain, "name": feature.name, "format": "numpy", "path": path}
-        return {**_typed(feature.type, entry), "in_memory": feature.in_graph, **feature.metadata}
+        # Unlike the graph's entries, these may have a null type, and GraphBolt's scripts need it.
+        return {"type": feature.type, **entry, "in_memory": feature.in_graph, **feature.metadata}
 
     def _task(self, index: int, task: TaskSpec) -> dict[str, Any]:
         folder, labels = self._draft.folder, []

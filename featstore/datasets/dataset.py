@@ -39,8 +39,7 @@ from featstore.dtypes import scaled_shape
 from featstore.feature import Feature
 from featstore.runtime.limits import available_memory, local_ranks
 from featstore.sampling.graph import Graph
-from featstore.sampling.items import HeteroItemSet, ItemSet
-from featstore.sampling.types import as_given
+from featstore.sampling.items import HeteroItemSet, ItemSet, join_types
 from featstore.storage.files import RawFile
 from featstore.store import FeatureStore
 
@@ -169,7 +168,7 @@ def open_dataset(
     all_nodes = {name: ItemSet(count, names="seeds") for name, count in spec.num_nodes.items()}
     if group is not None:
         store.distribute(group, partition, read_group_size)
-    return Dataset(spec.name, graph, store, tasks, _by_type(all_nodes))
+    return Dataset(spec.name, graph, store, tasks, join_types(all_nodes))
 
 
 class _Opener:
@@ -226,7 +225,7 @@ class _Opener:
                 names = [name for name, _ in items if name]
                 labels += [a for (n, _), a in zip(items, arrays, strict=True) if n == "labels"]
                 item_sets[type_name] = ItemSet(tuple(arrays), names or None)
-            sets[set_name] = _by_type(item_sets)
+            sets[set_name] = join_types(item_sets)
         return Task(task.complete_metadata(labels), *(sets.get(name) for name in SET_NAMES))
 
     def _items(self, what: str, items: Items, type_name: TypeName) -> list[Array]:
@@ -250,8 +249,3 @@ class _Opener:
             save_npy(table.map(unless_cancelled), folder / "rows.npy")
 
         return ArrayFile(self._cache.get(what, table.files, build) / "rows.npy")
-
-
-def _by_type(sets: dict[TypeName, ItemSet]) -> ItemSet | HeteroItemSet:
-    given = as_given(sets)
-    return HeteroItemSet(given) if isinstance(given, dict) else given

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import yaml
 
 from featstore.datasets import DatasetError
 from featstore.datasets.convert import Options, convert
@@ -26,6 +27,13 @@ def test_reverses_and_loops_follow_the_given_edges(tmp_path, piece_sizes):
     )
     assert converted.edges[:5] == [[2, 0], [0, 1], [1, 1], [0, 1], [1, 0]]
     assert converted.edges[5:] == [[0, 2], [1, 0], [0, 0], [2, 2]]
+
+
+def test_untyped_features_have_a_null_type_and_the_graph_has_none(tmp_path):
+    convert(write_ondisk(tmp_path / "toy", toy()), tmp_path / "out")
+    metadata = yaml.safe_load((tmp_path / "out" / "metadata.yaml").read_text())
+    assert {feature["type"] for feature in metadata["feature_data"]} == {None}
+    assert "type" not in metadata["graph"]["nodes"][0] | metadata["graph"]["edges"][0]
 
 
 def test_loops_cannot_invent_features(tmp_path):
