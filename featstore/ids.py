@@ -98,7 +98,9 @@ def sort_together(rows: Ids, positions: Ids) -> tuple[Ids, Ids]:
     packed = rows << POSITION_BITS
     packed |= positions
     packed.sort()
-    return packed >> POSITION_BITS, packed & ((1 << POSITION_BITS) - 1)
+    rows = packed >> POSITION_BITS
+    packed &= (1 << POSITION_BITS) - 1
+    return rows, packed
 
 
 def last_of_each(ids: Ids) -> tuple[Ids, Ids]:

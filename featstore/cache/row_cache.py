@@ -199,6 +199,8 @@ class ReadPlan:
         if count and not (tiers.absent.is_all and len(rows) == count):
             self._queue.move_rows(gather, tiers.table, self._locations, out)
         if len(rows) and tiers.fetcher:
+            # Several large reads may wait for the disk at once, so each keeps few lists.
+            self._locations = self._missed_rows = self._missed_positions = _NO_IDS
             rows, positions = sort_together(*tiers.absent.select_with(rows, positions))
             self._disk_hits = tiers.fetcher.fetch(rows, out, positions) if len(rows) else 0
         if len(rows) and tiers.slot_index and tiers.capacity.slots:
