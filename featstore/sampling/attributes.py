@@ -104,10 +104,13 @@ class Attributes(MutableMapping[str, Tensor]):
         return joined.tensor
 
     def __setitem__(self, name: str, values: Any) -> None:
+        counts = self._counts()
         if isinstance(values, Mapping):
+            for kind in values.keys() & counts.keys():
+                self._check_length(name, values[kind], counts[kind])
             self.add(name, values, by_position=True)
             return
-        tensor, counts = _as_tensor(values), self._counts()
+        tensor = _as_tensor(values)
         self._check_length(name, tensor, sum(counts.values()))
         self.add(name, {kind: tensor[self._positions(kind)] for kind in counts}, by_position=True)
         self._remember(name, tensor)

@@ -83,6 +83,8 @@ def test_attributes_can_be_replaced_and_bad_ones_are_refused():
     assert graph.node_attribute("time").tolist() == [0] * 5 + [2**62 + i for i in range(7)]
     with pytest.raises(ValueError, match="time has 5 entries, for 12 nodes"):
         graph.add_node_attribute("time", torch.ones(5))
+    with pytest.raises(ValueError, match="time has 5 entries, for 7 nodes"):
+        graph.add_node_attribute("time", {"b": torch.ones(5)})
     with pytest.raises(ValueError, match="for the node type 'c'"):
         graph.add_node_attribute("time", {"c": torch.ones(5)})
     with pytest.raises(ValueError, match="edge ids cannot change"):
