@@ -1,6 +1,7 @@
 import pytest
 
 from featstore.datasets import lazy_array, memory_limit
+from tests.datasets.command import Command
 
 
 @pytest.fixture(autouse=True)
@@ -16,3 +17,9 @@ def piece_sizes(request, monkeypatch):
         monkeypatch.setattr(lazy_array, "CHUNK_BYTES", 100)
         monkeypatch.setattr("featstore.datasets.tabular.text_blocks.BLOCK_BYTES", 200)
         monkeypatch.setattr(memory_limit, "_LARGEST_RUN", 1024)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return Command(tmp_path, capsys)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from featstore.datasets.tabular import cells
 from featstore.datasets.tabular.column import Column, column_name, sample_rows
 from featstore.datasets.tabular.options import ReadOptions
 from featstore.datasets.tabular.tabular_file import Read, TabularFile
-from featstore.datasets.tabular.text_blocks import read_blocks
+from featstore.datasets.tabular.text_blocks import decode, read_blocks
 
 
 class _TypedFile(TabularFile):
@@ -57,8 +58,7 @@ class _TypedFile(TabularFile):
         try:
             yield from self._read(names)
         except (pa.ArrowException, OSError) as error:
-            # Arrow counts a JSON file's rows from the start of a block, which would mislead.
-            cause = re.sub(r" in row \d+", "", str(error).splitlines()[0])
+            cause = str(error).splitlines()[0]
             raise DatasetError(f"{self.path}: not a whole {self.format_name} ({cause})") from None
 
 
@@ -112,10 +112,37 @@ class JsonLinesFile(_TypedFile):
         return f"{self.path}, record {row + 1}"
 
     def _read(self, names: list[str] | None) -> Iterator[pa.RecordBatch]:
+        first_line = 1
         for block in read_blocks(self.path, self.options):
-            if not block.isspace():
-                settings = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-                table = arrow_json.read_json(pa.BufferReader(block), settings)
-                table.validate(full=True)  # The parser does not check that text is UTF-8.
-                self._keys.update(table.column_names)
-                yield from table.to_batches()
+            try:
+                table = _parse_json(block)
+            except pa.ArrowInvalid as error:
+                raise self._find_bad_line(block, first_line, error) from None
+            first_line += block.count(b"\n")
+            self._keys.update(table.column_names)
+            yield from table.to_batches()
+
+    def _find_bad_line(self, block: bytes, first_line: int, error: Exception) -> DatasetError:
+        lines = block.splitlines(keepends=True)
+
+        def fails(count: int) -> bool:
+            with suppress(pa.ArrowInvalid):
+                return _parse_json(b"".join(lines[: count + 1])) is None
+            return True
+
+        at = min(bisect_left(range(len(lines)), True, key=fails), len(lines) - 1)
+        place = f"{self.path}, line {first_line + at}"
+        # Arrow counts rows from the start of a block, which would mislead.
+        cause = re.sub(r"\.? in row \d+", "", str(error).splitlines()[0])
+        choices = {"if the line is not data": ["--skip-lines", first_line + at]}
+        shown = [[decode(lines[at], place, self.options).rstrip()]]
+        return self.options.unclear(f"{place}: {cause}", choices, shown)
+
+
+def _parse_json(text: bytes) -> pa.Table:
+    if text.isspace():
+        return pa.table({})
+    settings = arrow_json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+    table = arrow_json.read_json(pa.BufferReader(text), settings)
+    table.validate(full=True)  # The parser does not check that text is UTF-8.
+    return table

@@ -15,6 +15,8 @@ from featstore.datasets.lazy_array import Array
 TIME = pa.timestamp("ns", "UTC")
 BAD_CELL = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 """What `convert` raises."""
+_GROUPING_SPACE = "[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+_SPELLINGS = {"(?i)^true$": "1", "(?i)^false$": "0", "\N{MINUS SIGN}": "-", _GROUPING_SPACE: ""}
 _COMMA_FORMS = {
     "decimal": r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][-+]?\d+)?",
     "thousands": r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?",
@@ -32,6 +34,7 @@ def is_string(kind: pa.DataType) -> bool:
 
 def comma_meanings(cells: Sequence[str]) -> list[str]:
     """Returns each meaning of a comma under which all of these cells make sense."""
+    cells = [re.sub(_GROUPING_SPACE, "", cell) for cell in cells]
     meanings = [
         meaning
         for meaning in ("decimal", "thousands")
@@ -48,6 +51,7 @@ def without_commas(text: pa.Array, comma: str) -> pa.Array:
     """Rewrites the numbers that are well formed for this meaning of a comma, and no others."""
     if comma == "list":
         return text
+    text = pc.replace_substring_regex(text, _GROUPING_SPACE, "")
     plain = pc.replace_substring(text, "." if comma == "decimal" else ",", "")
     fits = pc.match_substring_regex(text, f"^{_COMMA_FORMS[comma]}$")
     return pc.if_else(fits, pc.replace_substring(plain, ",", "."), text)
@@ -55,6 +59,17 @@ def without_commas(text: pa.Array, comma: str) -> pa.Array:
 
 def split_lists(text: pa.Array) -> pa.Array:
     return pc.split_pattern_regex(pc.utf8_trim(text, "[] \n"), r"\s*,\s*|\s+")
+
+
+def lookalikes(names: pa.Array) -> str | None:
+    """Describes two distinct names that differ only in case, a full stop or their Unicode form."""
+    plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(names, "NFKD")), ".")
+    counts = plain.value_counts()
+    repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    if not len(repeated):
+        return None
+    first, second = names.filter(pc.equal(plain, repeated[0]))[:2].to_pylist()
+    return f"{first!a} and {second!a} look alike, and are kept apart ({len(repeated):,} such cases)"
 
 
 def as_rows(lists: pa.Array, width: int) -> Array:
@@ -87,6 +102,7 @@ def convert(
             raise pa.ArrowInvalid("a list has another length")
         return lists.cast(pa.list_(kind.value_type)) if is_string(array.type) else lists
     if kind == TIME:
+        array = pc.replace_substring(array, "/", "-") if is_string(array.type) else array
         with suppress(*BAD_CELL):
             return array.cast(TIME)
         return array.cast(pa.timestamp("ns")).cast(TIME)  # A time with no zone is taken as UTC.
@@ -94,8 +110,8 @@ def convert(
         array = without_commas(array, comma) if comma else array
         with suppress(*BAD_CELL):
             return array.cast(kind)
-        for word, plain in (("true$", "1"), ("false$", "0"), ("\N{MINUS SIGN}", "-")):
-            array = pc.replace_substring_regex(array, f"(?i)^{word}", plain)
+        for pattern, plain in _SPELLINGS.items():
+            array = pc.replace_substring_regex(array, pattern, plain)
         array = array.cast(pa.float64())
     if kind == pa.int64() and pa.types.is_floating(array.type):
         digits = {16: 11, 32: 24, 64: 53}[array.type.bit_width]

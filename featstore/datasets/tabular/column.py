@@ -27,7 +27,8 @@ _WHOLE = re.compile(r"[-+]?\d+(\.0*|\.\d+e\+\d+)?|true|false", re.I | re.A)
 _QUANTITY = re.compile(r"[^\w#@]{0,2}\d[\d.,'\s]*(e[-+]?\d+)?\D{0,3}", re.I)
 """A number, however it is dressed: 1,5 or $3 or 5 kg."""
 _LIST = re.compile(r"\[[-+.,\d\seE]*\]|[-+]?\d*\.\d[-+\deE]*( +[-+.\deE]+)+")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d.*)?")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d([T ]\d\d.*)?")
+_LOCAL_DATE = re.compile(r"(\d\d?[-/. ]+\w+|[a-z]+ \d\d?)[-/., ]+\d{2}(\d{2})?([T ].*)?", re.I)
 _BIT = re.compile(r"[01](\.0*(e\+0+)?)?|true|false", re.I)
 
 
@@ -85,7 +86,7 @@ class Column:
             return "empty"
         if self.comma == "list" or self._mostly(_LIST):
             return "list"
-        if self._mostly(_NUMBER) or self._mostly(_QUANTITY):
+        if self._mostly(_NUMBER) or (self._mostly(_QUANTITY) and not self.holds_local_dates):
             return "whole" if self._is_whole() else "real"
         return "time" if self._mostly(_DATE) else "text"
 
@@ -94,8 +95,12 @@ class Column:
         """Whether, as ids, the values have to be compared as text."""
         if self.stored is not None:
             return self.kind == "text" or self.is_coded or is_string(self.stored)
-        has_zeros = any(re.fullmatch("0[0-9]+", value) for value in self.values)
-        return has_zeros or not self._mostly(_NUMBER)
+        return self.has_zeros or not self._mostly(_NUMBER)
+
+    @property
+    def has_zeros(self) -> bool:
+        """Whether some value has leading zeros, which a number would lose."""
+        return any(re.fullmatch("0[0-9]+", value) for value in self.values)
 
     @cached_property
     def list_length(self) -> int:
@@ -104,6 +109,11 @@ class Column:
         if self.stored is not None and is_list(self.stored):
             return max(int(first.strip("[ values]")), 1)
         return len(split_lists(pa.array([first]))[0])
+
+    @property
+    def holds_local_dates(self) -> bool:
+        """Whether values look like 01/02/2024, which is two different days in two countries."""
+        return self._mostly(_LOCAL_DATE) and not any("," in v and " " not in v for v in self.values)
 
     @property
     def may_hold_ids(self) -> bool:

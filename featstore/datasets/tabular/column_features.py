@@ -40,6 +40,10 @@ class Vocabulary:
         codes = [self.codes.setdefault(word, len(self.codes)) for word in words]
         return np.array(codes, np.int64).take(np.asarray(coded.indices))
 
+    def notes(self, file: TabularFile) -> list[str]:
+        alike = cells.lookalikes(pa.array(list(filter(None, self.codes)), pa.string()))
+        return [f"{file.path}: {alike}"] if alike else []
+
     def sorted(self) -> tuple[list[Any], Array]:
         """Returns the values in order with None last, and the place among them of each code."""
         words = sorted(self.codes, key=lambda word: (word is None, word))
@@ -56,7 +60,8 @@ class ColumnFeature(ABC):
         """Whether samplers should see this as the time of each row."""
         self.table: ScratchArray | None = None
         """The rows, once the file has been read, unless the feature is left out."""
-        self._filled = 0
+        self._gaps = 0
+        """The number of values that were missing or NaN."""
 
     @abstractmethod
     def encode(self, start: int, arrays: list[pa.Array], saved: int) -> Array:
@@ -66,8 +71,9 @@ class ColumnFeature(ABC):
         self.table = saved
 
     def notes(self) -> list[str]:
-        filled = f"filled {self._filled:,} cells of {self.name!r} with {self.file.options.fill}"
-        return [f"{self.file.path}: {filled}"] * bool(self._filled)
+        fill, gaps = self.file.options.fill, f"{self._gaps:,} cells of {self.name!r}"
+        note = f"{gaps} are NaN; see --fill" if fill is None else f"filled {gaps} with {fill:g}"
+        return [f"{self.file.path}: {note}"] if self._gaps else []
 
     def specs(
         self, domain: str, type_name: TypeName, ranges: Sequence[tuple[int, int]] | None = None
@@ -82,12 +88,17 @@ class ColumnFeature(ABC):
 
     def _fill(self, array: pa.Array) -> Array:
         if array.null_count:
-            self._filled += array.null_count
+            self._gaps += array.null_count
             fill = self.file.options.fill or 0.0
             kind = array.type if fill.is_integer() and abs(fill) < 2**53 else pa.float64()
             array = array.cast(kind).fill_null(pa.scalar(fill).cast(kind, safe=False))
         values: Array = array.to_numpy(zero_copy_only=False)
-        return values
+        return self._without_nan(values) if values.dtype.kind == "f" else values
+
+    def _without_nan(self, values: Array) -> Array:
+        is_nan, fill = np.isnan(values), self.file.options.fill
+        self._gaps += int(np.count_nonzero(is_nan))
+        return values if fill is None else np.where(is_nan, values.dtype.type(fill), values)
 
 
 def _name(column: Column) -> str:
@@ -97,7 +108,8 @@ def _name(column: Column) -> str:
 class _Matrix(ColumnFeature):
     """Columns of numbers and of lists, side by side as floats."""
 
-    def __init__(self, file: TabularFile, name: str, columns: list[Column], dtype: str | None):
+    def __init__(self, roles: ColumnRoles, name: str, columns: list[Column], dtype: str | None):
+        self._roles, file = roles, roles.file
         has_fill = file.options.fill is not None
         reads = [Read(column, _float_type(column), allows_missing=has_fill) for column in columns]
         super().__init__(file, name, reads)
@@ -105,7 +117,6 @@ class _Matrix(ColumnFeature):
         self._may_round = dtype is not None
         # The writer rounds to the dtype that the user chose, and measures the error.
         self._dtype = np.float64 if self._may_round else np.float32
-        self._nans = 0
 
     def encode(self, start: int, arrays: list[pa.Array], saved: int) -> Array:
         rows = np.empty((len(arrays[0]), sum(self._widths)), self._dtype)
@@ -119,17 +130,8 @@ class _Matrix(ColumnFeature):
         if rows.size and not -(2**24) < rows.min() <= rows.max() < 2**24:
             for read, values in zip(self.reads, parts, strict=True):
                 self._check(read.column, values, start)
-            is_nan = np.isnan(rows)
-            if self.file.options.fill is None:
-                self._nans += int(is_nan.sum())
-            else:
-                rows[is_nan] = self.file.options.fill
-                self._filled += int(is_nan.sum())
+            rows = self._without_nan(rows)
         return rows
-
-    def notes(self) -> list[str]:
-        nans = f"{self.name!r} has NaN in {self._nans:,} cells; --fill would replace it"
-        return super().notes() + [f"{self.file.path}: {nans}"] * bool(self._nans)
 
     def _values(self, array: pa.Array, width: int, start: int) -> Array:
         """Returns a column as rows of `width`, with NaN for the cells that are to be filled."""
@@ -152,14 +154,20 @@ class _Matrix(ColumnFeature):
         is_whole = column.kind == "whole" or values.dtype.kind in "iu"
         if is_whole and (rounded := (kept != values) & (abs(values) > 2**24)).any():
             row, at = np.argwhere(rounded)[0]
-            choices = {
+            name = self.file.argument(column)
+            choices = (
+                {"if it holds the ids": ["--id-column", name]}
+                if column in self._roles.rivals
+                else {}
+            )
+            choices["to leave it out"] = ["--ignore-columns", name]
+            cause = f"float32 would round {int(values[row, at])} in {column}"
+            error = self.file.unclear(cause, choices, start + int(row))
+            dtypes = {
                 "for 15 digits": ["--dtype", "float64"],
                 "to round it": ["--dtype", "float32"],
-                "to keep it apart as an exact time": ["--time-column", self.file.argument(column)],
-                "to leave it out": ["--ignore-columns", self.file.argument(column)],
             }
-            cause = f"float32 would round {values[row, at]:.0f} in {column}"
-            raise self.file.unclear(cause, choices, start + int(row))
+            raise error.with_choices(dtypes if len(self._roles.ids) < 2 else {})
 
 
 def _float_type(column: Column) -> pa.DataType:
@@ -237,7 +245,9 @@ class _Categories(ColumnFeature):
             self.table = saved.decoded(lambda _, codes: places[codes])
 
     def notes(self) -> list[str]:
-        return [] if self.table else [f"{self.file.path}: left out, as {self._excess}"]
+        if not self.table:
+            return [f"{self.file.path}: left out, as {self._excess}"]
+        return self._vocabulary.notes(self.file)
 
 
 def features_of(roles: ColumnRoles, dtype: str | None = None) -> list[ColumnFeature]:
@@ -245,11 +255,11 @@ def features_of(roles: ColumnRoles, dtype: str | None = None) -> list[ColumnFeat
     file, features = roles.file, list[ColumnFeature]()
     if len(roles.ids) == 2:
         features += [
-            _Matrix(file, _name(c), [c], None) if c.kind == "list" else _Numbers(file, c)
+            _Matrix(roles, _name(c), [c], None) if c.kind == "list" else _Numbers(file, c)
             for c in roles.numbers
         ]
     elif roles.numbers:
-        features.append(_Matrix(file, "feat", roles.numbers, dtype))
+        features.append(_Matrix(roles, "feat", roles.numbers, dtype))
     for column in roles.times:
         # A column that is merely named like a time may turn out to have fractions.
         is_guess = column.kind == "whole" and not roles.named([file.options.time_column])

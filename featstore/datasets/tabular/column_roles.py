@@ -397,6 +397,8 @@ def _assign_values(roles: ColumnRoles) -> None:
             roles.times.append(column)
         elif column.kind != "text":
             roles.numbers.append(file.with_commas_settled(column))
+        elif column.holds_local_dates and not chosen:
+            roles.left_out[column] = "as dates are read only as ISO 8601, such as 2024-01-31"
         elif chosen or column.is_coded or _repeats(column):
             roles.categories.append(column)
         else:
@@ -404,7 +406,6 @@ def _assign_values(roles: ColumnRoles) -> None:
 
 
 def _repeats(column: Column) -> bool:
-    """Whether text looks like a few categories. A date in a local style is none."""
+    """Whether text looks like a few categories."""
     count, distinct = len(column.values), len(set(column.values))
-    is_date = column.words & TIME_WORDS or re.match(r"\d+[-/.]\w+[-/.]\d+", column.values[0])
-    return 1 < distinct <= max(count // 2, min(count - 1, 20)) and not is_date
+    return 1 < distinct <= max(count // 2, min(count - 1, 20))

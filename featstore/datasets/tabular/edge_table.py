@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,10 @@ class EdgeTable:
             )
         self._saved = ScratchArray(writer.path, self.file)
         self._check_first_row(reads[:2], rows)
+
+    def notes(self) -> list[str]:
+        own = self._relations.notes(self.file) if self._relations else []
+        return list(chain(self.file.notes(), own, *(each.notes() for each in self.features)))
 
     def ends(self) -> ScratchArray:
         """Returns the (source, destination) of each edge that was kept."""

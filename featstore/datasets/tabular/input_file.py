@@ -145,17 +145,18 @@ def _open(path: Path, detail: str, role: Role, options: ReadOptions, limit: Memo
 def _open_text(path: Path, role: Role, options: ReadOptions, limit: MemoryLimit) -> Source:
     with closing(read_blocks(path, options)) as blocks:
         start = next(blocks, b"").lstrip()
-    if b"\0" in start[:1000] or start.startswith((b"\x80", b"\x89HDF")):
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if re.match(rb"[^\n]{0,1000}\0|\x80|\x89HDF", start):
         raise DatasetError(f"{path}: holds binary data, in a format that is not read")
-    if start[:14].lower() == b"%%matrixmarket":
+    if start[:14].lower() == b"%%matrixmarket" or ".mtx" in suffixes:
         return sparse.read_matrix_market(path, limit)
     if start.startswith((b"<?xml", b"<graphml", b"<!DOCTYPE", b"<html")):
         raise DatasetError(f"{path}: is XML or HTML, which is not read")
-    line, _, rest = start.partition(b"\n")
-    is_document = ".json" in path.suffixes and not rest.strip()
-    if line.startswith(b"{") and line.rstrip().endswith(b"}") and not is_document:
+    is_record = re.match(rb'((#|//).*\n\s*)*\{\s*".*\}\s*(\n|$)', start)
+    is_document = ".json" in suffixes and b"\n" not in start.rstrip()
+    if (is_record and not is_document) or (suffixes & {".jsonl", ".ndjson"} and start[:1] != b"["):
         return JsonLinesFile(path, options)
-    if ".json" in path.suffixes or re.match(rb'\{\s*"|\[\s*[\[{]', start):
+    if ".json" in suffixes or re.match(rb'\{\s*"|\[\s*[\[{]', start):
         raise DatasetError(f"{path}: is a JSON document; save it as JSON Lines, a record a line")
     return (role == "edges" and two_lines_of_ids(path, options)) or TextFile(path, options)
 

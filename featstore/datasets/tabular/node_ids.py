@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from featstore.datasets.lazy_array import Array
 from featstore.datasets.memory_limit import MemoryLimit
+from featstore.datasets.tabular import cells
 from featstore.datasets.tabular.column_roles import ColumnRoles
 from featstore.datasets.tabular.id_map import IdMap
 from featstore.datasets.tabular.options import Choices, UnclearError
 from featstore.datasets.tabular.tabular_file import TabularFile
 from featstore.ids import index_dtype
+
+_MOST_COMPARED = 200_000
 
 
 class NodeNumbering:
@@ -113,6 +118,13 @@ class NodeNumbering:
                 # In their sorted order, the nodes do not depend on the order of the edges.
                 self.renumbering = self.ids.sort()
 
+    def notes(self) -> list[str]:
+        """Points out names that may be one node. No table of nodes has vouched for them."""
+        if not self.ids or self.table or self.kind != pa.string():
+            return []
+        alike = cells.lookalikes(self.ids.originals()[:_MOST_COMPARED])
+        return [f"the ids {alike}"] if alike else []
+
     def final_rows(self, rows: Array) -> Array:
         return rows if self.renumbering is None else self.renumbering[rows]
 
@@ -139,8 +151,8 @@ class NodeNumbering:
                 choices[f"if they are in {rival}"] = ["--id-column", file.argument(rival)]
                 raise file.unclear("it is unclear which column holds the ids", choices)
 
-    def _holds_all(self, cells: object) -> bool:
+    def _holds_all(self, sample: Sequence[str]) -> bool:
         try:
-            return bool(self.rows(pa.array(cells, pa.string()).cast(self.kind)).min() >= 0)
+            return bool(self.rows(pa.array(sample, pa.string()).cast(self.kind)).min() >= 0)
         except pa.ArrowInvalid:
             return False

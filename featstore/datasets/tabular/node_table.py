@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,10 @@ class NodeTable:
                 is_exact, 0, values, "{} is too large for a class; see --categorical"
             )
         return _numeric_labels(values, self._regression)
+
+    def notes(self) -> list[str]:
+        own = (vocabulary.notes(self.file) for vocabulary in self._vocabularies.values())
+        return list(chain(self.file.notes(), *own, *(each.notes() for each in self.features)))
 
     def splits(self) -> dict[str, list[Array]]:
         """Returns the rows of each set, once for each split that the columns give."""

@@ -68,7 +68,7 @@ class Parts(TabularFile):
         self._folders = [partition_values(path.absolute().relative_to(root)) for path in paths]
         self._opened: list[tuple[int, TabularFile]] = []
         """The first row of each part that has been read."""
-        parts = (open_part(path, options) for path in paths)
+        parts = (open_part(path, options.for_part(path)) for path in paths)
         self._first = next((part for part in parts if part.columns), None)
         self.columns = list(self._first.columns) if self._first else []
         self._width = max((column.index + 1 for column in self.columns), default=0)
@@ -81,11 +81,9 @@ class Parts(TabularFile):
             self.columns.append(Column(self._width + i, key, sample, ("",), stored))
 
     def stored_batches(self, reads: Sequence[Read]) -> Iterator[list[pa.Array]]:
-        options, start, self._opened = self.options, 0, []
-        if isinstance(self._first, TextFile) and options.header is None:
-            options = replace(options, header=None if self._first.has_header else False)
+        start, self._opened = 0, []
         for path, folder in zip(self.files, self._folders, strict=True):
-            if not (part := self._open_part(path, options)).columns:
+            if not (part := self._open(path)).columns:
                 continue
             self._opened.append((start, part))
             own = [self._in_part(read, part) for read in reads if read.column.index < self._width]
@@ -111,6 +109,16 @@ class Parts(TabularFile):
     def describe_row(self, row: int) -> str:
         start, part = self._opened[bisect_right(self._opened, row, key=lambda p: p[0]) - 1]
         return part.describe_row(row - start)
+
+    def _open(self, path: Path) -> TabularFile:
+        """Opens a part. What is known of the first part's header helps to judge its own."""
+        options, first = self.options.for_part(path), self._first
+        if isinstance(first, TextFile) and options.header is None:
+            part = self._open_part(path, replace(options, header=first.has_header))
+            names = [{column.name for column in each.columns} for each in (first, part)]
+            if not first.has_header or names[0] == names[1]:
+                return part
+        return self._open_part(path, options)
 
     def _in_part(self, read: Read, part: TabularFile) -> Read:
         wanted = read.column

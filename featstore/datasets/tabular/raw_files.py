@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -51,8 +51,6 @@ class FileOptions(ReadOptions):
     first_id: int | None = None
     drop_unknown: bool = False
     allow_disconnected: bool = False
-    for_file: dict[Path, dict[str, Any]] = field(default_factory=dict)
-    """The `ReadOptions` that follow `--for FILE`."""
 
     def by_node_type(self) -> list[InputsByType]:
         return [self.features, self.labels, self.node_ids, *self.sets.values()]
@@ -61,16 +59,11 @@ class FileOptions(ReadOptions):
         return [file for by_type in (self.edges, *self.by_node_type()) for file in by_type.values()]
 
     def options_for(self, source: InputFile, role: Role) -> ReadOptions:
-        values = {each.name: getattr(self, each.name) for each in fields(ReadOptions)}
+        options = self
         if role != "features" and self.features and isinstance(self.id_column, bool):
-            values["id_column"] = None
-        for path in source.paths:
-            for name, value in self.for_file.get(path, {}).items():
-                is_list = isinstance(value, list) and name != "edge_columns"
-                values[name] = [*values[name], *value] if is_list else value
-        if len({file.path for file in self.inputs()}) > 1:
-            values["scope"] = f"./{source.path}" if str(source.path)[0] == "-" else str(source.path)
-        return ReadOptions(**values)
+            options = replace(self, id_column=None)
+        has_others = len({file.path for file in self.inputs()}) > 1
+        return replace(options.for_table(source.paths), scope=source.path if has_others else None)
 
     def with_node_types(self) -> FileOptions:
         """Names the one type of nodes, if relations are to make a typed graph of it."""
@@ -142,9 +135,10 @@ class RawFilesReader:
         for node_type, nodes in self.nodes.items():
             nodes.close(self._edges_of(node_type)[0].file)
         self._check_whole()
-        for table in tables:
-            for line in chain(table.file.notes(), *(each.notes() for each in table.features)):
-                report(line)
+        for line in chain(
+            *(each.notes() for each in tables), *(n.notes() for n in self.nodes.values())
+        ):
+            report(line)
 
     def spec(self, name: str, uses_set_columns: bool) -> DatasetSpec:
         """Describes the dataset. A task with no sets has all its labelled nodes in `UNSPLIT`."""
@@ -231,7 +225,8 @@ class RawFilesReader:
         files = self._files
         if files.regression and not any(given.labels for given in self._by_type.values()):
             raise DatasetError("--regression needs labels; give --labels or --label-column")
-        for path in files.for_file.keys() - {p for file in files.inputs() for p in file.paths}:
+        known = [*(file.paths for file in files.inputs()), *(file.files for file in self._opened)]
+        for path in files.for_file.keys() - set(chain(*known)):
             raise DatasetError(f"--for {shlex.quote(str(path))}: no such file is among the inputs")
         for option, file in ((o, f) for o in _COLUMN_OPTIONS for f in self._opened):
             for name in _names(getattr(file.options, option)):
@@ -241,7 +236,7 @@ class RawFilesReader:
                     raise reached[-1].unclear(f"has no column {name!r}, which {flag} names", {})
         texts = [file for file in self._opened if isinstance(file, TextFile)]
         for file in texts if files.header and len(texts) > 1 else ():
-            if file.starts_with_data and "header" not in files.for_file.get(file.path, {}):
+            if file.shows_header is False and "header" not in files.for_file.get(file.path, {}):
                 choices = {"if it has none": ["--no-header"], "if it has one": ["--header"]}
                 raise file.unclear(
                     "--header reaches this file too, which starts with data", choices
@@ -278,7 +273,9 @@ class RawFilesReader:
         elif main:
             counted = main.count_rows(), str(main)
         if counted:
-            for file, column in (pair for pair in columns if pair[1].kind == "text"):
+            for file, column in (
+                pair for pair in columns if pair[1].kind == "text" or pair[1].has_zeros
+            ):
                 cause = f"{column} holds names, but {counted[1]} has no ids"
                 error = file.unclear(f"{cause}; list the id of each row with --node-ids", {})
                 raise nodes.with_advice(error, {})

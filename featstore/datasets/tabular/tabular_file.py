@@ -23,7 +23,7 @@ from featstore.datasets.lazy_array import (
     cast,
 )
 from featstore.datasets.tabular import cells
-from featstore.datasets.tabular.column import Column, is_number, sample_rows
+from featstore.datasets.tabular.column import Column, sample_rows
 from featstore.datasets.tabular.options import Choices, ReadOptions, UnclearError
 
 SHOWN_ROWS = 4
@@ -143,7 +143,7 @@ class TabularFile(FileRows, ABC):
         return replace(column, comma=meanings[0] if meanings else "list" if is_lists else None)
 
     def _comma_meanings(self, column: Column) -> list[str]:
-        return cells.comma_meanings([v for v in column.values if not is_number(v) or v.isdigit()])
+        return cells.comma_meanings([value for value in column.values if not value.isalpha()])
 
     @cached_property
     def _file_comma(self) -> str | None:

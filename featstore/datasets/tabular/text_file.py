@@ -43,7 +43,7 @@ class TextFile(TabularFile):
         self.first_line = head[:200].partition(b"\n")[0].decode(errors="replace")
         self._layout = layout = find_layout(path, head, options)
         self.columns, self._syntax = layout.columns, layout.syntax
-        self.has_header, self.starts_with_data = layout.header is not None, layout.starts_with_data
+        self.has_header, self.shows_header = layout.header is not None, layout.shows_header
         # Columns that were empty in the sample must stay so, or their values would be lost.
         unused = set(range(layout.width)) - {column.index for column in self.columns}
         self._unused = dict.fromkeys(unused, pa.null())
@@ -168,7 +168,7 @@ class TextFile(TabularFile):
     def _check_for_other_rows(self, index: int, block: bytes, is_last: bool) -> None:
         """Stops at a second header or a row of totals, which would pass for rows of names."""
         header = self._layout.header
-        if header and self.options.header is None and header in block:
+        if header and self.shows_header and header in block:
             for number, line in self._lines(index):
                 if line.rstrip(b"\r\n") == header:
                     raise self._bad_line(number, line, "repeats the header")

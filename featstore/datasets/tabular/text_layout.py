@@ -147,8 +147,8 @@ class Layout:
     header: bytes | None = None
     titles: Sequence[int] = ()
     """The numbers of the lines above the data that are neither comments nor the header."""
-    starts_with_data: bool = False
-    """Whether the evidence says that there is no header, whatever the user does."""
+    shows_header: bool | None = None
+    """What the evidence says of a header, whatever the user does. None if it is unclear."""
 
 
 class _Line(NamedTuple):
@@ -202,6 +202,11 @@ def _delimiter(path: Path, rows: list[_Line], options: ReadOptions) -> str:
     found = [d for d in found if len(counts.get(d, [0])) == 1] or found
     if found == [";", ","] and not any(re.search(rb"\D,|,\D", line) for line in lines):
         return ";"
+    # One column of decimals, such as 3,05, differs from two columns only by such a zero.
+    is_pairs = all(re.fullmatch(rb"-?(0|[1-9]\d*),\d+", line) for line in lines)
+    is_named = re.search(rb"[^\d\s],|,[^\d\s]", bare(rows[0]))
+    if is_pairs and not is_named and any(re.search(rb",0\d", line) for line in lines):
+        found = [",", ";"]
     if len(found) > 1:
         choices = {f"if it is {d!r}": ["--delimiter", d] for d in found}
         shown = [[line.text.decode().rstrip()] for line in rows[:SHOWN_ROWS]]
@@ -214,6 +219,8 @@ class _Head:
 
     def __init__(self, path: Path, lines: list[_Line], syntax: Syntax, options: ReadOptions):
         self._path, self._syntax, self._options = path, syntax, options
+        self._rows: dict[int, list[str]] = {}
+        self._columns_below: dict[int, list[Column]] = {}
         widest = max(_without_quoted(line.text).count(syntax.separator) for line in lines[:50])
         if widest >= MOST_COLUMNS and syntax.delimiter != SPACES:
             raise DatasetError(f"{path}: has more than {MOST_COLUMNS:,} columns")
@@ -229,8 +236,6 @@ class _Head:
             for column in self._columns(later, [None] * self._width)
             if column.kind not in ("text", "empty")
         ]
-        self._rows: dict[int, list[str]] = {}
-        self._columns_below: dict[int, list[Column]] = {}
 
     def layout(self, last_comment: bytes) -> Layout:
         first = self._count_titles()
@@ -246,12 +251,16 @@ class _Head:
         lines = self._lines
         line = lines[start].number if start < len(lines) else lines[-1].number + len(row) + 1
         titles = [title.number for title in lines[:first]]
-        is_data = self._header_evidence(first) is False
-        return Layout(self._syntax, self._width, columns, line, header, titles, is_data)
+        evidence = self._header_evidence(first)
+        return Layout(self._syntax, self._width, columns, line, header, titles, evidence)
 
     def _columns(self, start: int, header: Sequence[str | None]) -> list[Column]:
         pairs = zip(self._tidy[start:], self._widths[start:], strict=True)
-        body = [tidy for tidy, width in pairs if width == self._width]
+        # Files that were joined end to end repeat their header, which says nothing of the data.
+        header_line = (
+            self._tidy[start - 1] if start and _is_plain_header(self._row(start - 1)) else None
+        )
+        body = [tidy for tidy, width in pairs if width == self._width and tidy != header_line]
         samples, missing = self._syntax.cells(body, self._width), self._options.missing_words
         return [Column(i, header[i], sample, missing) for i, sample in enumerate(samples)]
 
@@ -357,13 +366,18 @@ class _Head:
         if values != list(map(str, range(len(values)))) or not later[0].sample:
             is_named = _names_columns(row) and not self._recurring(i)
             return None if is_named or len(words) > len(values) else False
-        if row[0] == "" or ((words or _names_columns(row)) and len(values) > 1):
+        is_named = any(words_of(cell) & _COLUMN_WORDS for cell in row) and not self._recurring(i)
+        if row[0] == "" or (is_named and len(values) > 1):
             return True
         fractions = [all("." in cell for cell in column.sample) for column in later]
-        if all(fractions) and len(values) > 1:
+        if all(fractions) and not words and len(values) > 1:
             return True
-        is_suspect = len(values) > 3 or any(fractions[j] for j in self._numeric)
-        return None if is_suspect or (_names_columns(row) and not self._recurring(i)) else False
+        is_odd = any(
+            fraction and cell in values for fraction, cell in zip(fractions, row, strict=False)
+        )
+        return (
+            None if is_odd or is_named or len(values) > 3 or (words and len(values) > 1) else False
+        )
 
     def _header_names(self, i: int) -> list[str | None]:
         row = [""] * self._is_one_short(i) + self._row(i) + [""] * self._width
@@ -396,6 +410,10 @@ def _names_columns(row: list[str]) -> bool:
     if any(words & _NEVER_IDS for words in known) and not is_numbered:
         return True
     return len(known) >= min(2, len(row)) and not any(re.search(r"\d\d|[3-9]", c) for c in row[:2])
+
+
+def _is_plain_header(row: list[str]) -> bool:
+    return _names_columns(row) and not re.search(r"\d", "".join(row))
 
 
 def _are_twins(row: list[str]) -> bool:
