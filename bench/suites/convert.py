@@ -1,9 +1,10 @@
-"""Converting an edge list into a dataset that is ready to sample, against GraphBolt."""
+"""Converting edge lists against GraphBolt, and tables with features against pandas."""
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from bench import workloads
+from bench.contenders import tables
 from bench.harness import Run
 
 EDGES = (20_000_000, 40_000_000)
+TABLE_EDGES, TABLE_RUNS = 10_000_000, 3
 LARGE = 200_000_000
 MEMORY_LIMIT = 2 * 10**9
 MEAN_DEGREE = 25
@@ -23,6 +26,40 @@ _CHUNK = 5_000_000
 
 
 def main(run: Run) -> None:
+    with_features(run)
+    edge_lists(run)
+
+
+def with_features(run: Run) -> None:
+    """Each side's best of a few runs, in turn. They share an environment, and so their Arrow."""
+    rows, edges = [], round(TABLE_EDGES * run.scale)
+    for form in ("csv", "parquet"):
+        with tempfile.TemporaryDirectory(dir=workloads.data_folder()) as folder:
+            sources = [f"{folder}/tiny", f"{folder}/source"]
+            for source, count in zip(sources, (1000, edges), strict=True):
+                run.measure(tables.write, peer="dgl", folder=source, form=form, edges=count)
+            runs = [
+                [
+                    run.measure(convert_tables, peer="dgl", way=way, form=form, sources=sources)[1:]
+                    for way in ("with_featstore", "with_pandas")
+                ]
+                for _ in range(TABLE_RUNS)
+            ]
+        (ours, peak), (theirs, their_peak) = map(min, zip(*runs, strict=True))
+        row = {"input": form, "edges": edges, "s": ours, "peak MB": peak, "pandas s": theirs}
+        rows.append(row | {"its peak MB": their_peak, "speed-up": theirs / ours})
+    run.table(f"Edges, and nodes with {tables.WIDTH} features and a label", rows)
+    for row in rows:
+        run.target(f"speed-up over pandas, {row['input']}", row["speed-up"], at_least=1)
+
+
+def convert_tables(way: str, form: str, sources: list[str]) -> list[float]:
+    for source in sources:
+        shutil.rmtree(f"{source}/out", ignore_errors=True)
+    return _time(lambda source: getattr(tables, way)(source, form), sources)
+
+
+def edge_lists(run: Run) -> None:
     with tempfile.TemporaryDirectory(dir=workloads.data_folder()) as scratch:
         rows = [
             _compare(run, scratch, form, round(edges * run.scale), with_peer=True)

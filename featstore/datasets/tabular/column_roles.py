@@ -22,6 +22,7 @@ from featstore.datasets.tabular.column import (
 from featstore.datasets.tabular.edge_arrays import MOST_UNNAMED
 from featstore.datasets.tabular.options import Choices
 from featstore.datasets.tabular.tabular_file import ArrayColumns, TabularFile
+from featstore.datasets.tabular.text_file import TextFile
 
 SETS_BY_WORD = {
     word: name
@@ -85,6 +86,8 @@ class ColumnRoles:
         }
         if self.ids and self.ids[0].kind != "text" and not self.ids[0].words & ID_WORDS:
             choices[f"if {self.ids[0]} holds no ids"] = ["--no-id-column"]
+        if isinstance(self.file, TextFile) and self.file.may_be_one_column:
+            choices["if each line is one number with a decimal comma"] = ["--delimiter", ";"]
         return choices
 
     def describe(self) -> list[str]:

@@ -50,6 +50,12 @@ class TextFile(TabularFile):
         self._rows_in_block: dict[int, int] = {}
         self._comments_in_block: dict[int, int] = {}
 
+    @property
+    def may_be_one_column(self) -> bool:
+        """Whether the lines look like 3,25."""
+        is_pair = [column.kind for column in self.columns] == ["whole", "whole"]
+        return is_pair and self._syntax.delimiter == "," and not self.has_header
+
     def keep_empty_rows(self) -> None:
         """Makes a line of delimiters a row, as it must be where a row's place is its id."""
         self._syntax = replace(self._syntax, skips_empty_rows=False)
