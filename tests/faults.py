@@ -125,8 +125,8 @@ FAULTS = {
     ),
     "sweep-ready-a-turn-early": Fault(
         "featstore/cache/sweep.py",
-        "if group.turns.stop <= turns.stop)",
-        "if group.turns.stop <= turns.stop + 1)",
+        "if group.turns.stop <= turns.stop]",
+        "if group.turns.stop <= turns.stop + 1]",
         "tests/pipeline/test_lookahead.py",
     ),
     "sweep-keeps-leases": Fault(

@@ -41,7 +41,14 @@ from featstore.storage.packed import Zones
 from featstore.storage.reader import DiskCost
 from featstore.storage.source import STAGING_FLOOR, RowSource
 from featstore_kernels.aggregate import aggregate
-from featstore_kernels.gather import SegmentTable, assign, can_assign, gather, scatter
+from featstore_kernels.gather import (
+    SegmentTable,
+    assign,
+    can_assign,
+    gather,
+    roughly_sorted,
+    scatter,
+)
 from featstore_kernels.slots.numba_kernel import Slots
 
 T = TypeVar("T")
@@ -197,7 +204,10 @@ class ReadPlan:
         tiers, rows, positions = self._tiers, self._missed_rows, self._missed_positions
         (count,) = self._locations.shape
         if count and not (tiers.absent.is_all and len(rows) == count):
-            self._queue.move_rows(gather, tiers.table, self._locations, out)
+            locations, places = self._locations, None
+            if not isinstance(locations, Tensor) and tiers.table.gains_from_order(count):
+                locations, places = roughly_sorted(tiers.table, locations)
+            self._queue.move_rows(gather, tiers.table, locations, out, places)
         if len(rows) and tiers.fetcher:
             # Several large reads may wait for the disk at once, so each keeps few lists.
             self._locations = self._missed_rows = self._missed_positions = _NO_IDS

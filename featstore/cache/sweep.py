@@ -155,7 +155,7 @@ class SlotTarget(SweepTarget):
         slots, _ = self.slots.clock.lease(requested.astype(np.int64), used=False)
         self.slots.release(held)
         stops = itertools.accumulate(map(len, requests), initial=0)
-        parts = (slots[start:stop] for start, stop in itertools.pairwise(stops))
+        parts = [slots[start:stop] for start, stop in itertools.pairwise(stops)]
         return [part[part >= 0] for part in parts]
 
     def release(self, leases: list[Rows]) -> None:
@@ -280,18 +280,18 @@ class Sweep:
 
     def batch_to_wait_for(self) -> int | None:
         """The batch that training must reach before the next turn has room, or None to go on."""
-        complete = sum(group.turns.stop <= self._turn for group in self.groups)
+        complete = sum([group.turns.stop <= self._turn for group in self.groups])
         # A turn that has begun may not have taken its slots yet.
         turns = [*self._unread.copy(), self._turn]
         for i, target in enumerate(self.targets):
-            needed = sum(
-                len(group.rows[i][turn % self.stripes])
+            needed = [
+                group.rows[i][turn % self.stripes].size
                 for group in self.groups
                 for turn in turns
                 if turn in group.turns
-            )
+            ]
             held, size = target.usage()
-            if complete > self._most_complete or (complete and held + needed > size):
+            if complete > self._most_complete or (complete and held + sum(needed) > size):
                 return self.groups[0].stop
         return None
 
@@ -326,7 +326,7 @@ class Sweep:
             for (group, _), lease in zip(wanted, leases, strict=True):
                 group.leases[i].append(lease)
         self._unread.difference_update(turns)
-        return max((group.stop for group in groups if group.turns.stop <= turns.stop), default=0)
+        return max([group.stop for group in groups if group.turns.stop <= turns.stop], default=0)
 
     def pause(self) -> None:
         """Lets go of every slot. The rows stay cached until someone else needs the room."""
@@ -355,13 +355,13 @@ class Sweep:
         """Divides a new group's sorted rows among the turns of the cycle."""
         target = self.targets[i]
         if target.zones is None or len(target.windows.by_zone) == 1:
-            return np.split(rows, rows.searchsorted(self._edges[i][1:-1].astype(rows.dtype)))
+            return _cut(rows, rows.searchsorted(self._edges[i][1:-1].astype(rows.dtype)))
         cycles = np.ceil(target.windows.by_zone * self.stripes).astype(np.int64)[target.zones[rows]]
         own_stripes = (rows - target.span.start) * cycles // len(target.span)
         last_turn = self._turn + self.stripes - 1
         stripes = ((last_turn - (last_turn - own_stripes) % cycles) % self.stripes).astype(np.int16)
         stops = np.bincount(stripes, minlength=self.stripes).cumsum()
-        return np.split(rows[np.argsort(stripes, kind="stable")], stops[:-1])
+        return _cut(rows[np.argsort(stripes, kind="stable")], stops[:-1])
 
     def _release(self, group: BatchGroup) -> None:
         for target, leases in zip(self.targets, group.leases, strict=True):
@@ -369,7 +369,12 @@ class Sweep:
 
     def _quota(self, i: int) -> float:
         """The rows per group that fill the room. Groups that want the same row share its slot."""
-        leases = sum(sum(map(len, group.leases[i])) for group in self.groups)
+        leases = sum(map(len, itertools.chain(*[group.leases[i] for group in self.groups])))
         sharing = max(leases / max(self.targets[i].usage()[0], 1), 1)
         stripes = self.stripes * self.targets[i].windows.mean
         return float(sharing * group_rows(self.targets[i].room, stripes))
+
+
+def _cut(rows: Rows, places: Rows) -> list[Rows]:
+    """`np.split`, which takes several calls of Python for each part."""
+    return [rows[start:stop] for start, stop in itertools.pairwise([0, *places.tolist(), None])]

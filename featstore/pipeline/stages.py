@@ -241,9 +241,8 @@ class BeginCopy(Stage):
                 job.copies[id(tensor)] = tensor, self.device.upload(tensor)
             return tensor
 
-        if job.holder is None:
-            with self.device.queueing():
-                map_tensors(job.batch, upload)
+        with self.device.queueing():
+            map_tensors(job.batch, upload)
 
 
 class Transform(Stage):
@@ -423,7 +422,8 @@ class Schedule:
         for stage, after in itertools.pairwise(s for s in ordered if s not in self.fetches):
             if isinstance(stage, SampleOnGpu):
                 stage.takes_items = _destination(after) is stage.sampler.device
-        if self.fetching and isinstance(gpu := _destination(self.fetching[-1]), Gpu):
+        gpu = _destination(self.fetching[-1]) if self.fetching else HOST
+        if isinstance(gpu, Gpu) and not any(isinstance(s, SampleOnGpu) for s in self.sampling):
             self.fetching.insert(0, BeginCopy(gpu))
 
         devices = [*map(_destination, ordered), *(device for _, device in self.caches().values())]
@@ -472,15 +472,15 @@ class Schedule:
         return job
 
     def _hand_over(self, job: Job) -> None:
-        def hand_over(tensor: Tensor) -> Tensor:
-            for gpu in self.gpus:
-                gpu.hand_over(tensor)
-            return tensor
-
         if job.holder:
             job.holder.hand_over(*job.ready.values())
         elif self.gpus:
-            job.batch = map_tensors(job.batch, hand_over)
+            tensors: dict[int, Tensor] = {}
+            job.batch = map_tensors(
+                job.batch, lambda tensor: tensors.setdefault(id(tensor), tensor)
+            )
+            for gpu in self.gpus:
+                gpu.hand_over(*tensors.values())
 
 
 def split_at_transforms(stages: Iterable[Stage]) -> list[tuple[bool, list[Stage]]]:

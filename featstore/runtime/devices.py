@@ -249,6 +249,7 @@ class _ThreadState(threading.local):
     """The innermost `queueing` block that the thread is in."""
     stream: torch.cuda.Stream | None = None
     """That block's stream."""
+    is_adopted = False
 
 
 _thread = _ThreadState()
@@ -327,9 +328,11 @@ class CudaDevice(Gpu):
                 tensor.record_stream(stream)
 
     def adopt_thread(self) -> None:
-        torch.cuda.set_device(self.torch_device)
-        cuda_driver.ignore_captures()
-        limit_programs(PROGRAMS_BESIDE_TRAINING)
+        torch.cuda.set_device(self._card)  # Each time, as a transform may have chosen another.
+        if not _thread.is_adopted:
+            cuda_driver.ignore_captures()
+            limit_programs(PROGRAMS_BESIDE_TRAINING)
+            _thread.is_adopted = True
 
     def page_lock(self, memory: Tensor) -> object | None:
         with self.queueing():

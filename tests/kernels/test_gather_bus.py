@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+import featstore as fs
 from featstore.runtime.devices import open_device
 from featstore_kernels import gather as launcher
 from featstore_kernels.gather import gather, scatter
@@ -91,3 +92,17 @@ def test_many_rows_of_a_large_pinned_table_are_sorted(card, monkeypatch, kernel,
     for width, on_host, count in [(16, 1000, 40), (16, 999, 40), (16, 1000, 39), (516, 1000, 40)]:
         move(card, kernel, width, on_host, count, with_positions)
     assert [bool((rows.cpu().diff() > 0).all()) for rows in seen] == [True, False, False, False]
+
+
+def test_ids_on_the_host_are_put_in_order_there(cuda, monkeypatch):
+    monkeypatch.setattr(launcher, "_SMALLEST_SORTED_TABLE", 0)
+    monkeypatch.setattr(launcher, "_FEWEST_SORTED", 0)
+    table, ids = torch.arange(8192.0), torch.tensor([8191, 0, 4096, 5, 8191, 4095, 100])
+    feature = fs.Feature(table, gpu_cache=0, device="cuda")
+    feature.read(ids)
+    cuda.reset_counts()
+    rows = feature.read(ids)
+    assert (cuda.counts["kernels"], cuda.counts["torch ops"]) == (1, 0)
+    assert torch.equal(rows.cpu(), table[ids])
+    ordered, _ = launcher.roughly_sorted(launcher.SegmentTable([table], 4), ids.numpy())
+    assert ordered.tolist() == sorted(ids.tolist())

@@ -18,6 +18,7 @@ from featstore_kernels.intrinsics import address
 from featstore_kernels.threads import program_limit, programs_for
 
 Backend = Literal["numba", "triton"]
+Ids = NDArray[np.int64]
 
 # This is torch's grain size. A team waits for its last thread, which may not be running on a busy
 # machine, so small batches are quicker on one thread.
@@ -35,6 +36,7 @@ _SCANNED_TILES = 8
 _WIDEST_SORTED = 512
 _SMALLEST_SORTED_TABLE = 1 << 30
 _FEWEST_SORTED = 1 << 14
+_BUCKET_BITS = 11  # The ends of so many buckets fit the processor's second cache.
 _WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -81,6 +83,24 @@ class SegmentTable:
         self.rows_per_thread = _BYTES_PER_THREAD / max(row_bytes, LINE)
         self.backend: Backend = backend or ("triton" if self.entries.is_cuda else "numba")
 
+    def gains_from_order(self, count: int) -> bool:
+        """Whether a GPU should move so many rows in the order of their addresses."""
+        is_large = self.host_rows * self.row_bytes >= _SMALLEST_SORTED_TABLE
+        is_narrow = self.row_bytes <= _WIDEST_SORTED
+        return self.backend == "triton" and is_large and is_narrow and count >= _FEWEST_SORTED
+
+
+def roughly_sorted(table: SegmentTable, rows: Ids) -> tuple[Ids, Ids]:
+    """Returns `rows` with near ones together, and their positions, for `gather` on a GPU.
+
+    For ids on the host, this one pass takes the place of a sort on the GPU and its launches.
+    """
+    ordered, positions = np.empty_like(rows), np.empty_like(rows)
+    shift = max(table.num_rows.bit_length() - _BUCKET_BITS, 0)
+    starts = np.zeros((table.num_rows >> shift) + 2, np.int64)
+    numba_kernel.sort_into_buckets(rows, shift, starts, ordered, positions)
+    return ordered, positions
+
 
 def gather(table: SegmentTable, rows: Tensor, out: Tensor, positions: Tensor | None = None) -> None:
     """`out[positions[i]] = table[rows[i]]`, skipping rows of absent segments.
@@ -88,7 +108,8 @@ def gather(table: SegmentTable, rows: Tensor, out: Tensor, positions: Tensor | N
     Args:
         rows: int64 `[n]`, contiguous, each in `range(table.num_rows)`.
         out: contiguous `[m, ...]` with `table.row_bytes` bytes a row, of any dtype.
-        positions: int64 `[n]`, contiguous and distinct, each in `range(m)`. By default `range(n)`.
+        positions: int64 `[n]`, contiguous and distinct, each in `range(m)`. By default `range(n)`,
+            and a GPU then sorts the rows if it gains from that.
     """
     _move(table, rows, out, positions, False)
 
@@ -106,7 +127,7 @@ def scatter(
     _move(table, rows, values, positions, True)
 
 
-def assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> None:
+def assign(table: SegmentTable, rows: Ids, values: Tensor) -> None:
     """`table[rows[i]] = values[i]` on the CPU. If a row repeats, its last value wins.
 
     Args:
@@ -120,7 +141,7 @@ def assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> None
         )
 
 
-def can_assign(table: SegmentTable, rows: NDArray[np.int64], values: Tensor) -> bool:
+def can_assign(table: SegmentTable, rows: Ids, values: Tensor) -> bool:
     """Whether `rows` and `values` have memory of their own, outside the table."""
     values_at = values.data_ptr()
     # Wrapper subclasses and autograd's lazy zeros have no memory, so they count from address 0.
@@ -169,11 +190,7 @@ def _move_on_gpu(
     count, scanned_rows = rows.numel(), _SCANNED_TILES * tile_rows if is_divided else 0
     tiles = -(count // -(scanned_rows or tile_rows)) * -(row_words // -tile_words)
     programs = programs_for(tiles, table.host_rows > 0 or batch.is_cpu)
-    if (
-        table.row_bytes <= _WIDEST_SORTED
-        and table.host_rows * table.row_bytes >= _SMALLEST_SORTED_TABLE
-        and count >= _FEWEST_SORTED
-    ):
+    if (into_table or positions is None) and table.gains_from_order(count):
         rows, order = rows.view(-1).sort()
         positions = order if positions is None else positions[order]
     move_rows[(programs + tiles if is_divided else programs,)](

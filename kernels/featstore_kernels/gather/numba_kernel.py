@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from featstore_kernels.copying import LINE, copy_row, stream_row
 from featstore_kernels.intrinsics import (
+    Integers,
     address_of,
     fence,
     inlined,
@@ -172,3 +173,19 @@ def overlaps(
         if (low < rows_end and rows_at < high) or (low < values_end and values_at < high):
             return True
     return False
+
+
+@kernel
+def sort_into_buckets(
+    rows: Integers, shift: int, starts: Integers, ordered: Integers, positions: Integers
+) -> None:
+    """A counting sort by `row >> shift`. `starts` has a zero for each bucket, and one more."""
+    for row in rows:
+        starts[uint64((row >> shift) + 1)] += 1
+    for bucket in range(1, len(starts)):
+        starts[bucket] += starts[bucket - 1]
+    for i in range(len(rows)):
+        own = uint64(rows[i] >> shift)
+        place = uint64(starts[own])
+        ordered[place], positions[place] = rows[i], i
+        starts[own] += 1
