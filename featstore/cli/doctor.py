@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import resource
+import shutil
+import sysconfig
 import tempfile
+import time
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from featstore.cli import self_test
 from featstore.runtime import limits
+from featstore.runtime.devices import open_device
 from featstore.storage.files import LARGEST_SECTOR, FileShard, RawFile, open_file
 from featstore.terminal import aligned
 from featstore_kernels.disk import uring
@@ -30,12 +37,16 @@ class Finding(NamedTuple):
 def configure(parser: argparse.ArgumentParser) -> None:
     text = "a feature file, or a folder on the disk that will hold them (default: this one)"
     parser.add_argument("path", nargs="?", type=Path, default=Path(), help=text)
+    text = "also check each kernel and tier against torch, by default on a GPU if there is one"
+    parser.add_argument("--self-test", action="store_true", help=text)
+    parser.add_argument("--device", help="for --self-test, such as cuda:1 or cpu")
 
 
 def run(args: argparse.Namespace) -> None:
     findings = {
         "CUDA": _cuda(),
         "Triton": _triton(),
+        "C compiler": _c_compiler(),
         "io_uring": _io_uring(),
         "direct reads": _direct_reads(args.path),
         "huge pages": _huge_pages(),
@@ -48,6 +59,33 @@ def run(args: argparse.Namespace) -> None:
         if not is_good:
             rows.append(("", "", remedy))
     print(aligned(rows))
+    if args.self_test:
+        _self_test(args.device or ("cuda" if torch.cuda.is_available() else "cpu"), args.path)
+
+
+def _self_test(name: str, path: Path) -> None:
+    """Prints each outcome at once, as a fault on a GPU can end the process."""
+    try:
+        device = open_device(torch.device(name)).torch_device
+    except RuntimeError as error:
+        raise ValueError(f"--device {name}: {error}") from None
+    print(f"\nSelf-test on {device}. The first run also compiles the kernels.", flush=True)
+    folder, failures = path.parent if path.is_file() else path, 0
+    beside = folder if os.access(folder, os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix=".featstore-", dir=beside) as scratch:
+        trial = self_test.Trial(device, Path(scratch))
+        for check in self_test.CHECKS:
+            print(f"{check.__name__.replace('_', ' '):32}", end="", flush=True)
+            start = time.perf_counter()
+            try:
+                check(trial)
+            except Exception:
+                failures += 1
+                print(f"FAILED\n{traceback.format_exc()}", flush=True)
+            else:
+                print(f"ok  {time.perf_counter() - start:.1f} s", flush=True)
+    if failures:
+        raise ValueError(f"{failures} of {len(self_test.CHECKS)} checks failed on {device}")
 
 
 def _cuda() -> Finding:
@@ -72,6 +110,19 @@ def _triton() -> Finding:
     except ImportError as error:
         return Finding(False, str(error), remedy)
     return Finding(int(triton.__version__.split(".")[0]) >= 3, triton.__version__, remedy)
+
+
+def _c_compiler() -> Finding:
+    """Triton builds its launcher at the first launch, and looks for the tools as this does."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if (compiler := next(filter(None, map(shutil.which, names)), None)) is None:
+        remedy = "Triton needs one to launch kernels: install gcc, or set CC."
+        return Finding(False, f"{' or '.join(names)} is not found", remedy)
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    if not header.exists():
+        remedy = "Triton needs it to launch kernels: install Python's headers, such as python3-dev."
+        return Finding(False, f"{header} is missing", remedy)
+    return Finding(True, f"{compiler}, with Python.h")
 
 
 def _io_uring() -> Finding:

@@ -1,0 +1,62 @@
+"""`featstore doctor`: what a GPU needs, and the self-test."""
+
+import re
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import featstore_kernels
+from featstore.cache import row_cache
+from featstore.cli import main, self_test
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    assert not list(tmp_path.iterdir())
+
+
+def test_doctor_names_what_tritons_launcher_lacks(monkeypatch, capsys):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    main(["doctor"])
+    assert re.search(r"C compiler +no +no-such-compiler is not found", capsys.readouterr().out)
+    monkeypatch.setenv("CC", "sh")
+    monkeypatch.setattr(sysconfig, "get_path", lambda *names: "nowhere")
+    main(["doctor"])
+    assert re.search(r"Python.h is missing\n.*python3-dev", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_the_cpu_passes(capsys):
+    assert main(["doctor", "--self-test", "--device", "cpu"]) == 0
+    assert len(re.findall(r"ok +[\d.]+ s", capsys.readouterr().out)) == len(self_test.CHECKS)
+
+
+@pytest.mark.slow
+def test_on_a_gpu_it_launches_every_kernel(cuda, monkeypatch):
+    monkeypatch.setattr(self_test, "ROWS", 400)
+    assert main(["doctor", "--self-test"]) == 0
+    sources = Path(featstore_kernels.__file__).parent.rglob("triton_kernel.py")
+    kernels = re.findall(r"@gpu_kernel[^@]*?def (\w+)", "".join(map(Path.read_text, sources)))
+    assert {entry.name for entry in cuda.log if entry.kind == "kernels"} == set(kernels)
+
+
+def test_a_wrong_row_fails_it(monkeypatch, capsys):
+    def read_one_wrong(cache, *args, read=row_cache.RowCache.read, **options):
+        rows = read(cache, *args, **options)
+        rows[-1, -1] += 1
+        return rows
+
+    monkeypatch.setattr(self_test, "CHECKS", self_test.CHECKS[:2])
+    monkeypatch.setattr(row_cache.RowCache, "read", read_one_wrong)
+    assert main(["doctor", "--self-test", "--device", "cpu"]) == 1
+    printed = capsys.readouterr()
+    assert re.search(r"reads from each tier +FAILED(.|\n)*Mismatched elements: 1 ", printed.out)
+    assert "2 of 2 checks failed on cpu" in printed.err
+
+
+def test_a_device_that_does_not_exist_is_named(capsys):
+    assert main(["doctor", "--self-test", "--device", "gpu"]) == 1
+    assert "--device gpu:" in capsys.readouterr().err
