@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,13 +35,15 @@ class Run:
     """How long to time each setting of a loader, after its warm-up."""
     deadline: float = math.inf
     """The `time.monotonic()` at which child processes are stopped."""
+    log: Path | None = None
+    """A file that gets all that is printed, and the output of child processes as it comes."""
     sections: dict[str, Section] = field(default_factory=dict)
     _section: Section = field(default_factory=Section)
     _measured: dict[str, Any] = field(default_factory=dict)
 
     def suite(self, name: str, body: Callable[[Run], None]) -> None:
         """Call `body`, and file all that it reports under `name`."""
-        print(f"\n== {name} ==", flush=True)
+        self.say(f"\n== {name} ==")
         self._section = self.sections[name] = Section()
         start = time.monotonic()
         with self.attempt(name):
@@ -90,7 +93,11 @@ class Run:
         if remaining <= 0:
             raise MeasurementError("not started, as the time was up")
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join(SOURCE_FOLDERS), **(env or {})}
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
+        opening = (
+            partial(self.log.open, "a+") if self.log else partial(tempfile.TemporaryFile, "w+")
+        )
+        with opening(errors="replace") as log:
+            first = log.tell()
             child = subprocess.Popen(
                 command, cwd=ROOT, env=variables, stdout=log, stderr=log, start_new_session=True
             )
@@ -99,12 +106,16 @@ class Run:
                 problem = f"exit status {status}" if status else None
             except subprocess.TimeoutExpired:
                 problem = f"stopped after {remaining:.0f} s, as the time was up"
+                if "PYTHONFAULTHANDLER" in variables:  # Then this has it print where it hangs.
+                    child.send_signal(signal.SIGABRT)
+                    with suppress(subprocess.TimeoutExpired):
+                        child.wait(2)
             finally:
                 # A peer's worker processes must not live on into the next measurement.
                 with suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL)
                 child.wait()
-            log.seek(0)
+            log.seek(first)
             output = log.read()
         if problem:
             raise MeasurementError(f"{problem}\n{output[-4000:]}")
@@ -114,7 +125,7 @@ class Run:
         """Print and keep rows. Their keys head the columns, and should name their units."""
         table = Table(title, [dict(row) for row in rows])
         self._section.tables.append(table)
-        print(f"\n{table}\n", flush=True)
+        self.say(f"\n{table}\n")
 
     def target(
         self,
@@ -128,13 +139,20 @@ class Run:
         met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
         target = Target(name, float(value), at_least, at_most, bool(met))
         self._section.targets.append(target)
-        print(target, flush=True)
+        self.say(target)
 
     def note(self, text: str) -> None:
         """Print and keep a remark, such as why something was skipped."""
         self._section.notes.append(text)
+        self.say(text)
+
+    def say(self, text: str) -> None:
+        """Print text, and add it to the log."""
         print(text, flush=True)
+        if self.log:
+            with self.log.open("a") as log:
+                print(text, file=log)
 
     def _fail(self, text: str) -> None:
         self._section.failures.append(text)
-        print(f"FAILED  {text}", flush=True)
+        self.say(f"FAILED  {text}")

@@ -1,4 +1,4 @@
-"""The card under test, or at toy size the strict double that stands in for it on the CPU."""
+"""The card under test, or at toy size the tests' stand-in for CUDA."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ def is_toy(run: Run) -> bool:
 
 def variables(run: Run) -> dict[str, str]:
     """The environment of a child: a toy run sees no card, and a real one no interpreter."""
+    always = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     if is_toy(run):
-        return {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return {"TRITON_INTERPRET": "0"}
+        return always | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return always | {"TRITON_INTERPRET": "0"}
 
 
 def measure(run: Run, function: Any, env: dict[str, str] | None = None, **arguments: Any) -> Any:
@@ -42,19 +43,12 @@ def target(run: Run, name: str, value: float, at_least: float) -> None:
 def open_card(toy: bool) -> Iterator[Device]:
     from featstore.runtime.devices import open_device
 
-    if toy:
-        from tests.support.strict_device import strict_gpu
+    with contextlib.ExitStack() as stack:
+        if toy:
+            from tests.support.cuda import simulated_cuda
 
-        with strict_gpu() as double:
-            yield double
-    else:
+            stack.enter_context(simulated_cuda())
         yield open_device(torch.device("cuda"))
-
-
-def synchronize(device: Device) -> None:
-    device.wait()
-    if device.torch_device.type == "cuda":
-        torch.cuda.synchronize()
 
 
 def describe() -> dict[str, Any] | None:

@@ -60,43 +60,41 @@ def measure_rates(toy: bool, pinned: bool) -> list[dict[str, float]]:
     table_bytes = TOY_TABLE_BYTES if toy else TABLE_BYTES
     batch_bytes = TOY_BATCH_BYTES if toy else BATCH_BYTES
     with card.open_card(toy) as device:
-        reference = device.empty((table_bytes // 4,), torch.float32).normal_()
+        reference = torch.randn(table_bytes // 4, device="cuda")
         memory = reference
         if pinned:
-            memory = torch.empty(len(reference), pin_memory=not toy).copy_(reference)
-        # The double must be told that the memory is locked. A card finds that it already is.
-        lock = device.page_lock(memory) if pinned else None
+            memory = torch.empty(len(reference), pin_memory=True).copy_(reference)
 
         rates: list[dict[str, float]] = []
         for row_bytes in ROW_BYTES:
             table, expected = (flat.view(-1, row_bytes // 4) for flat in (memory, reference))
-            out = device.empty((batch_bytes // row_bytes, table.shape[1]), table.dtype)
+            out = torch.empty(batch_bytes // row_bytes, table.shape[1], device="cuda")
             id_sets = [
-                device.upload(torch.randint(len(table), (len(out),)))
+                torch.randint(len(table), (len(out),), device="cuda")
                 for _ in range(1 if toy else 8)
             ]
             rates.append({})
             for name, read in _contenders(device, table, out, pinned).items():
                 out.zero_()
-                card.synchronize(device)
+                torch.cuda.synchronize()
                 rows = read(id_sets[0])
-                card.synchronize(device)
+                torch.cuda.synchronize()
                 if name != "copy" and not torch.equal(rows, expected[id_sets[0]]):
                     raise AssertionError(f"{name} returned wrong rows of {row_bytes} B")
-                rates[-1][name] = batch_bytes / _seconds_per_call(device, read, id_sets) / 1e9
-        del lock
+                rates[-1][name] = rate = batch_bytes / _seconds_per_call(read, id_sets) / 1e9
+                print(f"{name}, {row_bytes} B rows: {rate:.3g} GB/s")
     return rates
 
 
 def _contenders(device: Device, table: Tensor, out: Tensor, pinned: bool) -> dict[str, Read]:
     import featstore as fs
     from featstore.runtime.devices import PROGRAMS_BESIDE_TRAINING
-    from featstore_kernels.gather import SegmentTable, gather
+    from featstore_kernels.gather import gather
     from featstore_kernels.threads import limit_programs
 
     def kernel(shards: list[Tensor], most_programs: int | None = None) -> Read:
         row_bytes = table[0].nbytes
-        segments = SegmentTable(shards, row_bytes, device.torch_device, device.backend)
+        segments = device.segment_table(shards, row_bytes)
 
         def read(ids: Tensor) -> Tensor:
             limit_programs(most_programs)
@@ -128,14 +126,14 @@ def _contenders(device: Device, table: Tensor, out: Tensor, pinned: bool) -> dic
     return contenders
 
 
-def _seconds_per_call(device: Device, read: Read, id_sets: list[Tensor]) -> float:
+def _seconds_per_call(read: Read, id_sets: list[Tensor]) -> float:
     """By the wall clock, so that launches and waits on the host count."""
     rounds = []
     for _ in range(5):
-        card.synchronize(device)
+        torch.cuda.synchronize()
         start = time.perf_counter()
         for ids in id_sets:
             read(ids)
-        card.synchronize(device)
+        torch.cuda.synchronize()
         rounds.append((time.perf_counter() - start) / len(id_sets))
     return statistics.median(rounds)

@@ -41,6 +41,7 @@ def time_samplers(toy: bool, scale: float) -> list[dict[str, Any]]:
             milliseconds = 1e3 * (time.perf_counter() - start) / timed
             batches.close()
             rows.append({"sampler": name, "ms a batch": milliseconds, "nodes": nodes / timed})
+            print(rows[-1])
     return rows
 
 

@@ -34,12 +34,13 @@ class TorchTiers:
         self._file = torch.frombuffer(self._mapping, dtype=torch.float32, offset=header.offset)
         self._file = self._file.view(header.shape)
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device)
 
         counts = torch.zeros(len(self._file), dtype=torch.int32)
         for batch in profile:
             counts[batch.input_nodes] += 1
         on_gpu, on_cpu = (budget // header[0].nbytes for budget in (gpu_cache, cpu_cache))
+        on_cpu = min(on_cpu, len(counts) - on_gpu)
         ranking = counts.topk(on_gpu + on_cpu).indices
         # In file order, so that the kernel's read-ahead helps to load them.
         hot = torch.cat([part.sort().values for part in ranking.split([on_gpu, on_cpu])])
@@ -60,12 +61,11 @@ class TorchTiers:
         (from_cpu,) = torch.where(slots >= len(self._gpu_rows))
         (from_disk,) = torch.where(slots < 0)
         positions = torch.cat([from_cpu, from_disk])
-        staged = torch.empty(len(positions), self._file.shape[1], pin_memory=bool(self._stream))
+        staged = torch.empty(len(positions), self._file.shape[1], pin_memory=True)
         cached, read = staged.split([len(from_cpu), len(from_disk)])
         torch.index_select(self._cpu_rows, 0, slots[from_cpu] - len(self._gpu_rows), out=cached)
-        torch.index_select(
-            self._file, 0, ids[from_disk], out=read
-        )  # Faults on all torch's threads.
+        # This takes its page faults on all of torch's threads.
+        torch.index_select(self._file, 0, ids[from_disk], out=read)
 
         with torch.cuda.stream(self._stream):
             batch = batch.to(self._device)
@@ -73,9 +73,8 @@ class TorchTiers:
             rows = self._gpu_rows.index_select(0, gpu_slots)
             rows.index_copy_(0, positions.to(self._device), staged.to(rows, non_blocking=True))
         batch.node_features = {"feat": rows}
-        if self._stream:
-            self._stream.record_event().synchronize()
-            map_tensors(batch, self._lend_to_training)
+        self._stream.record_event().synchronize()
+        map_tensors(batch, self._lend_to_training)
         return batch
 
     def _lend_to_training(self, tensor: torch.Tensor) -> torch.Tensor:

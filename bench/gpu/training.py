@@ -1,4 +1,4 @@
-"""A GraphSAGE epoch over three tiers, beside a torch pipeline with the same budgets.
+"""GraphSAGE from pinned memory and from disk, beside a torch pipeline with the same budgets.
 
 All sample with featstore, so they train on the same batches. The torch pipeline does so on the CPU.
 The graph is in host memory for all, so that none takes more of the GPU.
@@ -6,11 +6,12 @@ The graph is in host memory for all, so that none takes more of the GPU.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import time
 from itertools import islice
 from typing import Any
+
+from torch import Tensor
 
 from bench import workloads
 from bench.gpu import card
@@ -24,30 +25,35 @@ OURS: dict[str, dict[str, Any]] = {
     "featstore, GPU sampling": {"gpu_graph": "pinned"},
     "featstore, CPU sampling": {},
 }
-"""The target is for the first."""
+"""The target is for the first, from disk."""
 
 
-def main(run: Run) -> None:
-    run.measure(prepare, scale=run.scale)
-    (name, options), *others = OURS.items()
-    ours = card.measure(run, time_epochs, scale=run.scale, **options)
-    rows = [{"pipeline": name, **ours}]
+def from_pinned_memory(run: Run) -> None:
+    where = f"pinned memory, with {GPU_SHARE:.0%} of the table on the GPU"
+    _compare(run, where, in_memory=True)
 
-    def compare(name: str, **options: Any) -> Any:
-        result = card.measure(run, time_epochs, scale=run.scale, **options)
-        rows.append({"pipeline": name, **result})
-        if not math.isclose(ours["loss"], result["loss"], rel_tol=0.02):
-            raise AssertionError(f"the losses differ: {ours['loss']} and {result['loss']}")
-        return result
 
-    with run.attempt("the torch pipeline"):
-        theirs, last = compare("torch", baseline=True), f"epoch {EPOCHS}, s"
-        card.target(run, "training epoch, times the torch pipeline", theirs[last] / ours[last], 2)
-    for name, options in others:
-        with run.attempt(name):
-            compare(name, **options)
+def from_disk(run: Run) -> None:
     budgets = f"{GPU_SHARE:.0%} of the table on the GPU and {CPU_SHARE:.0%} in host memory"
-    run.table(f"Training on {WORKLOAD} from a cold disk, with {budgets}", rows)
+    _compare(run, f"a cold disk, with {budgets}", in_memory=False)
+
+
+def _compare(run: Run, where: str, in_memory: bool) -> None:
+    run.measure(prepare, scale=run.scale)
+    (first, options), *others = OURS.items()
+    rows: dict[str, dict[str, Any]] = {}
+    for name, own in [(first, options), ("torch", {"baseline": True}), *others]:
+        with run.attempt(name):
+            rows[name] = card.measure(run, time_epochs, scale=run.scale, in_memory=in_memory, **own)
+            run.say(f"{name}: {rows[name]}")
+    table = [{"pipeline": name, **result} for name, result in rows.items()]
+    run.table(f"Training on {WORKLOAD} from {where}", table)
+    losses = [result["loss"] for result in rows.values()]
+    if not all(math.isclose(loss, losses[0], rel_tol=0.02) for loss in losses):
+        raise AssertionError(f"the losses differ: {losses}")
+    if not in_memory and {first, "torch"} <= set(rows):
+        theirs, ours = (rows[name][f"epoch {EPOCHS}, s"] for name in ("torch", first))
+        card.target(run, "training epoch, times the torch pipeline", theirs / ours, 2)
 
 
 def prepare(scale: float) -> None:
@@ -55,15 +61,22 @@ def prepare(scale: float) -> None:
     workloads.load(WORKLOAD, scale)
 
 
+class _ToyWorkload(workloads.Workload):
+    def tensor(self, array: str) -> Tensor:
+        count = self.batch_size * self.epoch_batches if array == "train_ids" else None
+        return super().tensor(array)[:count]
+
+
 def load(toy: bool, scale: float) -> workloads.Workload:
     """The interpreter would take many seconds to sample one batch of the full size."""
     data = workloads.load(WORKLOAD, scale)
-    return dataclasses.replace(data, batch_size=2) if toy else data
+    return _ToyWorkload(data.name, data.folder, batch_size=1, epoch_batches=2) if toy else data
 
 
 def time_epochs(
     toy: bool,
     scale: float,
+    in_memory: bool,
     baseline: bool = False,
     gpu_graph: str | None = None,
     aggregate: Any = None,
@@ -79,10 +92,13 @@ def time_epochs(
     data = load(toy, scale)
     path = data.path("features")
     cpu_cache, gpu_cache = (int(path.stat().st_size * share) for share in (CPU_SHARE, GPU_SHARE))
+    if in_memory:
+        cpu_cache = path.stat().st_size
     result: dict[str, Any] = {}
     with card.open_card(toy) as device:
         trainer = Trainer(workloads.RECIPES[WORKLOAD], device.torch_device)
         pipe = sampling_pipe(data, gpu_graph)
+        source = data.tensor("features") if in_memory and not baseline else path
         workloads.drop_page_cache(path)
         start = time.perf_counter()
         if baseline:
@@ -99,13 +115,14 @@ def time_epochs(
 
             batches = running = fetched()
         else:
-            store = fs.FeatureStore({"feat": path}, cpu_cache=cpu_cache, gpu_cache=gpu_cache)
+            store = fs.FeatureStore({"feat": source}, cpu_cache=cpu_cache, gpu_cache=gpu_cache)
             pipe = pipe.fetch_feature(store, ["feat"], aggregate=aggregate).copy_to("cuda")
             batches = running = passes(fs.DataLoader(pipe, lookahead=2 if toy else "auto"))
 
         for epoch in range(1, EPOCHS + 1):
             loss = trainer.train(islice(batches, data.epoch_batches))
             result[f"epoch {epoch}, s"] = time.perf_counter() - start
+            print(result)
             if baseline:
                 tiers.unmap_pages()
                 workloads.drop_page_cache(path)

@@ -13,9 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import featstore as fs
 from featstore.datasets.array_files import ArrayFile, save_npy
 from featstore.datasets.narrowing import Narrowed
+from featstore.embedding.module import Embedding
+from featstore.embedding.optimizers import SparseAdagrad, SparseAdam, SparseSGD
+from featstore.feature import Feature
+from featstore.pipeline.loader import DataLoader
+from featstore.pipeline.pipe import ItemSampler, Pipe
+from featstore.sampling.graph import Graph
+from featstore.sampling.items import HeteroItemSet, ItemSet
+from featstore.store import FeatureStore
 
 ROWS, WIDTH = 20_000, 32
 _EDGES_PER_NODE, _FANOUTS, _BATCHES = 6, [4, 3], 3
@@ -47,7 +54,7 @@ class Trial:
         first, second, third = table.chunk(3)
         return [first.to(self.device, copy=True), second.clone(), self.save(third)]
 
-    def check_reads(self, feature: fs.Feature, table: Tensor, **options: Any) -> None:
+    def check_reads(self, feature: Feature, table: Tensor, **options: Any) -> None:
         """With ids on the host and on the device. The second read finds what the first cached."""
         for ids in (self.ids, self.ids.to(self.device)):
             _check_equal(feature.read(ids, **options), table[self.ids], self.device)
@@ -61,19 +68,19 @@ def reads_from_each_tier(trial: Trial) -> None:
     table, path = trial.table, trial.save(trial.table)
     sources = table.to(trial.device), table.clone(), path
     for source, budget in [*((source, 0) for source in sources), (path, trial.budget)]:
-        with fs.Feature(source, budget, budget, trial.device) as feature:
+        with Feature(source, budget, budget, trial.device) as feature:
             trial.check_reads(feature, table)
 
 
 def unaligned_rows_in_mixed_shards(trial: Trial) -> None:
     table = trial.table.view(torch.uint8)[:, :33].contiguous()
-    with fs.Feature(trial.shards(table), 0, 0, trial.device) as feature:
+    with Feature(trial.shards(table), 0, 0, trial.device) as feature:
         trial.check_reads(feature, table)
 
 
 def updates_of_cached_rows(trial: Trial) -> None:
     table, budget = trial.table.clone(), trial.budget
-    with fs.Feature(trial.shards(table), budget, budget, trial.device, writable=True) as feature:
+    with Feature(trial.shards(table), budget, budget, trial.device, writable=True) as feature:
         trial.check_reads(feature, table)
         changed = trial.ids[::2].unique()
         table[changed] += 1
@@ -82,12 +89,12 @@ def updates_of_cached_rows(trial: Trial) -> None:
 
 
 def narrow_rows(trial: Trial) -> None:
-    with fs.Feature(halves := trial.table.bfloat16(), 0, 0, trial.device) as feature:
+    with Feature(halves := trial.table.bfloat16(), 0, 0, trial.device) as feature:
         trial.check_reads(feature, halves.float(), dtype=torch.float32)
     path = trial.folder / "int8.npy"
     save_npy(Narrowed(ArrayFile(trial.save(trial.table)), "int8"), path)
     stored = np.load(path)
-    with fs.Feature(path, trial.budget, trial.budget, trial.device) as feature:
+    with Feature(path, trial.budget, trial.budget, trial.device) as feature:
         trial.check_reads(feature, torch.from_numpy(stored["int8"] * stored["scale"][:, None]))
 
 
@@ -96,7 +103,7 @@ def fused_reads(trial: Trial) -> None:
     indptr = F.pad(trial.random_ids(targets, 8).cumsum(0), (1, 0))
     indices = trial.random_ids(int(indptr[-1]), len(ids))
     means = F.embedding_bag(indices, trial.table[ids], indptr[:-1], mode="mean")
-    with fs.Feature(trial.shards(trial.table), trial.budget, trial.budget, trial.device) as feature:
+    with Feature(trial.shards(trial.table), trial.budget, trial.budget, trial.device) as feature:
         own, neighbors = feature.aggregate(ids, indptr, indices, "mean")
     _check_equal(own, trial.table[ids[:targets]], trial.device)
     _check_equal(neighbors, means, trial.device, 1e-5)
@@ -105,19 +112,19 @@ def fused_reads(trial: Trial) -> None:
 def embeddings(trial: Trial) -> None:
     """Each optimizer has its table in another place: the device, host memory or a working file."""
     cases: list[tuple[Any, Any, int, int]] = [
-        (fs.SparseAdam, torch.optim.SparseAdam, 16 * trial.budget, 16 * trial.budget),
-        (fs.SparseAdagrad, torch.optim.Adagrad, 16 * trial.budget, trial.budget),
-        (fs.SparseSGD, torch.optim.SGD, 2 * trial.budget, 0),
+        (SparseAdam, torch.optim.SparseAdam, 16 * trial.budget, 16 * trial.budget),
+        (SparseAdagrad, torch.optim.Adagrad, 16 * trial.budget, trial.budget),
+        (SparseSGD, torch.optim.SGD, 2 * trial.budget, 0),
     ]
     everything, device = torch.arange(ROWS), trial.device
     for ours, torchs, cpu_cache, gpu_cache in cases:
         budgets: dict[str, Any] = {"cpu_cache": cpu_cache, "gpu_cache": gpu_cache}
         optimizer = ours(lr=0.1)
-        embedding = fs.Embedding(
+        embedding = Embedding(
             ROWS, WIDTH, optimizer, seed=0, device=device, directory=trial.folder, **budgets
         )
-        start = embedding(everything).detach().cpu()
-        reference = torch.nn.Embedding.from_pretrained(start, freeze=False, sparse=True)
+        start, is_sparse = embedding(everything).detach().cpu(), torchs is torch.optim.SparseAdam
+        reference = torch.nn.Embedding.from_pretrained(start, freeze=False, sparse=is_sparse)
         reference_optimizer = torchs(reference.parameters(), lr=0.1)
         for ids in trial.ids.chunk(2):
             weights = 1 + trial.table[: len(ids)].abs()
@@ -133,11 +140,11 @@ def embeddings(trial: Trial) -> None:
 def sampling(trial: Trial) -> None:
     """Every sampled edge is one of the graph's, and the device picks the CPU's."""
     edges = trial.random_ids(2 * _EDGES_PER_NODE * ROWS).view(2, -1)
-    graph = fs.Graph.from_edges(edges[0], edges[1], ROWS)
+    graph = Graph.from_edges(edges[0], edges[1], ROWS)
     expected = list(_items().sample_neighbor(graph, _FANOUTS))
     for memory in _graph_memories(trial):
-        pipe = _items().sample_neighbor(graph.to(memory), _FANOUTS).copy_to(trial.device)
-        for layer, same in _layers_beside(fs.DataLoader(pipe), expected):
+        pipe = _sampled(trial, graph, memory).copy_to(trial.device)
+        for layer, same in _layers_beside(DataLoader(pipe), expected):
             _check_equal(layer.original_edge_ids, same.original_edge_ids, trial.device)
             csc = layer.sampled_csc
             targets = layer.original_column_node_ids.repeat_interleave(csc.indptr.diff())
@@ -147,9 +154,9 @@ def sampling(trial: Trial) -> None:
 
 def sampling_of_several_relations(trial: Trial) -> None:
     edges = {name: tuple(trial.random_ids(4 * ROWS).chunk(2)) for name in ("n:a:n", "n:b:n")}
-    graph = fs.Graph.from_edges(edges, num_nodes={"n": ROWS})
+    graph = Graph.from_edges(edges, num_nodes={"n": ROWS})
     expected = list(_items("n").sample_neighbor(graph, _FANOUTS))
-    pipe = _items("n").sample_neighbor(graph.to(_graph_memories(trial)[-1]), _FANOUTS)
+    pipe = _sampled(trial, graph, _graph_memories(trial)[-1], "n")
     for layer, same in _layers_beside(pipe.copy_to(trial.device), expected):
         for name in edges:
             _check_equal(layer.original_edge_ids[name], same.original_edge_ids[name], trial.device)
@@ -157,12 +164,12 @@ def sampling_of_several_relations(trial: Trial) -> None:
 
 def loading_from_disk(trial: Trial) -> None:
     """With each sampler, while the prefetcher fills the tiers."""
-    graph = fs.Graph.from_edges(*trial.random_ids(2 * _EDGES_PER_NODE * ROWS).chunk(2), ROWS)
+    graph = Graph.from_edges(*trial.random_ids(2 * _EDGES_PER_NODE * ROWS).chunk(2), ROWS)
     path = trial.save(trial.table)
     for memory in _graph_memories(trial)[:2]:
-        with fs.FeatureStore({"feat": path}, trial.budget, trial.budget) as store:
-            pipe = _items().sample_neighbor(graph.to(memory), _FANOUTS)
-            for batch in fs.DataLoader(pipe.fetch_feature(store, ["feat"]).copy_to(trial.device)):
+        with FeatureStore({"feat": path}, trial.budget, trial.budget) as store:
+            pipe = _sampled(trial, graph, memory)
+            for batch in DataLoader(pipe.fetch_feature(store, ["feat"]).copy_to(trial.device)):
                 rows = trial.table[batch.input_nodes.cpu()]
                 _check_equal(batch.node_features["feat"], rows, trial.device)
 
@@ -171,11 +178,17 @@ def _graph_memories(trial: Trial) -> list[str]:
     return ["cpu", "pinned", "cuda"] if trial.device.type == "cuda" else ["cpu"]
 
 
-def _items(node_type: str | None = None) -> fs.ItemSampler:
+def _sampled(trial: Trial, graph: Graph, memory: str, node_type: str | None = None) -> Pipe:
+    """The device samples if the items go there first, and the graph is where it can read it."""
+    items = _items(node_type) if memory == "cpu" else _items(node_type).copy_to(trial.device)
+    return items.sample_neighbor(graph.to(memory), _FANOUTS)
+
+
+def _items(node_type: str | None = None) -> ItemSampler:
     batch_size = ROWS // 50
-    seeds = fs.ItemSet(torch.arange(_BATCHES * batch_size), names="seeds")
-    items = fs.HeteroItemSet({node_type: seeds}) if node_type else seeds
-    return fs.ItemSampler(items, batch_size, shuffle=True, seed=0)
+    seeds = ItemSet(torch.arange(_BATCHES * batch_size), names="seeds")
+    items = HeteroItemSet({node_type: seeds}) if node_type else seeds
+    return ItemSampler(items, batch_size, shuffle=True, seed=0)
 
 
 def _layers_beside(batches: Any, expected: list[Any]) -> Iterator[tuple[Any, Any]]:
