@@ -312,13 +312,13 @@ class Sweep:
 
         Once the earlier turns are read too, so are all batches before the number that it returns.
         """
+        open_turns = range(max(turns.start, groups[0].turns.start), turns.stop) if groups else ()
         for i, target in enumerate(self.targets):
             wanted = [
                 (group, group.rows[i][turn % self.stripes])
                 for group in groups
-                for turn in range(
-                    max(turns.start, group.turns.start), min(turns.stop, group.turns.stop)
-                )
+                for turn in open_turns
+                if turn in group.turns
             ]
             # The first cycle picks up the hot rows on its way.
             passed = range(*self._edges[i][np.minimum([turns.start, turns.stop], self.stripes)])
