@@ -32,7 +32,7 @@ from featstore.ids import (
 )
 from featstore.runtime.devices import CPU, HOST, Device, Gpu, open_device
 from featstore.runtime.pages import BufferPool
-from featstore.runtime.registry import Registry, reset_in_children
+from featstore.runtime.registry import Registry, keep_forever, reset_in_children
 from featstore.runtime.threads import SharedLock
 from featstore.runtime.tracing import check_has_memory
 from featstore.stats import Counters, Stats, TierStats
@@ -551,6 +551,8 @@ class RowCache:
         """The parent keeps the disk queues and the GPU, and its threads may hold any lock."""
         self.lock, self.counters.lock = SharedLock(), threading.Lock()
         if self.access and self.access.device.is_gpu:
+            # Freeing a GPU's memory takes a lock of torch's, which no thread here would release.
+            keep_forever(self.tiers, self.access)
             self._drop_all()
         elif self.tiers and self.tiers.slot_index:
             self.tiers = None

@@ -216,6 +216,7 @@ class Tiers:
         on_host = [self._cpu_slots, *(access.shared.segments if access.shared else [])]
         slots = [self._allocate(capacity.gpu_slots, on_gpu=True), *on_host]
         self.table = device.segment_table([*shards, *slots], source.row_bytes)
+        device.wait()  # Kernels of the other queue read the table too.
 
         far_shards = ~self.on_gpu.chosen if device.is_gpu else self.absent.chosen
         is_far = [*far_shards, False, *(device.is_gpu and len(rows) > 0 for rows in on_host)]

@@ -7,18 +7,21 @@ import ctypes
 import functools
 from collections.abc import Iterator
 
-_RELAXED_CAPTURE = 2
+import torch
+
+_RELAXED_CAPTURE, _INVALID_CONTEXT = 2, 201
 
 
 def device_address(host_address: int) -> int | None:
     """Where kernels find a page-locked byte, or None if they cannot.
 
-    It is usually the same address, but not under WSL2. The thread must have used its card before.
+    It is usually the same address, but not under WSL2.
     """
-    found = ctypes.c_uint64()
-    error = _library().cuMemHostGetDevicePointer_v2(
-        ctypes.byref(found), ctypes.c_void_p(host_address), 0
-    )
+    found, ask = ctypes.c_uint64(), _library().cuMemHostGetDevicePointer_v2
+    question = ctypes.byref(found), ctypes.c_void_p(host_address), 0
+    if (error := ask(*question)) == _INVALID_CONTEXT:
+        torch.cuda.mem_get_info()  # A new thread has no context until it calls CUDA's runtime.
+        error = ask(*question)
     return None if error else found.value
 
 

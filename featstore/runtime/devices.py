@@ -308,7 +308,7 @@ class CudaDevice(Gpu):
         return tensor.device == self.torch_device
 
     def segment_table(self, segments: Sequence[Tensor | int], row_bytes: int) -> SegmentTable:
-        with self.queueing():  # Its upload blocks, and must not wait for training.
+        with self.queueing():
             return SegmentTable(segments, row_bytes, self.torch_device, self.backend, _address)
 
     def follow_caller(self) -> None:

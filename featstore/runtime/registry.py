@@ -73,3 +73,11 @@ def _fork_aware() -> Registry[ForkAware]:
 def reset_in_children(member: ForkAware) -> None:
     """A forked child has none of its parent's threads, and must not wait for their locks."""
     _fork_aware().add(member)
+
+
+_kept: list[object] = []
+
+
+def keep_forever(*inherited: object) -> None:
+    """For what a forked child has no use for, but must not free."""
+    _kept.extend(inherited)

@@ -2,6 +2,7 @@
 
 import multiprocessing.reduction
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -129,6 +130,14 @@ def test_a_lock_ends_on_its_own_card_and_disturbs_no_capture(cuda, memory):
     thread.join()
     assert not cuda.registered
     assert [entry.name for entry in cuda.log if entry.kind == "unregistrations"] == ["on device 1"]
+
+
+def test_a_new_thread_finds_where_kernels_see_locked_memory(cuda, page_lock, memory):
+    _lock = page_lock(memory)
+    with ThreadPoolExecutor(1) as new:
+        table = new.submit(open_gpu(0).segment_table, [memory.view(-1, 16)], 16).result()
+    open_gpu(0).wait()
+    assert table.entries[1].item() == memory.data_ptr() + cuda.host_offset
 
 
 @forks_beside_threads

@@ -46,7 +46,7 @@ class SegmentTable:
     Args:
         segments: each a contiguous `[rows, ...]` tensor that `device` can address, or a number of
             absent rows, which kernels skip. Empty segments are allowed.
-        device: where the kernels run.
+        device: where the kernels run. On a GPU, they go on the stream that is current now.
         backend: Triton on a GPU and Numba on the CPU, unless Triton's interpreter is wanted.
         address_of: where `device` finds a segment.
     """
@@ -76,8 +76,10 @@ class SegmentTable:
         self.entries = torch.tensor(
             [[column[i] for i in filled] for column in (starts, addresses, on_host)],
             dtype=torch.int64,
-            device=device,
+            device="cpu",
         )
+        if torch.device(device).type == "cuda":  # From pageable memory, the copy could block.
+            self.entries = self.entries.pin_memory().to(device, non_blocking=True)
         self.layout = self.entries.data_ptr(), self.num_segments, row_bytes
         """The first three arguments of every CPU kernel that reads the table."""
         self.rows_per_thread = _BYTES_PER_THREAD / max(row_bytes, LINE)

@@ -86,6 +86,7 @@ class _Work(NamedTuple):
     run: object
     after: tuple
     is_slow: bool
+    is_bookkeeping: bool
 
 
 class Range:
@@ -128,6 +129,8 @@ class _ThreadState(threading.local):
     def __init__(self):
         self.device, self.queues = 0, {}
         self.last_error, self.capture_mode = 0, 0
+        self.has_context = False
+        """The runtime gives it one at its first call. A cached allocation is no such call."""
 
 
 class Card:
@@ -172,6 +175,11 @@ class Card:
         return self.calls.total()
 
     @property
+    def is_idle(self):
+        """Whether all queued work is done, other than the allocator's own."""
+        return all(work.is_bookkeeping for queue in self.queues for work in queue.pending)
+
+    @property
     def locked_bytes(self):
         """Of host memory that is registered."""
         return sum(span.stop - span.start for span in self.registered.copy().values())
@@ -183,6 +191,10 @@ class Card:
 
     def note(self, kind, name, queue, nbytes=0):
         self.log.append(Entry(kind, name, threading.current_thread(), queue, nbytes))
+
+    def call_runtime(self):
+        self.initialize()
+        self.thread.has_context = True
 
     def initialize(self):
         if os.getpid() != self.pid:
@@ -207,10 +219,10 @@ class Card:
 
     def submit(self, queue, run=None, after=(), is_slow=False):
         """Queues `run`, to start once the marks `after` are reached. Slow work waits for a wait."""
-        self.initialize()
+        self.call_runtime()
         with self.lock:
             self._take_back_blocks()
-            self._append(queue, run, after, is_slow)
+            self._append(queue, run, after, is_slow, is_bookkeeping=run is None)
             self.make_progress()
 
     def make_progress(self):
@@ -220,7 +232,7 @@ class Card:
 
     def wait(self, mark, name):
         """Blocks the host."""
-        self.initialize()
+        self.call_runtime()
         self.check_capture(name)
         self.note("waits", name, mark.queue)
         self.reach(mark)
@@ -241,8 +253,8 @@ class Card:
                 pass
         self.reach(self.queues[0].mark())
 
-    def _append(self, queue, run, after=(), is_slow=False):
-        queue.pending.append(_Work(run, tuple(after), is_slow))
+    def _append(self, queue, run, after=(), is_slow=False, is_bookkeeping=True):
+        queue.pending.append(_Work(run, tuple(after), is_slow, is_bookkeeping))
         queue.queued += 1
 
     def _needed_for(self, mark):

@@ -12,7 +12,7 @@ from featstore.runtime import allocator, cuda_driver, devices, page_locks
 from tests.support.cuda.card import Range, current
 
 INVALID_VALUE, OUT_OF_MEMORY, ALREADY_REGISTERED, NOT_REGISTERED = 1, 2, 712, 713
-CAPTURE_UNSUPPORTED = 900
+INVALID_CONTEXT, CAPTURE_UNSUPPORTED = 201, 900
 _CUDA = 1  # As a `DeviceType`.
 
 
@@ -97,7 +97,7 @@ class Runtime:
 
     def cudaHostRegister(self, start, size, flags):
         card = self._card
-        card.initialize()
+        card.call_runtime()
         with card.lock:
             if card.is_capturing and card.thread.capture_mode == 0:
                 return self._fail(CAPTURE_UNSUPPORTED)
@@ -113,7 +113,7 @@ class Runtime:
 
     def cudaHostUnregister(self, start):
         card = self._card
-        card.initialize()
+        card.call_runtime()
         if card.is_capturing and card.thread.capture_mode == 0:
             return self._fail(CAPTURE_UNSUPPORTED)
         card.note("unregistrations", f"on device {card.thread.device}", None)
@@ -133,6 +133,8 @@ def _driver_library(card):
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint)
     def get_device_pointer(result, address, flags):
+        if not card.thread.has_context:
+            return INVALID_CONTEXT
         span = card.range_at(address or 0)
         if flags or span is None or span.device is not None:
             return INVALID_VALUE
@@ -181,6 +183,10 @@ def installed(card):
         card.note("waits", "cudaDeviceSynchronize", None)
         card.finish()
 
+    def memory_info(device=None):
+        card.call_runtime()
+        return card.free_memory, card.free_memory
+
     def properties(device=None):
         return types.SimpleNamespace(
             name="Stand-in for CUDA",
@@ -213,7 +219,7 @@ def installed(card):
             is_current_stream_capturing=lambda: False,
             device_count=lambda: card.devices,
             get_device_properties=properties,
-            mem_get_info=lambda device=None: (card.free_memory, card.free_memory),
+            mem_get_info=memory_info,
             cudart=lambda: runtime,
             _lazy_init=card.initialize,
             _lazy_call=lambda call, **options: None,
