@@ -29,12 +29,13 @@ _QUANTITY = re.compile(r"[^\w#@]{0,2}\d[\d.,'\s]*(e[-+]?\d+)?\D{0,3}", re.I)
 _LIST = re.compile(r"\[[-+.,\d\seE]*\]|[-+]?\d*\.\d[-+\deE]*( +[-+.\deE]+)+")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d([T ]\d\d.*)?")
 _LOCAL_DATE = re.compile(r"(\d\d?[-/. ]+\w+|[a-z]+ \d\d?)[-/., ]+\d{2}(\d{2})?([T ].*)?", re.I)
+_ZEROS = re.compile("0[0-9]+")
 _BIT = re.compile(r"[01](\.0*(e\+0+)?)?|true|false", re.I)
 
 
 def sample_rows(width: int) -> int:
     """Returns how many of a file's first rows are used to judge it."""
-    return min(max(100_000 // max(width, 1), 50), 1000)
+    return min(max(20_000 // max(width, 1), 50), 1000)
 
 
 def is_number(text: str) -> bool:
@@ -100,7 +101,7 @@ class Column:
     @property
     def has_zeros(self) -> bool:
         """Whether some value has leading zeros, which a number would lose."""
-        return any(re.fullmatch("0[0-9]+", value) for value in self.values)
+        return any(map(_ZEROS.fullmatch, self.values))
 
     @cached_property
     def list_length(self) -> int:

@@ -348,8 +348,7 @@ def _set_columns(roles: ColumnRoles) -> list[Column]:
     spoken_for = roles.spoken_for()
     free = [column for column in roles.free() if column.name and column not in spoken_for]
     masks = [column for column in free if set_of_mask(column) and column.holds_bits]
-    words = ({value.lower() for value in column.values} for column in free)
-    naming = [c for c, own in zip(free, words, strict=True) if own and own <= SETS_BY_WORD.keys()]
+    naming = [c for c in free if c.values and all(v.lower() in SETS_BY_WORD for v in c.values)]
     return masks or naming
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featstore.datasets.lazy_array import DatasetError
+from featstore.datasets.lazy_array import Array, DatasetError
 from featstore.datasets.tabular.column import Column
 from featstore.datasets.tabular.options import Choices, ReadOptions
 from featstore.datasets.tabular.tabular_file import Read, TabularFile
@@ -27,6 +27,7 @@ from featstore.datasets.tabular.text_blocks import (
     records,
 )
 from featstore.datasets.tabular.text_layout import SPACES, find_layout, has_open_quote
+from featstore_kernels.intrinsics import kernel
 
 _MOST_THREADS = 4
 _TOTAL = re.compile(rb'(?i)[\s,;|"]*(grand |sub)?(totals?|sum)\b *:?"?\s*[,;|\t ]')
@@ -124,7 +125,10 @@ class TextFile(TabularFile):
         """Parses a block straight to `types`, or else tidies it and perhaps reads it as text."""
         self._check_for_other_rows(index, block, is_last)
         ids = [read for read in reads if read.is_id and read.type == pa.int64()]
-        if self.options.advises and ids and _has_leading_zeros(block):
+        ids = ids if self.options.advises else []
+        if ids and (
+            re.match(rb"0[\dx]", block) or _has_leading_zeros(np.frombuffer(block, np.uint8))
+        ):
             types = types | {read.column.index: pa.string() for read in ids}
         point = "," if any(read.column.comma == "decimal" for read in reads) else "."
         arrays = self._read(block, types, point) if self._is_tidy(block, types) else None
@@ -174,7 +178,7 @@ class TextFile(TabularFile):
     def _check_for_other_rows(self, index: int, block: bytes, is_last: bool) -> None:
         """Stops at a second header or a row of totals, which would pass for rows of names."""
         header = self._layout.header
-        if header and self.shows_header and header in block:
+        if header and self.shows_header and header.strip(b'"')[:1] in block and header in block:
             for number, line in self._lines(index):
                 if line.rstrip(b"\r\n") == header:
                     raise self._bad_line(number, line, "repeats the header")
@@ -241,10 +245,18 @@ def _head(blocks: Iterator[bytes]) -> bytes:
     return head
 
 
-def _has_leading_zeros(block: bytes) -> bool:
-    """Whether some cell may start with a zero and go on with a digit, or with hexadecimal's x."""
-    text = np.frombuffer(b"\n" + block, np.uint8)
-    before, after = text[:-2], text[2:]
-    starts = (before <= ord(",")) | (before == ord(";")) | (before == ord("|"))
-    goes_on = (after - np.uint8(ord("0")) < 10) | (after == ord("x"))
-    return bool((starts & goes_on & (text[1:-1] == ord("0"))).any())
+@kernel
+def _has_leading_zeros(text: Array) -> bool:
+    """Whether a cell after the first may start with 0 and a digit, or with hexadecimal's 0x."""
+    found = False
+    for i in range(len(text) - 2):  # With no branch, the loop is vectorised.
+        before, after = text[i], text[i + 2]
+        starts = (
+            (before <= ord(","))
+            | (before == ord(";"))
+            | (before == ord("|"))
+            | (before == ord(":"))
+        )
+        goes_on = ((after >= ord("0")) & (after <= ord("9"))) | (after == ord("x"))
+        found |= starts & (text[i + 1] == ord("0")) & goes_on
+    return found
