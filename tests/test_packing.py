@@ -18,6 +18,7 @@ from featstore.storage.reader import DiskReader
 from tests.datasets import files
 from tests.pipeline import world
 from tests.pipeline.world import NODES, OUTSIDERS, TENTH, contents, fetched
+from tests.support.mounts import mounted
 from tests.support.tables import assert_same, random_ids, random_table, stored
 
 SEEDS = np.concatenate([world.COMMUNITY, OUTSIDERS[:400]])
@@ -26,6 +27,13 @@ SEEDS = np.concatenate([world.COMMUNITY, OUTSIDERS[:400]])
 @pytest.fixture(autouse=True)
 def _few_batches(monkeypatch):
     monkeypatch.setattr(packing, "_MOST_BATCHES", 200)
+
+
+@pytest.fixture(autouse=True)
+def _even_on_tmpfs(monkeypatch, request):
+    """On some systems that is where the tests' files are."""
+    if "tmpfs" not in request.node.name:
+        monkeypatch.setattr(packing, "_memory_devices", set)
 
 
 def copies(folder):
@@ -138,7 +146,9 @@ def test_an_update_through_one_feature_reaches_another(path):
 def test_a_damaged_copy_is_not_used(path, damage):
     with copies(path.parent)[0].open("r+b") as file:
         if damage == "index":
-            file.write(b"\xff")
+            zone = file.read(1)[0]
+            file.seek(0)
+            file.write(bytes([zone % (packed.ZONES - 1) + 1]))
         else:
             file.truncate(0 if damage == "empty" else file.seek(-1, os.SEEK_END))
     feature = fs.Feature(path, TENTH)
@@ -192,6 +202,54 @@ def test_what_cannot_be_packed_is_named(tmp_path):
         fs.pack(fetched(world.make_store(tmp_path), SEEDS[:0]))
     with pytest.raises(TypeError, match="not list"):
         fs.pack([])
+
+
+def test_tmpfs_is_refused_as_its_times_miss_writes(tmp_path):
+    with (
+        mounted(tmp_path / "memory", "tmpfs", "size=20m") as folder,
+        world.make_store(folder) as store,
+        pytest.raises(ValueError, match="on tmpfs"),
+    ):
+        fs.pack(fetched(store))
+
+
+def test_rows_that_are_all_alike_get_no_copy(tmp_path):
+    pipe = world.sampler(np.arange(NODES), 2000).fetch_feature(world.make_store(tmp_path), ["feat"])
+    with pytest.warns(UserWarning, match="equally often"):
+        assert fs.pack(pipe) == copies(tmp_path) == []
+
+
+def test_a_killed_runs_draft_is_removed_by_the_next(path):
+    folder = copies(path.parent)[0].parent
+    (draft := folder.with_name(f".{folder.stem}.older.partial") / "new").mkdir(parents=True)
+    (draft / packed.FILE_NAME).touch()
+    fs.pack(fetched(fs.FeatureStore({"feat": path})))
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_an_update_gives_the_index_back_to_the_cache(path):
+    with fs.FeatureStore({"feat": path}, TENTH, writable=True) as store:
+        world.check(fs.DataLoader(fetched(store)))
+        store["feat"].update(world.rows([0]), [0])
+        world.check(fs.DataLoader(fetched(store)))
+        cache = store["feat"]._cache
+        assert not cache.capacity.reads_packed
+        assert cache.tiers.fetcher.packed is None
+        assert len(cache.profile.zone_sizes) == 1
+
+
+def test_a_copy_outlives_a_change_in_memory_and_is_found_through_a_link(tmp_path):
+    table = world.rows(range(NODES))
+    file, rest = stored(table[:-100], tmp_path), table[-100:]
+    store = fs.FeatureStore({"feat": [file, rest]}, TENTH)
+    fs.pack(fetched(store, SEEDS, 40))
+    store["feat"].read([0])
+    rest += 1
+    assert_same(store["feat"].read(), table)
+    (tmp_path / "link.npy").symlink_to(file)
+    linked = fs.Feature([tmp_path / "link.npy", rest], TENTH)
+    assert_same(linked.read(), table)
+    assert uses_a_copy(linked)
 
 
 def test_a_typed_graph_with_edge_features(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,8 +60,16 @@ class FrequencyCounter:
         count_batch(self._counted.select(ids), self.counts)
         self.batches += 1
 
-    def profile(self, is_training: bool, zones: Zones | None = None) -> Profile:
-        """Ranks the rows by *cell*: the rows of one zone that were seen equally often."""
+    def profile(
+        self, is_training: bool, zones: Zones | None = None, room: float = math.inf
+    ) -> Profile:
+        """Ranks the rows by *cell*: the rows of one zone that were seen equally often.
+
+        Args:
+            zones: Each row's zone, if the table is packed. Rows that were not seen are then ranked
+                too, in the zones whose rows are likely to be used.
+            room: The most rows that could be cached, which bounds how many of those are ranked.
+        """
         batches, num_rows = min(max(self.batches, 1), 255), len(self.counts)
         width = batches + 1
         seen: NDArray[Any] = np.flatnonzero(self.counts).astype(index_dtype(num_rows))
@@ -74,7 +83,9 @@ class FrequencyCounter:
         cells[:, 0] = sizes - cells.sum(1)
         chances, uses = _chances(cells) / batches, _uses(cells) / batches
         is_ranked = np.ones_like(cells, np.bool_)
-        is_ranked[:, 0] = chances[:, 0] * MOST_BATCHES_AHEAD >= 1
+        is_ranked[:, 0] = (chances[:, 0] * MOST_BATCHES_AHEAD >= 1) & (
+            cells[::-1, 0].cumsum()[::-1] <= room
+        )
         is_ranked[LEFT_OUT, 0] = False
         order = np.argsort(np.where(is_ranked, -chances, 1).ravel(), kind="stable")
         ranked = order[: is_ranked.sum()]

@@ -166,7 +166,8 @@ class Prefetcher:
         for key, counter in counters.items():
             if counter.batches:
                 cache, _ = caches[key]
-                profile = counter.profile(self._is_training, cache.packed_zones())
+                zones = cache.packed_zones()
+                profile = counter.profile(self._is_training, zones, cache.table_slots)
                 learned.setdefault(cache.budget, {})[cache] = profile
         for budget, profiles in learned.items():
             budget.learn(profiles)

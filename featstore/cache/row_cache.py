@@ -396,8 +396,15 @@ class RowCache:
         """The cache whose source is the table as it is stored."""
         return self
 
+    @property
+    def table_slots(self) -> int:
+        """About how many rows of the table can be cached, on all the ranks that share it."""
+        return self.capacity.slots
+
     def packed_zones(self) -> Zones | None:
         """Each row's zone, if rows are read from a packed copy."""
+        if (tiers := self.tiers) and tiers.fetcher and tiers.fetcher.packed:
+            return tiers.fetcher.packed.zones
         copy = self.source.packed if self.capacity.reads_packed else None
         return rows.zones if copy and (rows := copy.open()) else None
 
@@ -629,6 +636,13 @@ class RowCache:
             raise
         finally:
             source.announce_write()
+            self._forget_discarded_copy()
+
+    def _forget_discarded_copy(self) -> None:
+        """Once a packed copy is gone, its index and the plans for its zones only do harm."""
+        if self.capacity.reads_packed and not self.source.packed:
+            self.profile = None
+            self._drop_tiers()
 
     def _hold(self, slots: SlotIndex, rows: Ids) -> Slots:
         """Calls `Tiers.hold`. Raises `Outdated` if the tiers of `slots` have been dropped."""
@@ -685,6 +699,7 @@ class RowCache:
         elif tiers and tiers.may_have_copies:
             self.tiers = None
         source.catch_up()
+        self._forget_discarded_copy()
 
     def _drop_all(self) -> None:
         """Drops all that was built on the source's present memory."""

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from featstore.cache.placement import FrequencyCounter
@@ -33,6 +36,8 @@ _MOST_BATCHES = 8192
 _FIRST_EPOCH = 1 << 20  # Training will not see these samples, so none of its epochs is favoured.
 # A zone has the rows that were counted at least so often, and less often than the next zone's.
 _LEAST_COUNTS = 0, 1, 2, 3, 4, 6, 8, 12, 17, 24, 34, 48, 68, 100, 160, 255
+_LEAST_DISPERSION = 2  # The counts' variance over their mean. Luck alone gives 1.
+_COARSEST_FILE_TIME = 2  # In seconds.
 _CHUNK_BYTES, _MOST_CHUNK_ROWS = 32 << 20, 1 << 20
 
 
@@ -47,7 +52,8 @@ def pack(pipe: Pipe | DataLoader) -> list[Path]:
 
     Returns:
         The files that were written. Each is in a folder beside the feature's first file, or in
-        featstore's cache folder if that place is read-only.
+        featstore's cache folder if that place is read-only. A feature whose rows are all read about
+        equally often gets a warning and no copy.
 
     Raises:
         ValueError: If it has no batches, or fetches no feature from a row-major file.
@@ -63,13 +69,22 @@ def pack(pipe: Pipe | DataLoader) -> list[Path]:
     pipe = pipe.datapipe if isinstance(pipe, DataLoader) else pipe
     if not isinstance(pipe, Pipe):
         raise TypeError(f"expected a pipe or an fs.DataLoader, not {type(pipe).__name__}")
-    return [_write(cache, zones) for cache, zones in choose_zones(pipe).items()]
+    written = []
+    for cache, zones in choose_zones(pipe).items():
+        if zones is None:
+            reason = "its rows are all read about equally often, so no order is better than another"
+            warnings.warn(f"{cache.name} is not packed: {reason}", stacklevel=2)
+        else:
+            written.append(_write(cache, zones))
+    return written
 
 
-def choose_zones(pipe: Pipe) -> dict[RowCache, Zones]:
+def choose_zones(pipe: Pipe) -> dict[RowCache, Zones | None]:
     """Samples many batches, and divides each table's rows by how often those read them."""
     schedule = Schedule(pipe.stages)
     caches = {key: cache.table_cache for key, (cache, _) in schedule.caches().items()}
+    for cache in caches.values():
+        cache.check_open()
     caches = {key: cache for key, cache in caches.items() if cache.source.files}
     if not caches:
         raise ValueError("nothing to pack: the pipe fetches no feature from a row-major file")
@@ -101,16 +116,25 @@ def _in_files(source: RowSource) -> ShardMask:
     return ShardMask(source.bounds, np.array([isinstance(s, FileShard) for s in source.shards]))
 
 
-def _zones(counts: Zones, source: RowSource) -> Zones:
+def _zones(counts: Zones, source: RowSource) -> Zones | None:
+    """Returns None if the counts differ by little more than luck explains."""
+    parts = [
+        part
+        for first, shard in source.files
+        for part in _chunks(range(first, first + shard.num_rows), _MOST_CHUNK_ROWS)
+    ]
+    rows_by_count = sum(np.bincount(counts[part], minlength=256) for part in parts)
+    mean = np.average(np.arange(256), weights=rows_by_count)
+    if np.average((np.arange(256) - mean) ** 2, weights=rows_by_count) <= _LEAST_DISPERSION * mean:
+        return None
     by_count = np.searchsorted(_LEAST_COUNTS, np.arange(256), "right").astype(np.uint8)
     # Rows that were never counted are read at times too. They are worth copying only if they would
     # then lie much closer together than they do in the source.
     if 2 * np.count_nonzero(counts) < sum(shard.num_rows for _, shard in source.files):
         by_count[0] = LEFT_OUT
     zones = np.full_like(counts, LEFT_OUT)
-    for first, shard in source.files:
-        for part in _chunks(range(first, first + shard.num_rows), _MOST_CHUNK_ROWS):
-            zones[part] = by_count[counts[part]]
+    for part in parts:
+        zones[part] = by_count[counts[part]]
     return zones
 
 
@@ -119,16 +143,19 @@ def _write(cache: RowCache, zones: Zones) -> Path:
     with cache.lock:
         cache.check_open()
         source = cache.source
-        source.guard(_in_files(source).chosen)
+        _make_changes_show(source)
         beside, *others = packed.folders(source.files, source.num_rows)
         can_write = os.access(
             beside.parent if beside.parent.exists() else beside.parents[1], os.W_OK
         )
         folder = beside if can_write or not others else others[0]
         packed.remove_outdated(folder)
+        for left in folder.parent.glob(f".{folder.stem}.*.partial"):  # From a run that was killed.
+            with drafting(left.with_name(left.stem[1:])):
+                pass
         with drafting(folder) as draft:
             with (draft.folder / packed.FILE_NAME).open("wb") as file:
-                file.write(zones.data)
+                file.writelines([zones.data, packed.checksum(zones)])
                 file.truncate(packed.data_offset(len(zones)))
                 for offset, rows in _pieces(cache, zones):
                     file.seek(offset)
@@ -138,6 +165,29 @@ def _write(cache: RowCache, zones: Zones) -> Path:
             draft.publish()
     cache.reopen()
     return folder / packed.FILE_NAME
+
+
+def _make_changes_show(source: RowSource) -> None:
+    """Makes sure that any later write moves a file's times, as only those can outdate the copy."""
+    source.guard(_in_files(source).chosen)
+    in_memory = _memory_devices()
+    for _, shard in source.files:
+        status = os.fstat(shard.fd)
+        if status.st_dev in in_memory:
+            raise ValueError(
+                f"{shard.name} is on tmpfs, so it is in memory already, and a copy could miss a "
+                "write to it; there is nothing to gain by packing it"
+            )
+        if status.st_ctime_ns % 10**9 == 0:  # Its file system keeps whole seconds.
+            age = max(time.time() - status.st_ctime, 0)
+            time.sleep(max(_COARSEST_FILE_TIME - age, 0))
+
+
+def _memory_devices() -> set[int]:
+    mounts = [
+        mount.mountpoint for mount in psutil.disk_partitions(all=True) if mount.fstype == "tmpfs"
+    ]
+    return {os.stat(folder).st_dev for folder in mounts if os.access(folder, os.F_OK)}
 
 
 def _pieces(cache: RowCache, zones: Zones) -> Iterator[tuple[int, Zones]]:

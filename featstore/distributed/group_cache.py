@@ -121,6 +121,10 @@ class GroupCache(RowCache):
     def table_cache(self) -> RowCache:
         return self._table_cache if self.source is self.group_source else self
 
+    @property
+    def table_slots(self) -> int:
+        return self.capacity.slots + self.share.cache.capacity.slots * len(self._unmapped_shards)
+
     def packed_zones(self) -> Zones | None:
         return (
             super().packed_zones() if self.table_cache is self else self.table_cache.packed_zones()

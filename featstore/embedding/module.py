@@ -302,7 +302,7 @@ class Embedding(torch.nn.Module):
             found = table.num_rows, *table.row_shape
             if found != shape or not table.dtype.is_floating_point:
                 raise ValueError(
-                    f"{self.name} needs floats of shape {shape}, not {table.dtype} {found}"
+                    f"{self.name} needs floats of shape {shape}, not {table.row_type.describe(table.num_rows)}"
                 )
 
         def take(name: str, rows: Ids, out: Tensor) -> None:

@@ -1,9 +1,9 @@
 """A packed copy of a table's files, in which rows with a like chance of use lie together.
 
-The copy is one file. It starts with a byte for each row of the table, which is the row's *zone*.
-From the next sector on come the rows of zone 1, of zone 2 and so on, each in the order of their
-ids. Zone 0 has the rows that were left out. The file's folder is named after the sources and their
-times, so a copy of rows that have changed since is never found.
+The copy is one file. It starts with a byte for each row of the table, which is the row's *zone*,
+and a checksum of those. From the next sector on come the rows of zone 1, of zone 2 and so on, each
+in the order of their ids. Zone 0 has the rows that were left out. The file's folder is named after
+the sources and their times, so a copy of rows that have changed since is never found.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,6 +31,8 @@ FORMAT_VERSION = 1
 FILE_NAME = "rows.bin"
 ZONES = 17
 LEFT_OUT = 0
+"""The zone of the rows that are read from the source. An unpacked table has this zone alone."""
+_CHECKSUM_BYTES = 4
 Zones = NDArray[np.uint8]
 """The zone of each row of a table."""
 
@@ -39,7 +42,12 @@ def index_bytes(num_rows: int) -> int:
 
 
 def data_offset(num_rows: int) -> int:
-    return num_rows + -num_rows % LARGEST_SECTOR
+    return -(-(num_rows + _CHECKSUM_BYTES) // LARGEST_SECTOR) * LARGEST_SECTOR
+
+
+def checksum(zones: Zones) -> bytes:
+    """One wrong zone would shift all later rows of two zones."""
+    return zlib.crc32(zones.data).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def folders(files: Sequence[tuple[int, FileShard]], num_rows: int) -> list[Path]:
@@ -48,10 +56,13 @@ def folders(files: Sequence[tuple[int, FileShard]], num_rows: int) -> list[Path]
     Args:
         files: The table's file shards, each with its first row.
     """
-    layout = [(row, Path(s.name).name, s.data_offset, s.row_bytes) for row, s in files]
+    first = Path(files[0][1].name).resolve()
+    layout = [
+        (row, os.path.relpath(os.path.realpath(s.name), first), s.data_offset, s.row_bytes)
+        for row, s in files
+    ]
     stamps = [shard.watch.version for _, shard in files]
     name = f"{_digest((layout, num_rows))}.v{FORMAT_VERSION}.{_digest(stamps)}"
-    first = Path(files[0][1].name).resolve()
     parents = [first.with_name(f"{first.name}.packed")]
     with contextlib.suppress(RuntimeError):  # The user may have no home folder.
         parents.append(cache_folder(None, "packed") / f"{first.name}-{_digest(str(first))}.packed")
@@ -93,7 +104,10 @@ class PackedRows:
         self.copy, path, count = copy, os.fspath(copy.folder / FILE_NAME), copy.num_rows
         with open(path, "rb", buffering=0) as file:
             self.zones: Zones = np.fromfile(file, np.uint8, count)
-            if len(self.zones) != count or self.zones.max() >= ZONES:
+            is_whole = len(self.zones) == count and file.read(_CHECKSUM_BYTES) == checksum(
+                self.zones
+            )
+            if not is_whole or self.zones.max() >= ZONES:
                 raise ValueError(f"{path} has no whole index")
             sizes = (counts := _counts_by_block(self.zones)).sum(0)
             shape = count - int(sizes[LEFT_OUT]), copy.row_bytes

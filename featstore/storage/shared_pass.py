@@ -50,7 +50,7 @@ class SharedPass:
         self._riders: list[_Rider] = []
         self._next_stripe = 0
         self._is_shared = False
-        """Until two reads have met, each takes the whole table as one stripe."""
+        """Whether reads have met since the last one began. If not, the next takes no stripes."""
 
     def fetch(self, own: Delivery, deliver: Callable[[Sequence[Delivery]], object]) -> None:
         """Returns once `own` has its rows. `deliver` reads the rows of several deliveries."""
@@ -59,8 +59,9 @@ class SharedPass:
         try:
             with self._lock:
                 self._riders.append(rider)
-                self._is_shared |= len(self._riders) > 1
-                rider.unclaimed = stripes = stripes * self._is_shared
+                has_company = len(self._riders) > 1
+                rider.unclaimed = stripes = stripes * (has_company or self._is_shared)
+                self._is_shared = has_company
             while self._read_stripe(rider, deliver):
                 pass
             # After a failure, reading alone raises the error only if it is about these rows.

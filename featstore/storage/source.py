@@ -92,7 +92,8 @@ class RowSource:
                 if shard.watch and shard.watch.has_changed():
                     if self._guards_of_shares is not None:
                         raise changed_under_ranks(shard.name)
-                    self._discard_packed()
+                    if isinstance(shard, FileShard):
+                        self._discard_packed()
                     if not shard.watch.catch_up():
                         self.shards[i] = self._reopened(i)
                         shard.close()
@@ -194,8 +195,9 @@ class RowSource:
 
     def write(self, rows: Ids, values: Tensor) -> None:
         """Stores host `values` at the sorted, distinct `rows`."""
-        self._discard_packed()
         for shard, start, span in self._split(rows):
+            if isinstance(shard, FileShard):
+                self._discard_packed()
             shard.write(rows[span] - start, values[span])
 
     def flush(self) -> None:
