@@ -12,7 +12,8 @@ import featstore as fs
 from featstore.cache.gpu_index import GpuIndex
 from featstore.cache.slots import SlotIndex
 from featstore.ids import ShardMask
-from featstore.runtime.devices import open_device
+from featstore.runtime import devices
+from featstore.runtime.devices import open_device, open_gpu
 from tests.pipeline import world
 from tests.pipeline.world import NODES, ROW_BYTES, counting
 from tests.support.layers import assert_aggregated, random_layer
@@ -76,27 +77,28 @@ def test_rows_and_counts_are_those_of_ids_on_the_host(gpu, tmp_path, on_disk):
 
 
 @pytest.mark.parametrize("on_disk", [True, False])
-def test_only_ids_that_need_the_host_go_there(strict, tmp_path, monkeypatch, on_disk):
+def test_only_ids_that_need_the_host_go_there(cuda, tmp_path, monkeypatch, on_disk):
     path = world.write_table(tmp_path / "feat.npy")
     feature = warmed(path if on_disk else np.load(path), "cuda")
     ids, seen, find = on("cuda", torch.cat([HOT, COLD])), [], SlotIndex.find
     monkeypatch.setattr(SlotIndex, "find", lambda own, ids: seen.extend(ids) or find(own, ids))
-    strict.totals.clear()
+    cuda.reset_counts()
     with counting(feature) as spent:
         feature.read(ids)
     assert spent.gpu >= 40
-    assert (strict.totals["downloaded"], len(seen)) == (0, on_disk * (len(ids) - spent.gpu))
-    assert on_disk or not strict.totals["uploaded"]
+    assert (cuda.counts["downloads"], len(seen)) == (0, on_disk * (len(ids) - spent.gpu))
+    assert on_disk or not cuda.counts["uploads"]
 
 
-def test_slots_that_the_ranking_leaves_over_are_filled_too(strict):
+def test_slots_that_the_ranking_leaves_over_are_filled_too(cuda):
     table = world.rows(range(NODES))
     feature = warmed(table, "cuda", gpu_slots=100)
     ids = on("cuda", torch.cat([HOT, torch.arange(200)]))
-    strict.waits.clear()
+    cuda.reset_counts()
     with counting(feature) as spent:
-        assert torch.equal(feature.read(ids), table[ids])
-    assert (spent.gpu >= 100, strict.waits.total()) == (True, 1)
+        rows = feature.read(ids)
+    assert (spent.gpu >= 100, cuda.counts["waits"]) == (True, 1)
+    assert torch.equal(rows.cpu(), table[ids.cpu()])
 
 
 @pytest.mark.parametrize("gpu_cache", [0, 1000, "1MB"], ids=["pinned", "slots", "whole"])
@@ -135,44 +137,45 @@ def test_ids_of_any_form_are_checked_on_the_gpu(gpu, gpu_cache):
         feature.read(on(gpu, torch.ones(2)))
 
 
-def test_a_users_ids_are_read_after_the_users_work(strict):
-    feature = fs.Feature(torch.ones(9), device="cuda")
-    feature.read(on("cuda", torch.tensor([1])))
-    assert strict.totals["follows"] == 1
+def test_a_users_ids_are_read_after_the_users_work(cuda):
+    feature, ids = fs.Feature(torch.arange(9), device="cuda"), on("cuda", torch.tensor([1]))
+    feature.read([0])
+    torch.cuda._sleep(1)
+    ids += 4
+    assert feature.read(ids).tolist() == [5]
 
 
 @pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="the checks read ids on the host")
 @pytest.mark.parametrize("aggregate", [None, "mean"])
-def test_a_batch_that_the_gpu_samples_and_holds_never_visits_the_host(
-    strict, monkeypatch, aggregate
-):
+def test_a_batch_that_the_gpu_samples_and_holds_never_visits_the_host(cuda, monkeypatch, aggregate):
     store = fs.FeatureStore({"feat": world.rows(range(NODES), 2)}, gpu_cache="1MB")
     pipe = world.sampler(HOT[:10]).copy_to("cuda").sample_neighbor(world.graph(), [2])
     loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"], aggregate=aggregate))
     list(loader)
-    strict.totals.clear()
-    strict.waits.clear()
+    cuda.reset_counts()
     seen, numpy = [], torch.Tensor.numpy
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "numpy", lambda t, **o: seen.append(t) or numpy(t, **o))
         (batch,) = loader
-    assert not any(strict.holds(tensor) for tensor in seen)
+    assert not any(tensor.is_cuda for tensor in seen)
     # Up go the seeds and a key, and then the two columns of items with seven entries of a header.
-    assert strict.totals == {"uploaded": 11 * 8 + 2 * 24 + 7 * 40, "downloaded": 2 * 8}
-    assert threading.current_thread() not in strict.waits
+    assert cuda.counts["uploaded bytes"] == 11 * 8 + 2 * 24 + 7 * 40
+    assert cuda.counts["downloaded bytes"] == 2 * 8
+    assert threading.current_thread() not in cuda.waiting_threads
     rows, csc = world.rows(batch.input_nodes, 2), batch.sampled_subgraphs[0].sampled_csc
     if aggregate:
         assert_aggregated(batch.aggregated_features["feat"], rows, csc.indptr, csc.indices)
     else:
-        assert torch.equal(batch.node_features["feat"], rows)
+        assert torch.equal(batch.node_features["feat"].cpu(), rows)
 
 
-def test_only_background_reads_of_host_memory_are_capped(strict):
+def test_only_background_reads_of_host_memory_are_capped(cuda, monkeypatch):
+    monkeypatch.setattr(devices, "PROGRAMS_BESIDE_TRAINING", 2)
     feature, ids = fs.Feature(world.rows(range(200)), gpu_cache=0, device="cuda"), torch.arange(200)
-    with ThreadPoolExecutor(1, initializer=strict.adopt_thread) as background:
-        assert torch.equal(background.submit(feature.read, ids).result(), world.rows(ids))
-    assert torch.equal(feature.read(ids), world.rows(ids))
-    assert strict.grids == [2, 7]
+    with ThreadPoolExecutor(1, initializer=open_gpu(0).adopt_thread) as background:
+        assert torch.equal(background.submit(feature.read, ids).result().cpu(), world.rows(ids))
+    assert torch.equal(feature.read(ids).cpu(), world.rows(ids))
+    assert cuda.grids == [2, 7]
 
 
 @pytest.mark.gpu

@@ -29,6 +29,27 @@ def test_the_cpu_may_have_an_index():
     opening.assert_called_once()
 
 
+@pytest.mark.parametrize("can_lock", [True, False])
+@pytest.mark.parametrize("cache", [0, 300, "auto"])
+def test_the_store_hands_rows_over_and_unlocks_all_that_it_locked(cuda, tmp_path, cache, can_lock):
+    table = random_table((41, 16), torch.uint8)
+    cuda.can_lock = lambda size: can_lock or size != table.nbytes  # It may refuse the user's.
+    with fs.Feature([stored(table, tmp_path), table.clone()], cache, cache, "cuda") as feature:
+        for _ in range(2):
+            rows = feature.read()
+            assert_same(rows, table.repeat(2, 1))
+        assert cuda.is_kept_for(rows, torch.cuda.current_stream())
+        assert feature.stats().pinned_bytes == cuda.locked_bytes
+    assert cuda.locked_bytes == 0
+
+
+def test_a_feature_moves_to_the_gpu_when_rows_are_first_wanted_there(gpu, tmp_path):
+    feature = fs.Feature(stored(TABLE, tmp_path))
+    assert feature.read([1]).is_cpu
+    assert feature.read([1], device=gpu).is_cuda
+    assert_same(feature.read([2]), TABLE[[2]])
+
+
 @pytest.mark.usefixtures("gpu")
 class TestOnACard:
     @pytest.mark.parametrize("gpu_cache", [0, "10kB", "auto"])

@@ -45,15 +45,16 @@ def test_ids_travel_in_one_copy_and_as_few_bits_as_they_need(cuda):
     assert [int(copy[-1]) for copy in copies] == [2**16 - 1, 2**16, 2**31]
 
 
-def test_work_that_a_wait_has_covered_is_not_waited_for_again(strict):
-    strict.upload(torch.ones(3))
-    mark = strict.mark()
+def test_work_that_a_wait_has_covered_is_not_waited_for_again(cuda):
+    device = open_device(torch.device("cuda"))
+    device.upload(torch.ones(3))
+    mark = device.mark()
     for _ in range(2):
-        strict.wait_for(mark)
-    assert (strict.waits.total(), strict.is_idle) == (1, True)
-    strict.upload(torch.ones(3))
-    strict.wait_for(mark)
-    assert (strict.waits.total(), strict.is_idle) == (2, True)
+        device.wait_for(mark)
+    assert (cuda.counts["waits"], cuda.is_idle) == (1, True)
+    device.upload(torch.ones(3))
+    device.wait_for(mark)
+    assert (cuda.counts["waits"], cuda.is_idle) == (2, True)
 
 
 def test_a_block_leaves_the_thread_on_its_own_stream(cuda):

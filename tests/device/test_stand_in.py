@@ -155,6 +155,22 @@ def test_tensors_of_the_card_and_of_the_host_do_not_mix(cuda):
         there.numpy()
 
 
+def test_the_cpus_kernel_may_not_touch_the_cards_memory(cuda):
+    here, there = torch.ones(4, 4), torch.ones(4, 4, device="cuda")
+    for segment, batch in [(there, here), (here, there)]:
+        with pytest.raises(Fault, match="the CPU's kernel"):
+            gather(SegmentTable([segment], 16), torch.arange(3), batch)
+
+
+def test_a_kernel_needs_memory_to_be_locked_when_it_runs():
+    out = torch.zeros(1, dtype=torch.int32)
+    with faults("illegal address"), torch.cuda.stream(busy_stream()):
+        runtime = torch.cuda.cudart()
+        runtime.cudaHostRegister(out.data_ptr(), out.nbytes, 3)
+        fill[(1,)](out, 1, 0)
+        runtime.cudaHostUnregister(out.data_ptr())
+
+
 def test_a_failed_registration_leaves_its_error_for_the_next_launch(cuda):
     assert torch.cuda.cudart().cudaHostRegister(4096, 0, 0)
     with pytest.raises(RuntimeError, match="left behind"):

@@ -9,8 +9,8 @@ import featstore as fs
 from featstore.runtime.devices import open_device
 from featstore_kernels import gather as launcher
 from featstore_kernels.gather import gather, scatter
-from tests.support.strict_device import programs_limited
 from tests.support.tables import assert_same, random_table
+from tests.support.threads import programs_limited
 
 ROWS, ABSENT = 1200, 50
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from featstore_kernels.gather import SegmentTable, gather, scatter
-from tests.support.strict_device import programs_limited
+from tests.support.threads import programs_limited
 from tests.support.triton_compile import ARCHITECTURES, compile_launches
 
 NEWEST = ARCHITECTURES[-1]

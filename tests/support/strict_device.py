@@ -23,19 +23,10 @@ from featstore_kernels import gather
 from featstore_kernels.gather import SegmentTable
 from featstore_kernels.threads import limit_programs, program_limit
 from tests.support.cuda.kernels import interpreter_lock, shuffled_programs
+from tests.support.threads import programs_limited
 
 POISON = 0xA5
 PROGRAMS_BESIDE_TRAINING = 2
-
-
-@contextlib.contextmanager
-def programs_limited(most):
-    before = program_limit()
-    limit_programs(most)
-    try:
-        yield
-    finally:
-        limit_programs(before)
 
 
 class _Region:

@@ -1,12 +1,25 @@
 """Runs actions beside each other."""
 
+import contextlib
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from featstore_kernels.threads import limit_programs, program_limit
+
 forks_beside_threads = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+@contextlib.contextmanager
+def programs_limited(most):
+    before = program_limit()
+    limit_programs(most)
+    try:
+        yield
+    finally:
+        limit_programs(before)
 
 
 def together(main, *others):

@@ -46,7 +46,7 @@ def simulated_cuda(seed=0, count_calls=False, **options):
         runtime.installed(simulated),
         kernels.installed(),
         tensors.installed(),
-        calls.counted(simulated) if count_calls else contextlib.nullcontext(),
+        calls.counted(simulated) if count_calls else kernels.cpu_kernels_checked(),
     ):
         yield simulated
         simulated.finish()

@@ -171,6 +171,10 @@ class Card:
         return counts
 
     @property
+    def waiting_threads(self):
+        return {entry.thread for entry in self.log if entry.kind == "waits"}
+
+    @property
     def python_calls(self):
         return self.calls.total()
 

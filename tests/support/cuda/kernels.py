@@ -25,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, driver, interpreter
 
+from featstore_kernels import gather
 from featstore_kernels.triton_common import CachedLauncher
 from tests.support.cuda.card import Fault, current
 
@@ -239,6 +240,18 @@ class _Driver:
 
     def unload_module(self, module):
         _unloaded.add(module.number)
+
+
+def cpu_kernels_checked():
+    """The CPU's gather could read the simulated card's memory, and would crash on a real one's."""
+
+    def move(table, *args, unchecked=gather._move):
+        tensors = [part for part in (*table.segments, *args) if isinstance(part, torch.Tensor)]
+        if table.backend == "numba" and any(part.is_cuda and part.numel() for part in tensors):
+            raise Fault("the CPU's kernel was given the card's memory")
+        unchecked(table, *args)
+
+    return mock.patch.object(gather, "_move", move)
 
 
 @contextlib.contextmanager
