@@ -94,6 +94,7 @@ def _add_read_options(parser: argparse.ArgumentParser) -> None:
     add("--encoding", type=_encoding, help="such as cp1252 (default: UTF-8, or as marked)")
     add("--missing", nargs="+", metavar="CELL", help="cells that mean no value, beside NA and such")
     add("--fill", type=float, metavar="NUMBER", help="the value of a feature that has none")
+    add("--allow-rounding", nargs=0, const=True, help="let floats round large whole numbers")
     add("--string-ids", nargs=0, const=True, help="ids are names, even if they look like numbers")
     add("--transposed", nargs=0, const=True, help="the edges are a row of sources and one of ends")
     add("--edge-columns", nargs=2, metavar=("SRC", "DST"), help="the ends of an edge")

@@ -202,7 +202,8 @@ class _Writer:
         loops = self._options.self_loops and len(set(end_types(edge_type))) == 1
         if loops and spec.has_edge_features(edge_type):
             raise DatasetError(
-                f"{edges}: its edges have features, which --self-loops cannot invent"
+                f"{edges}: its edges have features, which --self-loops cannot invent; "
+                "--ignore-columns leaves out a file's columns"
             )
         added: list[Iterator[Array]] = []
         if loops or reverses != "none":

@@ -74,6 +74,11 @@ def test_a_line_is_skipped_in_its_own_part(command):
     assert len(command.follow("--edges a.csv b.csv", "--for b.csv --skip-lines 2").edges) == 6
 
 
+def test_an_array_of_no_edges(command):
+    command.write(e_npy=np.zeros((0, 2), np.int64))
+    assert command.convert("--edges e.npy --num-nodes 3").num_nodes == 3
+
+
 def test_arrays_in_parts(command):
     command.write(e1_npy=GRAPH.edges[:99].T, e2_npy=GRAPH.edges[99:].T)
     command.write(x1_npy=GRAPH.features[:7], x2_npy=GRAPH.features[7:])

@@ -34,6 +34,9 @@ def named(converted):
         ("Made by,Ann\n\nsource,target\nx,y\ny,z\n", "--skip-lines 1", "x>y y>z"),
         ('"from" "to"\n"1" 5 6\n"2" 6 7\n', "--header", "5>6 6>7"),
         ("id_a,role,film\nann,cook,m1\nbob,cook,m1\n", "--edge-columns id_a film", "ann>m1 bob>m1"),
+        ("id1,id2\nid3,id4\nid5,id6\n", "--no-header", "id1>id2 id3>id4 id5>id6"),
+        ("dst,src,values\n1,2,.1,.2,.3\n2,3,.4,.5,.6\n", "--skip-lines 1", "1>2 2>3"),
+        ("src,dst,wei\n1,2,5\n2,3,123456789012345678901\n", "--allow-rounding", "1>2 2>3"),
         ("900,1,2\n901,2,3\n902,3,1\n", "--edge-columns 2 3", "1>2 2>3 3>1"),
         ("0.5,1,2\n1.5,2,3\n", "--edge-columns 2 3", "1>2 2>3"),
         ("user_id,item_id\n1,1\n1,2\n", "--edge-columns user_id item_id", "1>1 1>2"),
@@ -60,6 +63,8 @@ def test_the_suggested_option_gives_the_edges(command, text, advice, edges):
         ),
         ("7,8\n1,2\n", "--header", "1>2"),
         (":START_ID,role,:END_ID\nann,cook,m1\nbob,chef,m1\n", "", "ann>m1 bob>m1"),
+        ("src,dst,closed\n1,2,2020-01-01\n2,3,\n", "", "1>2 2>3"),
+        ("src,dst,day\n1,2,31.01.2020\n2,3,01.02.2020\n", "", "1>2 2>3"),
         ("u,v,start,end\n1,2,10,20\n2,3,30,40\n", "", "1>2 2>3"),
         ("to_date,from_date,dst,src\n5,6,1,2\n7,8,2,3\n", "", "2>1 3>2"),
         ("src,dst,tags\n1,2,a;b\n2,3,c;d\n", "", "1>2 2>3"),
@@ -70,6 +75,11 @@ def test_the_suggested_option_gives_the_edges(command, text, advice, edges):
 def test_clear_files_and_explicit_options(command, text, options, edges):
     command.write(e_csv=text)
     assert named(command.convert(f"--edges e.csv {options}")) == edges
+
+
+def test_ratings_beside_sorted_sources_are_no_ends(command):
+    command.write(e_csv=np.array([[i // 100, 7 * i % 999, i % 9] for i in range(2000)]))
+    assert list(command.convert("--edges e.csv").features) == ["column3"]
 
 
 def test_an_option_may_be_for_one_file(command):

@@ -106,6 +106,8 @@ def convert(
         with suppress(*BAD_CELL):
             return array.cast(TIME)
         return array.cast(pa.timestamp("ns")).cast(TIME)  # A time with no zone is taken as UTC.
+    if pa.types.is_temporal(array.type):  # A duration or a time of day is a count of its unit.
+        array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
     if is_string(array.type):
         array = without_commas(array, comma) if comma else array
         with suppress(*BAD_CELL):

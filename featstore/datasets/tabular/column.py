@@ -123,6 +123,10 @@ class Column:
         return self.kind in ("whole", "text")
 
     @property
+    def holds_bytes(self) -> bool:
+        return "binary" in str(self.stored)
+
+    @property
     def is_coded(self) -> bool:
         """Whether the file declares the column to be categorical."""
         return isinstance(self.stored, pa.DictionaryType) and is_string(self.stored.value_type)
@@ -154,7 +158,7 @@ class Column:
             return "time"
         if pa.types.is_floating(stored) or pa.types.is_decimal(stored):
             return "whole" if self._is_whole() else "real"
-        if pa.types.is_integer(stored) or pa.types.is_boolean(stored):
+        if pa.types.is_primitive(stored) and not pa.types.is_null(stored):
             return "whole"
         return "empty" if pa.types.is_null(stored) else "text"
 

@@ -152,6 +152,7 @@ class _Matrix(ColumnFeature):
         fits = ~np.isinf(kept) | np.isinf(values)
         self.file.check_values(fits, start, values, "{} is too large for float32")
         is_whole = column.kind == "whole" or values.dtype.kind in "iu"
+        is_whole = is_whole and not self.file.options.allow_rounding
         if is_whole and (rounded := (kept != values) & (abs(values) > 2**24)).any():
             row, at = np.argwhere(rounded)[0]
             name = self.file.argument(column)
@@ -160,14 +161,12 @@ class _Matrix(ColumnFeature):
                 if column in self._roles.rivals
                 else {}
             )
+            choices["to round it"] = ["--allow-rounding"]
             choices["to leave it out"] = ["--ignore-columns", name]
             cause = f"float32 would round {int(values[row, at])} in {column}"
             error = self.file.unclear(cause, choices, start + int(row))
-            dtypes = {
-                "for 15 digits": ["--dtype", "float64"],
-                "to round it": ["--dtype", "float32"],
-            }
-            raise error.with_choices(dtypes if len(self._roles.ids) < 2 else {})
+            dtype = {"for 15 digits": ["--dtype", "float64"]} if len(self._roles.ids) < 2 else {}
+            raise error.with_choices(dtype)
 
 
 def _float_type(column: Column) -> pa.DataType:
@@ -186,13 +185,21 @@ class _Numbers(ColumnFeature):
         super().__init__(file, _name(column), [read])
         self._first_float: int | None = None
         """The saved rows are int64 before this one, and the bits of float64 from it on."""
-        self._is_large = False
+        self._is_large = self._is_huge = False
 
     def encode(self, start: int, arrays: list[pa.Array], saved: int) -> Array:
         values = self._fill(arrays[0])[:, None]
         self._is_large = self._is_large or is_large(values)
         if values.dtype.kind == "f" and self._first_float is None:
             self._first_float = saved
+        if self.reads[0].type == pa.int64() and not self.file.options.allow_rounding:
+            self._is_huge = self._is_huge or bool((abs(values) >= 2**53).any())
+            if self._is_huge and self._first_float is not None:
+                column = self.reads[0].column
+                cause = f"{column} does not fit int64, and float64 would round its whole numbers"
+                choices = {"to round them": ["--allow-rounding"]}
+                choices["to leave it out"] = ["--ignore-columns", self.file.argument(column)]
+                raise self.file.unclear(cause, choices)
         return values if self._first_float is None else values.astype(np.float64).view(np.int64)
 
     def finish(self, saved: ScratchArray) -> None:

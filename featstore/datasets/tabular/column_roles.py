@@ -128,7 +128,7 @@ def edge_roles(file: TabularFile, ends: tuple[TypeName, TypeName]) -> ColumnRole
     roles, options = ColumnRoles(file), file.options
     roles.relation = next(iter(roles.named([options.relation_column])), None)
     spoken_for = roles.spoken_for()
-    columns = [c for c in roles.free() if c.name != "" and c.sample and c not in spoken_for]
+    columns = [c for c in roles.free() if c.name != "" and c not in spoken_for]
     if options.edge_columns:
         for name in options.edge_columns:
             if not file.find(name):
@@ -202,9 +202,10 @@ def _first_two(file: TabularFile, columns: list[Column], is_one_type: bool) -> l
         if not rivals or are_alike or (is_one_type and own == best > 0):
             return [first, second]
         # By custom, a table of numbers has its ends first. Other columns can disprove that by
-        # sharing their values, as the ends of a graph do.
+        # sharing their values, as the ends of a graph do, unless they have only a few.
         is_numbers = all(column.kind == "whole" for column in (second, *rivals))
-        if is_numbers and not (is_one_type and best > max(2 * own, 0.5)):
+        is_rating = all(20 * len(set(column.sample)) < len(column.sample) for column in rivals)
+        if is_numbers and (is_rating or not is_one_type or best <= max(2 * own, 0.5)):
             return [first, second]
     choices = {
         f"for {a} and {b}": ["--edge-columns", file.argument(a), file.argument(b)]
@@ -223,7 +224,7 @@ def _describes_edges(column: Column, columns: list[Column]) -> bool:
 def _overlap(first: Column, second: Column) -> float:
     """Returns the share of their distinct values that two columns have in common."""
     ours, theirs = set(first.sample), set(second.sample)
-    return len(ours & theirs) / len(ours | theirs)
+    return len(ours & theirs) / max(len(ours | theirs), 1)
 
 
 def _is_adjacency(columns: list[Column]) -> bool:
@@ -368,10 +369,15 @@ def _assign_time(roles: ColumnRoles, by_name: bool) -> None:
             column
             for column in roles.free()
             if column in chosen and column not in said
-            if column.kind == "time" or (len(roles.ids) == 2 and _is_clock(column))
+            if _is_full_of_times(column, roles.file) or (len(roles.ids) == 2 and _is_clock(column))
         ]
     if len(times) == 1:
         roles.times, roles.is_timed = times, True
+
+
+def _is_full_of_times(column: Column, file: TabularFile) -> bool:
+    has_gaps = len(column.values) < len(column.sample) and file.options.fill is None
+    return column.kind == "time" and not has_gaps
 
 
 def _is_clock(column: Column) -> bool:
@@ -395,9 +401,11 @@ def _assign_values(roles: ColumnRoles) -> None:
             roles.left_out[column] = "as the cells are neither numbers nor lists of them"
         elif column.kind == "empty" and not chosen:
             roles.left_out[column] = "as the first rows are empty; see --feature-columns"
+        elif column.kind == "time" and not (chosen or _is_full_of_times(column, file)):
+            roles.left_out[column] = "as some times are missing; see --fill"
         elif column.kind == "time":
             roles.times.append(column)
-        elif column.kind != "text":
+        elif column.kind != "text" and not column.is_coded:
             roles.numbers.append(file.with_commas_settled(column))
         elif column.holds_local_dates and not chosen:
             roles.left_out[column] = "as dates are read only as ISO 8601, such as 2024-01-31"
@@ -410,4 +418,4 @@ def _assign_values(roles: ColumnRoles) -> None:
 def _repeats(column: Column) -> bool:
     """Whether text looks like a few categories."""
     count, distinct = len(column.values), len(set(column.values))
-    return 1 < distinct <= max(count // 2, min(count - 1, 20))
+    return not column.holds_bytes and 1 < distinct <= max(count // 2, min(count - 1, 20))

@@ -115,9 +115,10 @@ class EdgeTable:
 
     def _check_first_row(self, reads: list[Read], rows: int) -> None:
         """Stops at a first line that counts the nodes and edges, and so looks like an edge."""
-        file, (nodes, edges) = self.file, (column.sample[0] for column in self.roles.ids)
+        file = self.file
         if not isinstance(file, TextFile) or file.has_header or file.options.header is not None:
             return
+        nodes, edges = (column.sample[0] for column in self.roles.ids)
         if rows > 3 and edges == str(rows - 1) and all(r.type == pa.int64() for r in reads):
             batches = file.batches(reads)
             largest = (pc.max(ids[start == 0 :]).as_py() for start, two in batches for ids in two)

@@ -45,6 +45,7 @@ class ReadOptions:
     transposed: bool = False
     missing: Sequence[str] = ()
     fill: float | None = None
+    allow_rounding: bool = False
     string_ids: bool = False
     edge_columns: Sequence[str] | None = None
     relation_column: str | None = None

@@ -283,9 +283,11 @@ class _Head:
                     above = [line.number for line in self._lines[:i]]
                     choices = {"if it is": ["--skip-lines", *above], "if not": ["--no-header"]}
                     raise self._unclear(i, "may be the header, below other rows", choices)
-        if first and 0 not in self._numeric and not self._is_header(first):
-            choices = {"if it is a title": ["--skip-lines", self._lines[0].number]}
-            raise self._unclear(0, f"does not fill {self._width} columns", choices)
+        for i in range(first) if first and not self._is_header(first) else ():
+            cells = list(filter(None, self._row(i)))
+            if 0 not in self._numeric or (len(cells) > 1 and _names_columns(cells)):
+                choices = {"to go without it": ["--skip-lines", self._lines[i].number]}
+                raise self._unclear(i, f"does not have {self._width} columns", choices)
         return first
 
     def _may_be_title(self, i: int) -> bool:
@@ -354,7 +356,9 @@ class _Head:
             are_ids = len(recurring) == len(row) - len(above_numbers) > 0
             return None if are_ids and not is_known else True
         if _names_columns(row):
-            return None if recurring and not _are_twins(row) else not recurring
+            if _are_twins(row) and recurring:
+                return False
+            return None if recurring or self._recurring(i, by_shape=True) else True
         if recurring or (not _are_twins(row) and self._recurring(i, by_shape=True)):
             return False
         return False if len(above_numbers) == len(row) else None
