@@ -10,6 +10,7 @@ from featstore.embedding.checkpoint import CheckpointError, checkpoint_files, wh
 from featstore.embedding.module import Embedding
 from featstore.embedding.optimizers import SparseAdagrad, SparseAdam, SparseSGD
 from featstore.feature import Feature
+from featstore.inference.whole_graph import infer
 from featstore.monitor import MemoryMonitor
 from featstore.pipeline.loader import DataLoader
 from featstore.pipeline.pipe import DistributedItemSampler, ItemSampler
@@ -50,6 +51,7 @@ __all__ = [
     "checkpoint_files",
     "enable_expandable_segments",
     "exclude_seed_edges",
+    "infer",
     "open_dataset",
     "pack",
     "share_graph",

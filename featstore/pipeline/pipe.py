@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
 from featstore.aggregation import Reduction
 from featstore.distributed.communicator import connecting
+from featstore.ids import as_integers
 from featstore.pipeline import lightning
 from featstore.pipeline.epochs import Epochs, RankSplit
 from featstore.pipeline.stages import (
@@ -19,6 +22,7 @@ from featstore.pipeline.stages import (
     ExcludeSeedEdges,
     FeatureNames,
     FetchFeature,
+    Job,
     SampleNegative,
     SampleNeighbor,
     Schedule,
@@ -30,9 +34,13 @@ from featstore.pipeline.temporal import SampleInTime
 from featstore.runtime.devices import DeviceLike
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
+from featstore.sampling.minibatch import MiniBatch
 from featstore.sampling.neighbor import NeighborSampler, Picker
+from featstore.sampling.subgraph import as_tensors
 from featstore.sampling.temporal import TemporalPicker, TemporalSampler, TimeRule
+from featstore.sampling.types import as_given, by_type
 from featstore.store import FeatureStore
+from featstore_kernels.random import derive_key
 
 
 class Pipe:
@@ -303,6 +311,33 @@ class Pipe:
         """
         return self._then(Transform(function))
 
+    def batch_for(self, seeds: Any, *, seed: int = 0, **columns: Any) -> Any:
+        """Run the stages on the given seeds, on this thread. Many threads may call it at once.
+
+        The pipe's own items and its place in an epoch play no part.
+
+        Args:
+            seeds: Nodes, or pairs of them. For a typed graph, a dict of those by type.
+            seed: Equal requests give equal batches. Another number here draws another sample.
+            **columns: What goes with each seed, such as the `timestamp` of a temporal sampler.
+
+        Returns:
+            The batch, as the last stage leaves it.
+
+        Raises:
+            IndexError: If a seed is not a node.
+            ValueError: If a column does not have an entry for each seed.
+
+        Example:
+            >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 1])
+            >>> pipe = fs.ItemSampler(fs.ItemSet(4), 2).sample_neighbor(graph, [5])
+            >>> pipe.batch_for([1]).input_nodes
+            tensor([1, 3])
+        """
+        key = derive_key(self.epochs.seed, "request", operator.index(seed))
+        job = Job(0, key, _requested_batch(seeds, columns), run_key=key)
+        return _run_here(Schedule(self.stages), job)
+
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch that the next `iter()` runs.
 
@@ -345,9 +380,8 @@ class Pipe:
         return Pipe(epochs, self.stages)
 
     def _run(self, schedule: Schedule, numbers: range) -> Iterator[Any]:
-        early, late = schedule.head + schedule.middle, schedule.sampling + schedule.fetching
         for job in self.epochs.jobs(numbers):
-            batch = schedule.deliver(schedule.run_here(job, early).run(late))
+            batch = _run_here(schedule, job)
             self.epochs.mark_delivered(job.number)
             yield batch
         self.epochs.end()
@@ -368,6 +402,28 @@ class Pipe:
 
     def _then(self, stage: Stage) -> Pipe:
         return Pipe(self.epochs, (*self.stages, stage))
+
+
+def _run_here(schedule: Schedule, job: Job) -> Any:
+    job = schedule.run_here(job, schedule.head + schedule.middle)
+    return schedule.deliver(job.run(schedule.sampling + schedule.fetching))
+
+
+def _requested_batch(seeds: Any, columns: Mapping[str, Any]) -> MiniBatch:
+    """A batch with copies of the caller's seeds and columns."""
+    ids = {
+        kind: np.array(as_integers(own, "seeds"), np.int64, order="C", ndmin=1)
+        for kind, own in by_type(seeds).items()
+    }
+    batch = MiniBatch(as_tensors(ids))
+    for name, column in columns.items():
+        typed = {
+            k: torch.atleast_1d(torch.as_tensor(own)).clone() for k, own in by_type(column).items()
+        }
+        if typed.keys() != ids.keys() or any(len(typed[kind]) != len(ids[kind]) for kind in ids):
+            raise ValueError(f"{name} needs an entry for each seed")
+        setattr(batch, name, as_given(typed))
+    return batch
 
 
 class ItemSampler(Pipe):

@@ -1,0 +1,1 @@
+"""Runs a trained model over a whole graph, one layer at a time."""

@@ -1,0 +1,185 @@
+"""The layers of PyG and DGL that need only the sum of a node's neighbours, written in that form.
+
+Only these very classes count, as a subclass or a hook may do anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from featstore.sampling.adjacency import Adjacency
+from featstore.sampling.topology import Topology
+from featstore.sampling.types import Kind, endpoints, etype_str_to_tuple, etype_tuple_to_str
+from featstore_kernels.accumulate import count_loops
+from featstore_kernels.csc import count_keys
+
+_PYG, _DGL = "torch_geometric.nn.", "dgl.nn.pytorch."
+_IS_MEAN = {f"{_PYG}aggr.basic.MeanAggregation": True, f"{_PYG}aggr.basic.SumAggregation": False}
+
+
+class RelationForm(NamedTuple):
+    """A layer on one relation."""
+
+    finish: Callable[[Tensor, Tensor, slice], Tensor]
+    """The output, from some nodes' own rows, their neighbours' sum or mean, and their numbers."""
+    mean: bool = False
+    source_scales: Tensor | None = None
+    """A factor for each source's row, before it is added."""
+
+
+class SumForm(NamedTuple):
+    """A layer on all its relations."""
+
+    relations: dict[Kind, RelationForm]
+    combine: Callable[[list[Tensor], Kind], Tensor]
+    """A node type's output, from those of the relations that end in it."""
+
+
+def sum_form(layer: Any, graph: Topology, types: Collection[Kind]) -> SumForm | None:
+    """The layer's form on a graph whose nodes of `types` have rows, or None if it has none."""
+    convs: dict[Kind, Any]
+    if None in graph.relations:
+        convs, combine = {None: layer}, _only
+    elif _exact_class(layer) == f"{_PYG}conv.hetero_conv.HeteroConv":
+        from torch_geometric.nn.conv.hetero_conv import group
+
+        convs = {etype_tuple_to_str(kind): conv for kind, conv in layer.convs.items()}
+        convs = {kind: conv for kind, conv in convs.items() if kind in graph.relations}
+
+        def combine(outputs: Sequence[Tensor], kind: Kind) -> Any:
+            return group(outputs, layer.aggr)
+
+    elif _exact_class(layer) == f"{_DGL}hetero.HeteroGraphConv":
+        kinds = sorted(etype_str_to_tuple(str(kind)) for kind in graph.relations)
+        convs = {etype_tuple_to_str(kind): layer._get_module(kind) for kind in kinds}
+        combine = layer.agg_fn
+    else:
+        return None
+    forms = {}
+    for kind, conv in convs.items():
+        source, target = endpoints(kind)
+        write = _FORMS.get(_exact_class(conv)) if {source, target} <= {*types} else None
+        if not (form := write and write(conv, graph.relations[kind], graph.node_counts[source])):
+            return None
+        forms[kind] = form
+    return SumForm(forms, combine)
+
+
+def _only(outputs: Sequence[Tensor], kind: Kind) -> Any:
+    return outputs[0]
+
+
+def _exact_class(module: Any) -> str:
+    """The full name of a module's class, or "" if the module has hooks or methods of its own."""
+    own = getattr(module, "__dict__", {})
+    has_hooks = any(value for name, value in own.items() if name.endswith("_hooks"))
+    is_patched = own.keys() & {"forward", "message", "aggregate", "update"}
+    return "" if has_hooks or is_patched else f"{type(module).__module__}.{type(module).__name__}"
+
+
+def _pyg_form(conv: Any, finish: Callable[[Tensor, Tensor, slice], Tensor]) -> RelationForm | None:
+    mean = _IS_MEAN.get(_exact_class(conv.aggr_module))
+    is_plain = conv.flow == "source_to_target" and conv.node_dim == -2 and not conv.explain
+    return RelationForm(finish, mean) if is_plain and mean is not None else None
+
+
+def _pyg_sage(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
+        out: Tensor = conv.lin_l(neighbors)
+        if conv.root_weight:
+            out += conv.lin_r(own)
+        return F.normalize(out, dim=-1) if conv.normalize else out
+
+    return None if conv.project else _pyg_form(conv, finish)
+
+
+def _pyg_graph_conv(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    return _pyg_form(conv, lambda own, neighbors, _: conv.lin_rel(neighbors) + conv.lin_root(own))
+
+
+def _pyg_gin(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    return _pyg_form(conv, lambda own, neighbors, _: conv.nn(neighbors + (1 + conv.eps) * own))
+
+
+def _pyg_gcn(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
+        scale = _per_row(scales[nodes], own)
+        out: Tensor = conv.lin(scale * (neighbors + _per_row(added[nodes], own) * scale * own))
+        return out if conv.bias is None else out + conv.bias
+
+    form = _pyg_form(conv, finish)
+    if not form or form.mean or conv.improved or not conv.normalize:
+        return None
+    added = torch.zeros(num_sources, dtype=torch.int32)
+    if conv.add_self_loops:  # A node ends up with one loop, however many it had.
+        count_loops(np.asarray(edges.indptr), np.asarray(edges.indices), added.numpy())
+        added = 1 - added
+    scales = (_in_degrees(edges) + added).rsqrt_().nan_to_num_(posinf=0)
+    return form._replace(source_scales=scales)
+
+
+def _dgl_sage(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
+        return _through(conv.fc_self(own) + conv.fc_neigh(neighbors), conv.activation, conv.norm)
+
+    return RelationForm(finish, mean=True) if conv._aggre_type == "mean" else None
+
+
+def _dgl_gin(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
+        return _through((1 + conv.eps) * own + neighbors, conv.apply_func, conv.activation)
+
+    reduce = conv._aggregator_type
+    return RelationForm(finish, reduce == "mean") if reduce in ("sum", "mean") else None
+
+
+def _dgl_gcn(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
+        out = neighbors if conv.weight is None else neighbors @ conv.weight
+        if conv._norm == "both":
+            out = out * _per_row(_in_degrees(edges, nodes).clamp_(min=1).rsqrt_(), out)
+        return _through(out if conv.bias is None else out + conv.bias, conv._activation)
+
+    scales = None
+    if power := {"both": -0.5, "left": -1.0}.get(conv._norm):
+        out_degrees = np.zeros(num_sources, np.int64)
+        count_keys(np.asarray(edges.indices), 0, 0, out_degrees)
+        scales = torch.from_numpy(out_degrees.clip(min=1) ** power)
+    return RelationForm(finish, conv._norm == "right", scales)
+
+
+_FORMS = {
+    f"{_PYG}conv.sage_conv.SAGEConv": _pyg_sage,
+    f"{_PYG}conv.graph_conv.GraphConv": _pyg_graph_conv,
+    f"{_PYG}conv.gin_conv.GINConv": _pyg_gin,
+    f"{_PYG}conv.gcn_conv.GCNConv": _pyg_gcn,
+    f"{_DGL}conv.sageconv.SAGEConv": _dgl_sage,
+    f"{_DGL}conv.ginconv.GINConv": _dgl_gin,
+    f"{_DGL}conv.graphconv.GraphConv": _dgl_gcn,
+}
+
+
+def averaged(sums: Tensor, edges: Adjacency, nodes: slice) -> Tensor:
+    """Divides the sums of `nodes`, in place, by their numbers of neighbours."""
+    return sums.div_(_per_row(_in_degrees(edges, nodes).clamp_(min=1), sums))
+
+
+def _in_degrees(edges: Adjacency, nodes: slice = slice(None)) -> Tensor:
+    starts, ends = np.asarray(edges.indptr[:-1]), np.asarray(edges.indptr[1:])
+    return torch.from_numpy(np.subtract(ends[nodes], starts[nodes], dtype=np.float64))
+
+
+def _per_row(values: Tensor, rows: Tensor) -> Tensor:
+    return values.to(rows).view(-1, *[1] * (rows.dim() - 1))
+
+
+def _through(rows: Tensor, *functions: Callable[[Tensor], Tensor] | None) -> Tensor:
+    for function in functions:
+        rows = rows if function is None else function(rows)
+    return rows

@@ -1,0 +1,87 @@
+"""Tries each step on a small random graph, whole and node by node, before any real work.
+
+A layer that looks beyond a node's own edges gives other rows in pieces than on the whole graph.
+Nothing in its interface tells of that, so it has to be tried.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featstore.feature import Feature
+from featstore.inference.steps import Features, Resources, Step
+from featstore.inference.sum_forms import sum_form
+from featstore.runtime.devices import CPU
+from featstore.sampling.graph import Graph
+from featstore.sampling.topology import Topology
+from featstore.sampling.types import Kind, as_given
+
+Shapes = Mapping[Kind, torch.Size]
+"""The shape of a row, for each node type that has rows."""
+
+_NODES, _MOST_EDGES_PER_NODE = 24, 5
+_TOLERANCE = 1e-4
+_NODE_BY_NODE = Resources(CPU, torch.float32, memory=0)
+
+
+def try_step(step: Step, graph: Topology, shapes: Shapes) -> tuple[Step, Shapes]:
+    """Returns the step with its way of running filled in, and the shapes of its output.
+
+    Raises `ValueError` if no way gives what the whole graph's forward pass gives.
+    """
+    small, generator = _small_graph(graph), torch.Generator().manual_seed(0)
+    inputs = {
+        kind: Feature(torch.randn(_NODES, *shape, generator=generator, device=CPU), 0, 0)
+        for kind, shape in shapes.items()
+    }
+    parts = filter(None, [step.layer, *step.functions])
+    name = " then ".join(getattr(part, "__name__", type(part).__name__) for part in parts)
+    everything = dict.fromkeys(small.node_counts, range(_NODES))
+    try:
+        tried = step.copied_to(CPU, torch.float32)
+        hidden = tried.layer_output(small, inputs, everything, _NODE_BY_NODE)
+        whole = {kind: tried.after_layer(rows) for kind, rows in hidden.items()}
+        results = {kind: rows.shape[1:] for kind, rows in whole.items()}
+        widths = [*shapes.values(), *results.values(), *(x.shape[1:] for x in hidden.values())]
+        for accumulates in (True, False) if sum_form(tried.layer, small, inputs) else (False,):
+            if whole and _agrees(replace(tried, accumulates=accumulates), small, inputs, whole):
+                width = max(map(math.prod, widths))
+                return replace(step, accumulates=accumulates, width=width), results
+    except Exception as error:
+        given = as_given({kind: tuple(shape) for kind, shape in shapes.items()})
+        raise ValueError(
+            f"{name} failed on a small trial graph, on the CPU, with rows of shape {given}: "
+            f"{error!r}. A layer is called as layer(x, edge_index) or layer(graph, x), and any "
+            "other entry as function(x)"
+        ) from error
+    raise ValueError(
+        f"{name} cannot run on a part of the graph: its rows then differ from the whole graph's. "
+        "A node's output may depend only on its own row and its in-neighbours' rows, and not on "
+        "their degrees, further hops, statistics over all nodes, or chance"
+    )
+
+
+def _agrees(step: Step, graph: Topology, inputs: Features, whole: Mapping[Kind, Tensor]) -> bool:
+    for kind, nodes, rows in step.run(graph, inputs, list(whole), _NODE_BY_NODE):
+        expected = whole[kind][nodes.start : nodes.stop].double()
+        slack = _TOLERANCE * float(whole[kind].double().nan_to_num(0, 0, 0).abs().max())
+        if rows.shape != expected.shape or not expected.allclose(rows.double(), 0, slack, True):
+            return False
+    return True
+
+
+def _small_graph(graph: Topology) -> Graph:
+    """A graph of the same types, with uneven degrees. DGL's layers refuse a degree of zero."""
+    random, edges = np.random.default_rng(0), {}
+    for kind in graph.relations:
+        targets = np.arange(_NODES).repeat(random.integers(_MOST_EDGES_PER_NODE, size=_NODES) + 1)
+        edges[kind] = random.integers(_NODES, size=len(targets)), targets
+    if None in edges:
+        return Graph.from_edges(*edges[None], _NODES)
+    return Graph.from_edges(edges, num_nodes={str(kind): _NODES for kind in graph.node_counts})

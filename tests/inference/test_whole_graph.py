@@ -1,0 +1,212 @@
+"""`fs.infer` gives what the forward pass on the whole graph gives, or refuses the layer."""
+
+import numpy as np
+import pytest
+import torch
+
+import featstore as fs
+
+NODES, WIDTH = 3000, 48
+RANDOM = np.random.default_rng(0)
+# It has loops, repeated edges, a hub, and nodes with no edge in.
+EDGES = torch.from_numpy(RANDOM.integers(NODES - 50, size=(2, 15_000)))
+EDGES[1, :1500], EDGES[:, -60:] = 7, torch.arange(20).repeat(3)
+X = torch.from_numpy(RANDOM.standard_normal((NODES, WIDTH), np.float32))
+GRAPH = fs.Graph.from_edges(*EDGES, NODES)
+COUNTS = {"user": 700, "item": 400}
+RELATIONS = {
+    (src, name, dst): torch.from_numpy(RANDOM.integers([COUNTS[src], COUNTS[dst]], size=(n, 2)).T)
+    for src, name, dst, n in [
+        ("user", "follows", "user", 2000),
+        ("user", "buys", "item", 900),
+        ("item", "sold", "user", 5),
+    ]
+}
+TYPED = fs.Graph.from_edges({":".join(k): (*e,) for k, e in RELATIONS.items()}, num_nodes=COUNTS)
+TYPED_X = {"user": X[:700].clone(), "item": X[700:1100].clone()}
+
+
+@pytest.fixture
+def pyg():
+    torch.manual_seed(0)
+    return pytest.importorskip("torch_geometric.nn")
+
+
+def infer(layers, *arguments, **options):
+    return fs.infer(layers, *(arguments or (GRAPH, X)), progress=False, **options)
+
+
+def randomised(layer):
+    """Biases start at zero, and would hide a mistake."""
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    return layer
+
+
+def check(result, expected):
+    is_typed = isinstance(result, dict)
+    rows = {kind: own.read() for kind, own in result.items()} if is_typed else result.read()
+    torch.testing.assert_close(rows, expected, rtol=1e-4, atol=1e-3)
+
+
+def doubling(pyg):
+    class Doubling(pyg.SAGEConv):
+        def message(self, x_j):
+            return x_j.square()
+
+    return Doubling(WIDTH, 8)
+
+
+def hooked(pyg):
+    """The hook changes only the hub, which no trial on a small graph would show."""
+    conv = pyg.SAGEConv(WIDTH, 8, aggr="sum")
+    conv.register_aggregate_forward_hook(lambda module, inputs, out: out.clamp(-30, 30))
+    return conv
+
+
+PYG_LAYERS = {
+    "sage": lambda nn: nn.SAGEConv(WIDTH, 8),
+    "sage sum": lambda nn: nn.SAGEConv(WIDTH, 8, "sum", normalize=True, root_weight=False),
+    "sage max": lambda nn: nn.SAGEConv(WIDTH, 8, "max"),
+    "sage mean and max": lambda nn: nn.SAGEConv(WIDTH, 8, ["mean", "max"]),
+    "sage project": lambda nn: nn.SAGEConv(WIDTH, 8, project=True),
+    "subclass": doubling,
+    "hook": hooked,
+    "graph": lambda nn: nn.GraphConv(WIDTH, 8),
+    "gin": lambda nn: nn.GINConv(nn.MLP([WIDTH, 8, 8]), train_eps=True),
+    "gcn": lambda nn: nn.GCNConv(WIDTH, 8),
+    "gcn without loops": lambda nn: nn.GCNConv(WIDTH, 8, add_self_loops=False, cached=True),
+    "gcn unnormalised": lambda nn: nn.GCNConv(WIDTH, 8, normalize=False),
+    "gat": lambda nn: nn.GATConv(WIDTH, 4, heads=2, dropout=0.5),
+}
+
+
+@pytest.mark.parametrize("name", PYG_LAYERS)
+def test_a_pyg_layer_gives_its_forward_pass(pyg, name):
+    conv = randomised(PYG_LAYERS[name](pyg))
+    result = infer([conv], cpu_cache="1MiB")
+    assert conv.training
+    check(result, conv.eval()(X, EDGES))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_model_from_disk_leaves_only_its_result(pyg, tmp_path, dtype):
+    np.save(tmp_path / "x.npy", X.half())
+    first, norm = torch.nn.Linear(WIDTH, 64).to(dtype), torch.nn.BatchNorm1d(32).to(dtype)
+    sage, gat = pyg.SAGEConv(64, 32).to(dtype), pyg.GATConv(32, 4).to(dtype)
+    layers = [first, sage, norm, torch.relu, torch.nn.Dropout(), gat]
+    result = infer(layers, GRAPH, tmp_path / "x.npy", tmp_path / "out.npy", cpu_cache="1MiB")
+
+    expected = gat(norm.eval()(sage(first(X.half().to(dtype)), EDGES)).relu(), EDGES)
+    check(result, expected)
+    check(fs.Feature(np.load(tmp_path / "out.npy")), expected)
+    assert {file.name for file in tmp_path.iterdir()} == {"x.npy", "out.npy"}
+
+
+@pytest.mark.parametrize(("memory", "passes"), [("1MiB", 3), ("8MiB", 1)])
+def test_sums_pass_over_the_file_once_for_each_block_that_fits(pyg, tmp_path, memory, passes):
+    x = X.repeat(1, 3)
+    np.save(tmp_path / "x.npy", x)
+    feature, conv = fs.Feature(tmp_path / "x.npy", cpu_cache=0), pyg.SAGEConv(3 * WIDTH, 8)
+    check(infer([conv], GRAPH, feature, cpu_cache=memory), conv(x, EDGES))
+    # One more pass reads the nodes' own rows.
+    assert round(feature.stats().rows_requested / NODES) == passes + 1
+
+
+def test_several_threads_share_a_block(pyg):
+    edges, conv = EDGES.repeat(1, 10), pyg.SAGEConv(WIDTH, 8)
+    check(infer([conv], fs.Graph.from_edges(*edges, NODES), X), conv(X, edges))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda nn: [nn.APPNP(K=2, alpha=0.5)],
+        lambda nn: [nn.SGConv(WIDTH, 8)],
+        lambda nn: [type("Subclass", (nn.GCNConv,), {})(WIDTH, 8)],
+        lambda nn: [nn.SAGEConv(WIDTH, 8, flow="target_to_source")],
+        lambda nn: [nn.SAGEConv(WIDTH, 8), nn.LayerNorm(8)],
+        lambda nn: [nn.GINConv(nn.GraphNorm(WIDTH))],
+        lambda nn: [nn.GraphSAGE(WIDTH, 8, num_layers=2)],
+        lambda nn: [torch.nn.functional.dropout],
+    ],
+)
+def test_a_layer_that_looks_further_is_refused(pyg, tmp_path, make):
+    with pytest.raises(ValueError, match="cannot run on a part of the graph"):
+        infer(make(pyg), GRAPH, X, tmp_path / "out.npy")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("aggr", ["mean", "max"])
+def test_typed_pyg_layers(pyg, tmp_path, aggr):
+    first, second = (
+        pyg.HeteroConv({kind: pyg.SAGEConv(size, 8, aggr) for kind in RELATIONS}, "cat")
+        for size in (WIDTH, (-1, -1))
+    )
+    hidden = {kind: rows.relu() for kind, rows in first(TYPED_X, RELATIONS).items()}
+    expected = second(hidden, RELATIONS)
+    check(infer([first, torch.relu, second], TYPED, TYPED_X, tmp_path / "out"), expected)
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {"user.npy", "item.npy"}
+
+
+@pytest.mark.dgl
+@pytest.mark.parametrize("is_typed", [False, True])
+@pytest.mark.parametrize(
+    "name", ["mean", "pool", "gcn", "both", "left", "right", "none", "sum", "max", "gat"]
+)
+def test_a_dgl_layer_gives_its_forward_pass(name, is_typed):
+    dgl = pytest.importorskip("dgl")
+    torch.manual_seed(0)
+
+    def make():
+        if name in ("mean", "pool", "gcn"):
+            return dgl.nn.SAGEConv(WIDTH, 8, name, feat_drop=0.5, activation=torch.tanh)
+        if name in ("sum", "max"):
+            return dgl.nn.GINConv(torch.nn.Linear(WIDTH, 8), name, 0.3)
+        if name == "gat":
+            return dgl.nn.GATConv(WIDTH, 4, 2, allow_zero_in_degree=True)
+        return dgl.nn.GraphConv(WIDTH, 8, name, allow_zero_in_degree=True)
+
+    if is_typed:
+        conv = dgl.nn.HeteroGraphConv({kind[1]: make() for kind in RELATIONS}, "stack")
+        whole, ours = dgl.heterograph({k: (*e,) for k, e in RELATIONS.items()}, COUNTS), TYPED
+    else:
+        conv, whole, ours = make(), dgl.graph((*EDGES,), num_nodes=NODES), GRAPH
+    x = TYPED_X if is_typed else X
+    check(infer([randomised(conv)], ours, x, cpu_cache="1MiB"), conv.eval()(whole, x))
+
+
+def test_an_earlier_result_is_replaced_only_on_request_and_on_success(tmp_path):
+    def failing(rows):
+        if len(rows) > 100:
+            raise KeyboardInterrupt
+        return rows
+
+    path = tmp_path / "out.npy"
+    infer([torch.relu], GRAPH, X, path)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        infer([torch.tanh], GRAPH, X, path)
+    with pytest.raises(KeyboardInterrupt):
+        infer([failing], GRAPH, X, path, overwrite=True)
+    assert list(tmp_path.iterdir()) == [path]
+    check(fs.Feature(path), X.relu())
+    check(infer([torch.tanh], GRAPH, X, path, overwrite=True), X.tanh())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([torch.relu], GRAPH, X[1:]), "2999 rows, but the graph has 3000 nodes"),
+        (([torch.relu], TYPED, X), "a dict of them by node type"),
+        (([], GRAPH, X), "layers is empty"),
+        (([torch.nn.Linear(5, 5)], GRAPH, X), r"Linear failed .* shape \(48,\)"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        infer(*arguments)
+
+
+def test_the_bar_counts_the_nodes(capsys):
+    fs.infer([torch.relu], GRAPH, X)
+    assert f"{NODES}/{NODES}" in capsys.readouterr().err
