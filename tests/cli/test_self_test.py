@@ -35,12 +35,17 @@ def test_the_cpu_passes(capsys):
 
 
 @pytest.mark.slow
-def test_on_a_gpu_it_launches_every_kernel(cuda, monkeypatch):
+def test_on_a_gpu_it_launches_every_kernel_in_a_form_that_compiles(cuda, monkeypatch):
+    from tests.support.triton_compile import compile_forms
+
     monkeypatch.setattr(self_test, "ROWS", 400)
     assert main(["doctor", "--self-test"]) == 0
     sources = Path(featstore_kernels.__file__).parent.rglob("triton_kernel.py")
     kernels = re.findall(r"@gpu_kernel[^@]*?def (\w+)", "".join(map(Path.read_text, sources)))
     assert {entry.name for entry in cuda.log if entry.kind == "kernels"} == set(kernels)
+    compiled = compile_forms(cuda.forms.values(), 90)
+    assert all("ld.global" in kernel.ptx for kernel in compiled)
+    assert len(compiled) <= 45, "a first self-test on a card would spend too long compiling"
 
 
 def test_a_wrong_row_fails_it(monkeypatch, capsys):

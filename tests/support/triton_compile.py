@@ -5,7 +5,9 @@ another process, since a process that has the interpreter on cannot compile.
 """
 
 import dataclasses
+import importlib
 import json
+import pickle
 import re
 import runpy
 import subprocess
@@ -57,6 +59,28 @@ def compile_launches(launch, cases):
     }
 
 
+def compile_forms(forms, architecture):
+    """Compiles the kernels that ran on the stand-in for CUDA, just as they were specialised."""
+    code = f"from {__name__} import _serve_forms; _serve_forms({architecture})"
+    job = pickle.dumps(list(map(tuple, forms))).hex()
+    results = json.loads(run_python(code, stdin=job, TRITON_INTERPRET=None).splitlines()[-1])
+    return [Compiled(*kernel) for kernel in results]
+
+
+def _serve_forms(architecture):
+    from triton.compiler import ASTSource, compile
+
+    results, target = [], _Driver(architecture).get_current_target()
+    for module, name, *specialization, warps in pickle.loads(bytes.fromhex(sys.stdin.read())):
+        source = ASTSource(getattr(importlib.import_module(module), name).kernel, *specialization)
+        results.append(_described(compile(source, target, {"num_warps": warps})))
+    print(json.dumps(results))
+
+
+def _described(kernel):
+    return kernel.hash, kernel.asm["ptx"], _resources(kernel.asm["cubin"])
+
+
 class _Driver:
     """Each architecture is a device of its own, because Triton keeps one target per device."""
 
@@ -83,7 +107,7 @@ def _serve():
 
     def compile_only(self, *args, **options):
         kernel = run(self, *args, **{**options, "warmup": True})
-        results[-1].append((kernel.hash, kernel.asm["ptx"], _resources(kernel.asm["cubin"])))
+        results[-1].append(_described(kernel))
 
     with mock.patch.object(JITFunction, "run", compile_only):
         for architecture, *arguments in cases:

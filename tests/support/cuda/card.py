@@ -157,6 +157,8 @@ class Card:
         self.fault, self.is_initialized = None, False
         self._starts, self._ranges = [], {}
         self._blocks = weakref.WeakValueDictionary()
+        self.forms = {}
+        """How each kernel that has run was specialised."""
         self.reset_counts()
 
     def reset_counts(self):

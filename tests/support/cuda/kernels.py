@@ -5,8 +5,10 @@ tensor that the card cannot address, and cuts integers to their compiled width. 
 arguments that break what the kernel was specialised for, where a card would run it regardless.
 """
 
+import ast
 import contextlib
 import functools
+import inspect
 import itertools
 import json
 import operator
@@ -16,6 +18,7 @@ import tempfile
 import threading
 import types
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -64,9 +67,18 @@ class _Jit(JITFunction):
     compile = property(lambda self: _compile, lambda self, real: None)
 
     def __init__(self, interpreted):
-        super().__init__(interpreted.fn, **getattr(interpreted, "kwargs", {}))
+        super().__init__(interpreted.fn, **_options_of(interpreted))
         rewrite = getattr(type(interpreted), "rewrite", operator.attrgetter("fn"))
         self.interpretable = functools.partial(rewrite, interpreted)
+
+
+def _options_of(interpreted):
+    """What `triton.jit` was given. Triton 3.0's interpreter drops it, so the source must tell."""
+    if hasattr(interpreted, "kwargs"):
+        return interpreted.kwargs
+    (decorator,) = ast.parse(inspect.getsource(interpreted.fn)).body[0].decorator_list
+    scope = interpreted.fn.__globals__
+    return {given.arg: eval(ast.unparse(given.value), scope) for given in decorator.keywords}
 
 
 def _launcher_of(interpreted):
@@ -87,10 +99,29 @@ def _compile(source, target, options, **ignored):
         return CompiledKernel(source, files, f"{source.name}-{next(_handles)}")
 
 
+class Form(NamedTuple):
+    """All that Triton's compiler is told of a kernel."""
+
+    module: str
+    name: str
+    signature: dict
+    constants: dict
+    hints: object
+    num_warps: int
+
+
 class _Launcher:
     def __init__(self, source, metadata):
         self.jit, self.types, self.name = source.fn, source.signature, source.name
-        names = self.jit.arg_names
+        names, function = self.jit.arg_names, self.jit.fn
+        self.form = Form(
+            function.__module__,
+            function.__name__,
+            self.types,
+            source.constants,
+            source.attrs,
+            metadata.num_warps,
+        )
         if isinstance(source.attrs, dict):
             self.constants = {names[path[0]]: value for path, value in source.constants.items()}
             self.divisible = {names[path[0]] for path, hints in source.attrs.items() if hints}
@@ -118,6 +149,7 @@ class _Launcher:
                 self._interpret((x, y, z), values)
 
         card.note("kernels", self.name, queue)
+        card.forms[function.number] = self.form
         card.grids.append(x * y * z)
         card.submit(queue, run)
 
