@@ -29,16 +29,36 @@ def _unpack(header, pieces, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     wanted, width = place < tl.load(entry + pieces), tl.load(entry + 2 * pieces)
     source, target = tl.load(entry + 3 * pieces), tl.load(entry + 4 * pieces)
     if width == 1:
-        _copy(source, target, place, wanted, tl.uint8, tl.uint8)
+        _copy(
+            source.to(tl.pointer_type(tl.uint8)),
+            target.to(tl.pointer_type(tl.uint8)),
+            place,
+            wanted,
+        )
     elif width == 2:
-        _copy(source, target, place, wanted, tl.uint16, tl.int64)
+        _copy(
+            source.to(tl.pointer_type(tl.uint16)),
+            target.to(tl.pointer_type(tl.int64)),
+            place,
+            wanted,
+        )
     elif width == 4:
-        _copy(source, target, place, wanted, tl.int32, tl.int64)
+        _copy(
+            source.to(tl.pointer_type(tl.int32)),
+            target.to(tl.pointer_type(tl.int64)),
+            place,
+            wanted,
+        )
     else:
-        _copy(source, target, place, wanted, tl.int64, tl.int64)
+        _copy(
+            source.to(tl.pointer_type(tl.int64)),
+            target.to(tl.pointer_type(tl.int64)),
+            place,
+            wanted,
+        )
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _copy(source, target, place, wanted, FROM: tl.constexpr, TO: tl.constexpr):  # type: ignore[no-untyped-def]
-    values = tl.load(source.to(tl.pointer_type(FROM)) + place, mask=wanted)
-    tl.store(target.to(tl.pointer_type(TO)) + place, values.to(TO), mask=wanted)
+def _copy(source, target, place, wanted):  # type: ignore[no-untyped-def]
+    values = tl.load(source + place, mask=wanted)
+    tl.store(target + place, values.to(target.dtype.element_ty), mask=wanted)
