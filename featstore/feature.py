@@ -41,7 +41,7 @@ class Feature:
         gpu_cache: The same, for when rows go to a GPU.
         device: Where rows come back. By default it is the pipeline's `copy_to` device, and in a
             plain `read` the device of `ids`.
-        writable: Whether `update` may write to the source's files.
+        writable: Whether `update` and `append` may write to the source's files.
         metadata: Anything to keep with the feature, for `metadata()` to return.
         group: A process group to spread the table over. Every rank must then build the feature,
             and call `sync` and `close`.
@@ -248,6 +248,33 @@ class Feature:
             self._cache.replace(value)
         else:
             self._cache.write(ids, value)
+
+    @untraced
+    def append(self, rows: Any) -> Tensor:
+        """Add rows at the end of the source's last file. Reads go on, and caches stay warm.
+
+        A kill leaves the old table or the new. A packed copy is removed, and other features on the
+        file must be made again.
+
+        Args:
+            rows: Rows of the feature's dtype, of shape `(n, *self.size())`.
+
+        Returns:
+            The ids of the new rows.
+
+        Raises:
+            PermissionError: Without `writable=True`, or if the file holds int8 with scales.
+            TypeError: If the last shard is not a `.npy` file, or `rows` have another dtype.
+            ValueError: If `rows` have the wrong shape, or the feature has a group.
+            OSError: If the disk is full. The table is then as it was.
+
+        Example:
+            >>> feat = fs.Feature.create("log.npy", (3, 2), torch.float32)
+            >>> feat.append(torch.ones(2, 2))
+            tensor([3, 4])
+        """
+        first = self._cache.append(rows)
+        return torch.arange(first, first + len(rows))
 
     @untraced
     def __getitem__(self, index: Any) -> Tensor:

@@ -47,6 +47,7 @@ class FeatureAgainstTensor(stateful.RuleBasedStateMachine):
         self.budgets = self.bytes_for(cpu, gpu)
         self.feature = fs.Feature(self.source, *self.budgets, self.device, writable=True)
         self.other = fs.Feature(self.source, 0, 0, writable=True)
+        self.last_kind = kinds[-1]
         self.has_files = any(size and kind in FILE_KINDS for size, kind in shards)
 
     @stateful.rule(count=counts, seed=seeds)
@@ -64,6 +65,20 @@ class FeatureAgainstTensor(stateful.RuleBasedStateMachine):
     @stateful.rule(count=counts, seed=seeds)
     def update(self, count, seed):
         self.write(self.feature, count, seed)
+
+    @stateful.precondition(lambda self: self.last_kind == "npy")
+    @stateful.rule(count=counts, seed=seeds)
+    def append(self, count, seed):
+        rows, first = (
+            random_table((count, *self.table.shape[1:]), self.table.dtype, seed),
+            len(self.table),
+        )
+        ids = self.feature.append(rows)
+        assert ids.tolist() == list(range(first, first + count))
+        self.table, self.recent = torch.cat([self.table, rows]), torch.cat([ids, self.recent])
+        self.other = fs.Feature(self.source, 0, 0, writable=True)
+        self.has_files = self.has_files or count > 0
+        self.read_again()
 
     @stateful.rule(count=counts, seed=seeds)
     def read_ahead(self, count, seed):
@@ -84,6 +99,7 @@ class FeatureAgainstTensor(stateful.RuleBasedStateMachine):
         else:
             self.table, self.source, self.recent = table, source, self.recent[:0]
             self.feature.update(source)
+            self.last_kind = kind
             self.other = fs.Feature(source, 0, 0)
 
     @stateful.rule(count=counts, seed=seeds)

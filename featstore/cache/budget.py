@@ -119,6 +119,11 @@ class Budget:
             )
             self._take_back(self.members.alive())
 
+    def divide_again(self) -> None:
+        """Call it when a cache has come to need more."""
+        with self._changing():
+            self._divide()
+
     def release(self, cache: Member) -> None:
         """Gives a cache's bytes to the others. It starts afresh at its next use."""
         with self._changing():

@@ -27,6 +27,7 @@ from featstore.ids import (
     as_untraced_integers,
     checked_ids,
     first_of_each,
+    index_dtype,
     last_of_each,
     sort_together,
 )
@@ -37,6 +38,7 @@ from featstore.runtime.threads import SharedLock
 from featstore.runtime.tracing import check_has_memory
 from featstore.stats import Counters, Stats, TierStats
 from featstore.storage.arrays import as_bytes
+from featstore.storage.files import FileShard
 from featstore.storage.packed import Zones
 from featstore.storage.reader import DiskCost
 from featstore.storage.source import STAGING_FLOOR, RowSource
@@ -264,7 +266,7 @@ class RowCache:
         self.shared: SharedRows | None = None
         self.borrowers: Registry[Any] = Registry()
         """Those that share `capacity.lent_bytes`."""
-        self._lends = False
+        self._lends, self._appending = False, threading.Lock()
         self._outputs = BufferPool(_IDLE_OUTPUTS)
         reset_in_children(self)
 
@@ -361,6 +363,31 @@ class RowCache:
                 source.announce_write()
             else:
                 self._write_through(flat, values)
+
+    def append(self, value: Any) -> int:
+        """See `Feature.append`. Readers wait only while the rows, once written, are taken in."""
+        with self._appending:
+            self.follow_source()
+            with self.lock:
+                self.check_open()
+                last, version, first = self.source.last_file(), self.version, self.source.num_rows
+                rows = value if isinstance(value, Tensor) else torch.as_tensor(value)
+                rows = self._checked_value(rows, (len(rows) if rows.ndim else 1,)).detach()
+                if not len(rows):
+                    return first
+                last.stage(rows := as_bytes(rows, last.row_bytes))
+            with self.lock.turn:
+                self.lock.await_readers()
+                self.check_open()
+                self._catch_up()
+                if self.version != version:  # Another writer may have overwritten the staged rows.
+                    (last := self.source.last_file()).stage(rows)
+                needs_more = self._take_in(last, len(rows))
+        if self.access is None:
+            self.budget.release(self)
+        elif needs_more:
+            self.budget.divide_again()
+        return first
 
     def replace(self, value: Tensor) -> None:
         """Makes `value` the source."""
@@ -557,6 +584,7 @@ class RowCache:
     def reset_after_fork(self) -> None:
         """The parent keeps the disk queues and the GPU, and its threads may hold any lock."""
         self.lock, self.counters.lock = SharedLock(), threading.Lock()
+        self._appending = threading.Lock()
         if self.access and self.access.device.is_gpu:
             # Freeing a GPU's memory takes a lock of torch's, which no thread here would release.
             keep_forever(self.tiers, self.access)
@@ -643,6 +671,33 @@ class RowCache:
         if self.capacity.reads_packed and not self.source.packed:
             self.profile = None
             self._drop_tiers()
+
+    def _take_in(self, last: FileShard, count: int) -> bool:
+        """Commits staged rows. Returns whether the budget has yet to agree to the bytes in use."""
+        source, before = self.source, self.source.num_rows
+        # A table that has more than doubled needs another division of its bytes.
+        is_alike = count <= last.num_rows and index_dtype(before) == index_dtype(before + count)
+        self.version += 1
+        try:
+            source.commit(last, count)
+            if not (is_alike and (access := self.access)):
+                self._drop_all()
+                return False
+            access.measure()
+            if self.profile:
+                self.profile = dataclasses.replace(self.profile, num_rows=source.num_rows)
+            capacity, need = self.capacity, access.need
+            if capacity.whole_on_gpu:
+                self.granted = self.granted._replace(gpu=need.gpu)
+            elif capacity.whole_on_cpu:
+                self.granted = self.granted._replace(cpu=need.cpu)
+            self.capacity = capacity.holding(need)
+            if self.tiers:
+                self.tiers.grow(count)
+            return capacity.whole_on_gpu or capacity.whole_on_cpu
+        except BaseException:
+            self._drop_all()
+            raise
 
     def _hold(self, slots: SlotIndex, rows: Ids) -> Slots:
         """Calls `Tiers.hold`. Raises `Outdated` if the tiers of `slots` have been dropped."""

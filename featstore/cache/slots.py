@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -68,6 +69,14 @@ class SlotIndex:
     @property
     def awaits_hot_rows(self) -> bool:
         return self._hot is not None and not self._hot.is_complete()
+
+    def grown(self, num_rows: int) -> SlotIndex:
+        """The same slots for a longer table. It is a new object, so that sweeps start again."""
+        other = copy.copy(self)
+        other._num_rows = num_rows
+        if self._hot:
+            self._hot.cover(num_rows)
+        return other
 
     def find(self, ids: Ids, used: bool = True) -> Found:
         """Locates the ids, and leases the slots of those that are cached."""
@@ -146,6 +155,13 @@ class HotSet:
             self._slots = np.concatenate([[-1], -2 - order]).astype(np.int32)
         self._bitmap = pages.zeros(bitmap_bytes(num_rows) // 8, np.int64)
         kernels.mark(rows, self._bitmap)
+
+    def cover(self, num_rows: int) -> None:
+        """Makes room for a longer table, and for some more, as its new rows are not hot."""
+        if (words := bitmap_bytes(num_rows) // 8) > len(self._bitmap):
+            longer = pages.zeros(words + words // 16, np.int64)
+            longer[: len(self._bitmap)] = self._bitmap
+            self._bitmap = longer
 
     def rank(self, rows: Ids) -> tuple[Slots, Ids]:
         """Each row's rank, or -1 if it is not hot; and the positions of those that are not."""

@@ -85,6 +85,11 @@ class Capacity:
         slots = 0 if self.whole_on_cpu else int(self.gpu_slots * _LENT_PART)
         return replace(self, gpu_slots=self.gpu_slots - slots, lent_bytes=slots * self.slot_bytes)
 
+    def holding(self, need: CacheBytes) -> Capacity:
+        """With the same slots, and any whole copy as large as the table has become."""
+        cpu = need.cpu if self.whole_on_cpu else self.used.cpu
+        return replace(self, used=CacheBytes(cpu, need.gpu if self.whole_on_gpu else self.used.gpu))
+
     def with_hot(self, hot: int) -> Capacity:
         slots = int(self.slots_with(hot))
         gpu_slots = min(self.gpu_slots, slots)
@@ -153,6 +158,11 @@ class ShardAccess:
         may_be_cached = np.array([shard.may_be_cached for shard in source.shards], np.bool_)
         self.for_cpu, self.for_gpu = self.needs_fetch & may_be_cached, ~self.on_gpu & may_be_cached
         """The shards of which each tier may hold copies."""
+        self.measure()
+
+    def measure(self) -> None:
+        """Notes the shards' sizes, which an append changes."""
+        source, device = self.source, self.device
         slowest = self.for_cpu if self.for_cpu.any() else self.for_gpu
         self.cacheable = ShardMask(source.bounds, slowest)
         """The shards whose rows get slots."""
@@ -195,7 +205,7 @@ class Tiers:
         self, access: ShardAccess, capacity: Capacity, hot_rows: Ids, counters: Counters
     ) -> None:
         self.access, self.capacity, self.counters = access, capacity, counters
-        source, device = self.source, self.device = access.source, access.device
+        source, self.source, self.device = access.source, access.source, access.device
         self.reads_users_gpu_memory = bool(access.on_gpu.any())
         self._pinned: list[PinnedRows] = []
 
@@ -204,35 +214,29 @@ class Tiers:
             copied = access.for_gpu if capacity.whole_on_gpu else access.for_cpu
         self.has_whole_copies = bool(copied.any())
         self._guards = source.guard(copied | (access.cacheable.chosen & bool(capacity.slots)))
-        self.absent = ShardMask(source.bounds, access.needs_fetch & ~copied)
-        self.on_gpu = ShardMask(source.bounds, access.on_gpu | (copied & capacity.whole_on_gpu))
-
-        copies = self._copy_shards(np.flatnonzero(copied).tolist())
-        shards = [
-            copies.get(i, shard.num_rows if segment is None else segment)
-            for i, (shard, segment) in enumerate(zip(source.shards, access.segments, strict=True))
-        ]
+        self._copied, self._gpu_hot_rows = copied, hot_rows[: capacity.gpu_slots].copy()
+        self._copies = self._copy_shards(np.flatnonzero(copied).tolist())
+        """The rows of each shard that is copied whole: one piece, and more after appends."""
         self._cpu_slots = self._allocate(capacity.cpu_slots, on_gpu=False)
-        on_host = [self._cpu_slots, *(access.shared.segments if access.shared else [])]
-        slots = [self._allocate(capacity.gpu_slots, on_gpu=True), *on_host]
-        self.table = device.segment_table([*shards, *slots], source.row_bytes)
-        device.wait()  # Kernels of the other queue read the table too.
-
-        far_shards = ~self.on_gpu.chosen if device.is_gpu else self.absent.chosen
-        is_far = [*far_shards, False, *(device.is_gpu and len(rows) > 0 for rows in on_host)]
-        slot_bounds = self.locations(np.cumsum([len(rows) for rows in slots]))
-        self.far = ShardMask(np.append(source.bounds, slot_bounds), np.array(is_far))
-
-        self.fetcher: Fetcher | None = None
-        if not self.absent.is_none:
-            copy = source.packed.open() if source.packed and capacity.reads_packed else None
-            self.fetcher = Fetcher(source, device, capacity.staging_bytes, counters, copy)
+        self._gpu_slots = self._allocate(capacity.gpu_slots, on_gpu=True)
+        self._lay_out()
         self.slot_index: SlotIndex | None = None
         if self.fetcher or capacity.gpu_slots:
             sizes = source.num_rows, capacity.gpu_slots, capacity.cpu_slots
             self.slot_index = SlotIndex(*sizes, hot_rows, access.shared)
-        if isinstance(device, Gpu):
-            self.gpu_index = GpuIndex(device, self.on_gpu, hot_rows[: capacity.gpu_slots])
+
+    def grow(self, count: int) -> None:
+        """Follows an append of `count` rows, and keeps every copy. Nothing else may use it now."""
+        source, self.capacity = self.source, self.capacity.holding(self.access.need)
+        if pieces := self._copies.get(len(source.shards) - 1):
+            # Short pieces are joined as a binary counter carries, so that they stay few.
+            while len(pieces) > 1 and len(pieces[-1]) <= count:
+                count += len(short := pieces.pop())
+                self._pinned = [rows for rows in self._pinned if rows.tensor is not short]
+            pieces.append(self._allocate(count, self.capacity.whole_on_gpu))
+            self._load({source.num_rows - count: pieces[-1]})
+        self._lay_out()
+        self.slot_index = self.slot_index and self.slot_index.grown(source.num_rows)
 
     @property
     def may_have_copies(self) -> bool:
@@ -295,21 +299,50 @@ class Tiers:
         if len(cached):
             self.device.move_rows(scatter, self.table, locations[cached], values, cached)
 
+    def _lay_out(self) -> None:
+        """Builds all that depends on the number of rows, apart from the index of the slots."""
+        access, capacity, source, device = self.access, self.capacity, self.source, self.device
+        copied = self._copied
+        self.absent = ShardMask(source.bounds, access.needs_fetch & ~copied)
+        self.on_gpu = ShardMask(source.bounds, access.on_gpu | (copied & capacity.whole_on_gpu))
+
+        far_shards = ~self.on_gpu.chosen if device.is_gpu else self.absent.chosen
+        parts: list[tuple[Tensor | int, bool]] = [
+            (piece, far_shards[i])
+            for i, (shard, segment) in enumerate(zip(source.shards, access.segments, strict=True))
+            for piece in self._copies.get(i, [shard.num_rows if segment is None else segment])
+        ]
+        on_host = [self._cpu_slots, *(access.shared.segments if access.shared else [])]
+        parts += [(self._gpu_slots, False), *((r, device.is_gpu and len(r) > 0) for r in on_host)]
+        segments, is_far = zip(*parts, strict=True)
+        self.table = device.segment_table(list(segments), source.row_bytes)
+        lengths = [len(part) if isinstance(part, Tensor) else part for part in segments]
+        self.far = ShardMask(np.cumsum([0, *lengths], dtype=np.int64), np.array(is_far))
+
+        self.fetcher: Fetcher | None = None
+        if not self.absent.is_none:
+            copy = source.packed.open() if source.packed and capacity.reads_packed else None
+            self.fetcher = Fetcher(source, device, capacity.staging_bytes, self.counters, copy)
+        if isinstance(device, Gpu):
+            self.gpu_index = GpuIndex(device, self.on_gpu, self._gpu_hot_rows)
+
     def _allocate(self, count: int, on_gpu: bool) -> Tensor:
         if on_gpu:
             return self.device.empty((count, self.source.row_bytes), torch.uint8)
         self._pinned.append(PinnedRows(count, self.source.row_bytes, self.device))
         return self._pinned[-1].tensor
 
-    def _copy_shards(self, numbers: list[int]) -> dict[int, Tensor]:
+    def _copy_shards(self, numbers: list[int]) -> dict[int, list[Tensor]]:
         """Loads shards whole. They share one buffer, so that small ones too are on huge pages."""
         source, on_gpu = self.source, self.capacity.whole_on_gpu
         counts = [source.shards[i].num_rows for i in numbers]
         copies = self._allocate(sum(counts), on_gpu).split(counts) if counts else ()
-        parts = dict(zip(source.bounds[numbers].tolist(), copies, strict=True))
-        holder = self.device if on_gpu else HOST
-        load_rows(source, parts, self.counters, holder, sum(self.capacity.used))
-        return dict(zip(numbers, copies, strict=True))
+        self._load(dict(zip(source.bounds[numbers].tolist(), copies, strict=True)))
+        return {i: [copy] for i, copy in zip(numbers, copies, strict=True)}
+
+    def _load(self, parts: dict[int, Tensor]) -> None:
+        holder = self.device if self.capacity.whole_on_gpu else HOST
+        load_rows(self.source, parts, self.counters, holder, sum(self.capacity.used))
 
     def _fill(self, rows: Ids, slots: Ids) -> None:
         """Brings sorted rows into slots."""

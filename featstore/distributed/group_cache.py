@@ -110,6 +110,12 @@ class GroupCache(RowCache):
         self._has_written = True
         super().write(ids, value)
 
+    def append(self, value: Any) -> int:
+        raise ValueError(
+            f"{self.name} is shared among ranks, whose shares cannot grow; close it, append in one "
+            "process, and build it again"
+        )
+
     def replace(self, value: Tensor) -> None:
         raise ValueError(f"{self.name} is shared among ranks, so update() needs ids")
 

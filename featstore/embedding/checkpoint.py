@@ -62,7 +62,7 @@ class CheckpointError(ValueError):
         ...     fs.Embedding(20, 4, None).load("small")
         ... except fs.CheckpointError as error:
         ...     print(error)
-        small holds a table of shape (10, 4), but the embedding is (20, 4)
+        small holds a table of shape (10, 4), but the embedding is (20, 4); say grow=True
     """
 
 
@@ -138,11 +138,13 @@ class Manifest(NamedTuple):
         sync_path(folder)
         sync_path(folder.absolute().parent)
 
-    def check_fits(self, embedding: Manifest, folder: Path) -> None:
+    def check_fits(self, embedding: Manifest, folder: Path, grow: bool) -> None:
         """Raises unless the checkpoint has the embedding's shape and kind of optimizer."""
-        if self[:2] != embedding[:2]:
+        is_shorter = self.embedding_dim == embedding.embedding_dim and self[0] < embedding[0]
+        if self[:2] != embedding[:2] and not (grow and is_shorter):
             raise CheckpointError(
                 f"{folder} holds a table of shape {self[:2]}, but the embedding is {embedding[:2]}"
+                + "; say grow=True" * is_shorter
             )
         saved = self.optimizer["rule"] if self.optimizer else "no optimizer"
         if embedding.optimizer and saved != embedding.optimizer["rule"]:
@@ -278,7 +280,11 @@ def save(
 
 
 def load(
-    communicator: Communicator, path: str | os.PathLike[str], rows: OwnRows, expected: Manifest
+    communicator: Communicator,
+    path: str | os.PathLike[str],
+    rows: OwnRows,
+    expected: Manifest,
+    grow: bool,
 ) -> tuple[Manifest, int, Any]:
     """Collective. Fills `rows`, and returns the checkpoint's manifest, id and `extra`.
 
@@ -290,7 +296,7 @@ def load(
     def check() -> dict[str, Any]:
         nonlocal manifest, extra
         manifest = Manifest.read(folder)
-        manifest.check_fits(expected, folder)
+        manifest.check_fits(expected, folder, grow)
         own = [p for p in manifest.parts if p.table in rows.shapes and _overlap(p.span, rows.span)]
         extras = [part for part in manifest.parts if part.table == _EXTRA]
         _verify_all(folder, extras + own)
@@ -310,7 +316,7 @@ def load(
 
     with contextlib.ExitStack() as opened:
         communicator.agree("load", check)
-        communicator.together("load", lambda: rows.fill(take))
+        communicator.together("load", lambda: rows.fill(take, stop=manifest.num_embeddings))
     names = (_ROWS_FOLDER.match(part.file) for part in manifest.parts)
     return manifest, next((int(m[1], 16) for m in names if m), 0), extra
 

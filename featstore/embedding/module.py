@@ -348,13 +348,15 @@ class Embedding(torch.nn.Module):
         self.state_tensors.mark_saved(checkpoint_id)
 
     @untraced
-    def load(self, path: PathLike) -> Any:
+    def load(self, path: PathLike, *, grow: bool = False) -> Any:
         """Restore the rows, the step count, and the optimizer's state and settings.
 
         The checkpoint may come from any world size and partition.
 
         Args:
             path: The folder that `save` wrote.
+            grow: Whether the embedding may have more rows than the checkpoint. Those stay as they
+                are, with their optimizer state.
 
         Returns:
             The `extra` that was saved with it, with its tensors on the CPU.
@@ -366,7 +368,7 @@ class Embedding(torch.nn.Module):
         """
         self._before_use()
         saved, checkpoint_id, extra = checkpoint.load(
-            self._communicator, path, self._rows, self._describe()
+            self._communicator, path, self._rows, self._describe(), grow
         )
         self.state_tensors.mark_changed(saved.steps)
         self.state_tensors.checkpoint_ids.add(checkpoint_id)

@@ -158,16 +158,17 @@ class OwnRows:
         """A table that is wholly in memory. A GPU's cache follows edits to it."""
         return self._tensors[name].detach()
 
-    def fill(self, filler: Filler, only: str | None = None) -> None:
-        """Replaces this rank's rows, of `only` one table or of all.
+    def fill(self, filler: Filler, only: str | None = None, stop: int | None = None) -> None:
+        """Replaces this rank's rows before `stop`, of `only` one table or of all.
 
         `filler` is asked for runs of consecutive rows. With `only`, its tensor has their old
         values, so it may change just some columns.
         """
         in_place = self.on_disk is None and (self.is_cached_by_gpu or not self.device.is_gpu)
         names = [only] if only else list(self.shapes)
+        span = self.span if stop is None else self.span[: max(stop - self.span.start, 0)]
         try:
-            for block in self.blocks(self.span, _IN_PLACE_BYTES if in_place else _BLOCK_BYTES):
+            for block in self.blocks(span, _IN_PLACE_BYTES if in_place else _BLOCK_BYTES):
                 rows, own = np.arange(block.start, block.stop), self._within(block)
                 if in_place:
                     values = {name: home[own] for name, home in self._tensors.items()}

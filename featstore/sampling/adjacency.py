@@ -18,7 +18,7 @@ import numpy as np
 from featstore.aggregation import check_indptr
 from featstore.ids import MOST_ROWS, as_integers, first_outside, index_dtype
 from featstore.runtime.pages import is_cut_short, memmap_of
-from featstore.sampling.sorting import copied, sort_by_column
+from featstore.sampling.sorting import copied, merged_columns, sort_by_column
 from featstore_kernels.intrinsics import Integers
 
 _ARRAYS = "indptr", "indices", "edge_ids"
@@ -71,6 +71,24 @@ class Adjacency:
             if (edge := first_outside(ends, count)) >= 0:
                 raise _bad_edge(edge, src[edge], dst[edge], ends[edge], count)
         return cls(*sort_by_column(src, dst, num_sources, num_targets, undirected))
+
+    def extended(self, added: Adjacency, num_sources: int) -> Adjacency:
+        """These edges and then `added`, which may have more columns. Their ids follow ours."""
+        assert added.edge_ids is not None
+        ids = np.arange(len(self.indices)) if self.edge_ids is None else self.edge_ids
+        first_id = int(ids.max(initial=-1)) + 1
+        indptr, positions = merged_columns(self.indptr, added.indptr)
+
+        def merged(old: Integers, new: Integers, largest: int) -> Integers:
+            dtype = np.promote_types(old.dtype, index_dtype(largest))
+            return _keep(np.insert(old.astype(dtype, copy=False), positions, new), largest)
+
+        new_ids = added.edge_ids.astype(np.int64) + first_id
+        return Adjacency(
+            _keep(indptr, int(indptr[-1])),
+            merged(self.indices, added.indices, num_sources),
+            merged(ids, new_ids, max(first_id + len(new_ids), -int(ids.min(initial=0)))),
+        )
 
     def only(self, positions: Integers) -> Adjacency:
         """The edges at these ascending positions, under the ids that they have here."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from featstore.sampling.adjacency import Adjacency, two_rows, vector
 from featstore.sampling.attributes import ORIGINAL_EDGE_ID
@@ -133,8 +135,7 @@ class Graph(Topology):
         else:
             edges = {None: (src, dst)}
         if num_nodes is None and None in edges:
-            ends = vector(src, "src"), vector(dst, "dst")
-            num_nodes = max((int(ids.max()) + 1 for ids in ends if len(ids)), default=0)
+            num_nodes = _nodes_named(src, dst)
         counts = _node_counts(num_nodes, edges)
         relations = {}
         for kind, (sources, targets) in edges.items():
@@ -178,6 +179,57 @@ class Graph(Topology):
             ValueError: If an `edge_index` is missing or out of range, or a node count is unknown.
         """
         return cls(*read_pyg(data))
+
+    def extended(
+        self,
+        src: Any,
+        dst: Any = None,
+        num_nodes: NodeCounts | None = None,
+        undirected: bool = False,
+    ) -> Graph:
+        """Build a graph with more nodes and edges, in memory. Only the new edges are sorted.
+
+        Old edges keep their ids, and the new ones are numbered on from the largest, so a feature
+        of edges follows with `append`. This graph stays as it is, for the loaders that use it.
+
+        Args:
+            src: The source of each new edge. For a typed graph, `{"src:rel:dst": (src, dst)}`.
+            dst: The destination of each new edge.
+            num_nodes: The new number of nodes. By default, enough for the new edges. On a typed
+                graph it is a dict, and a type that it leaves out does not grow.
+            undirected: Whether to add the reverse of every new edge, as in `from_edges`.
+
+        Returns:
+            The new graph. It has no weights or attributes until they are added to it.
+
+        Raises:
+            ValueError: As for `from_edges`, or if a number of nodes would fall.
+
+        Example:
+            >>> fs.Graph.from_edges([0, 1], [1, 2]).extended([3], [0])
+            Graph(num_nodes=4, num_edges=3)
+        """
+        if isinstance(src, Mapping) == (None in self.node_counts):
+            raise ValueError(
+                "a typed graph is extended by a dict of edges, and any other by arrays"
+            )
+        counts: Any = self.node_counts | ({} if num_nodes is None else by_type(num_nodes))
+        if None in counts and num_nodes is None:
+            counts[None] = max(counts[None], _nodes_named(src, [] if dst is None else dst))
+        if None in counts and len(counts) > 1:
+            raise ValueError("num_nodes is a dict for a typed graph, and a number for any other")
+        for kind, count in self.node_counts.items():
+            if counts[kind] < count:
+                raise ValueError(f"the number of {kind or 'the'} nodes cannot fall below {count}")
+        none = np.empty(0, np.int64)
+        added = Graph.from_edges(src, dst, counts, undirected)
+        relations = dict.fromkeys(self.relations) | added.relations
+        for kind, old in self.relations.items():
+            sizes = [added.node_counts[end] for end in endpoints(kind)]
+            new = relations[kind] or Adjacency.from_edges(none, none, sizes[0], sizes[1], False)
+            self.check_files()
+            relations[kind] = old.extended(new, sizes[0])
+        return Graph(cast(Any, relations), added.node_counts, memory=self.gpu_memory)
 
     def sample_neighbors(
         self, seeds: Any, fanouts: Any, replace: bool = False, probs_name: str | None = None
@@ -261,6 +313,11 @@ def from_fused(
     graph.node_attributes.replace_all(node_attributes)
     graph.edge_attributes.replace_all(given)
     return graph
+
+
+def _nodes_named(src: Any, dst: Any) -> int:
+    ends = vector(src, "src"), vector(dst, "dst")
+    return max((int(ids.max()) + 1 for ids in ends if len(ids)), default=0)
 
 
 def _node_counts(num_nodes: NodeCounts | None, relations: Mapping[Kind, Any]) -> dict[Kind, int]:

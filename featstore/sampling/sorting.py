@@ -93,6 +93,12 @@ def sort_by_column(
     return indptr, indices, edge_ids
 
 
+def merged_columns(old: Integers, added: Integers) -> tuple[Integers, Integers]:
+    """Joins two `indptr`s. Also returns the old edge that each added one is to be put before."""
+    starts = np.pad(np.asarray(old, np.int64), (0, len(added) - len(old)), "edge")
+    return starts + added, np.repeat(starts[1:], np.diff(added))
+
+
 def _chunks(src: Integers, dst: Integers, part: slice, both_ways: bool) -> Iterator[Any]:
     """Yields the sources, destinations and ids of a part of the list, a few edges at a time."""
     stop = min(part.stop, len(src))

@@ -24,7 +24,7 @@ from featstore.dtypes import Ids, scaled_shape, stored_dtype, torch_dtype
 from featstore.storage import npy, page_cache, safetensors, sectors
 from featstore.storage.arrays import StridedShard
 from featstore.storage.page_cache import fault_in_pages, write_rows
-from featstore.storage.shard import RowType, Shard
+from featstore.storage.shard import RowType, Shard, check_shape
 from featstore.storage.watches import FileWatch, OpenedFile
 
 _READ_ONLY = "it was opened without writable=True"
@@ -129,7 +129,8 @@ class FileShard(Shard):
     def __init__(self, file: OpenedFile, layout: npy.Layout, dtype: torch.dtype) -> None:
         path, stream = file.path, file.stream
         super().__init__(path, layout.shape, dtype, None if stream.writable() else _READ_ONLY)
-        self.data_offset = layout.data_offset
+        self.data_offset, self._layout = layout.data_offset, layout
+        self.is_npy = file.header.startswith(np.lib.format.MAGIC_PREFIX)
         with contextlib.ExitStack() as opened:
             self.fd, self.sector = _open_direct(path) or (os.dup(stream.fileno()), 1)
             opened.callback(os.close, self.fd)
@@ -164,6 +165,42 @@ class FileShard(Shard):
             )
         if failure:
             raise OSError(failure, os.strerror(failure), self.name)
+
+    def stage(self, values: Tensor) -> None:
+        """Puts rows on the disk after the last one. They are not the table's until `commit`."""
+        assert self._write_fd is not None
+        self._header_with(len(values))
+        end, magic = self.data_offset + self.size, np.lib.format.MAGIC_PREFIX
+        with self.watch.growing():
+            if os.pread(self._write_fd, len(magic), end) == magic:
+                raise ValueError(f"cannot append to {self.name}: another array follows its rows")
+            try:
+                data, done = values.numpy().reshape(-1).data, 0
+                while done < len(data):
+                    done += os.pwrite(self._write_fd, data[done:], end + done)
+                os.ftruncate(self._write_fd, end + done)  # A killed append may have left more.
+            except OSError as error:
+                os.ftruncate(self._write_fd, end)
+                raise OSError(error.errno, error.strerror, self.name) from None
+            self._sync(os.fsync, self._write_fd)
+
+    def commit(self, count: int) -> None:
+        """Makes the staged rows the table's by one small write, which a kill cannot divide."""
+        assert self._write_fd is not None
+        with self.watch.growing(header := self._header_with(count)):
+            self._written = True
+            os.pwrite(self._write_fd, header, 0)
+            self.num_rows += count
+
+    def _header_with(self, more_rows: int) -> bytes:
+        check_shape(self.name, shape := (self.num_rows + more_rows, *self.row_shape), self.dtype)
+        header = npy.header(shape, self._layout.dtype, size=self.data_offset)
+        if len(header) > self.data_offset:
+            raise ValueError(
+                f"cannot append to {self.name}: its header has no room for a longer shape; "
+                "save it again with np.save"
+            )
+        return header
 
     def flush(self) -> None:
         if self._written and self._write_fd is not None:

@@ -49,12 +49,17 @@ def read_layout(file: BinaryIO, path: str) -> Layout:
     return Layout(shape, dtype, file.tell(), fortran_order)
 
 
-def header(shape: tuple[int, ...], dtype: np.dtype[Any], fortran_order: bool = False) -> bytes:
-    """The first `DATA_OFFSET` bytes of a file."""
+def header(
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    fortran_order: bool = False,
+    size: int = DATA_OFFSET,
+) -> bytes:
+    """All that comes before a file's rows, padded to `size` bytes if it is shorter."""
     description = npy_format.dtype_to_descr(dtype)
     fields = {"descr": description, "fortran_order": fortran_order, "shape": shape}
     magic = npy_format.magic(1, 0)
-    length = DATA_OFFSET - len(magic) - 2
+    length = size - len(magic) - 2
     return magic + struct.pack("<H", length) + repr(fields).ljust(length - 1).encode() + b"\n"
 
 

@@ -58,11 +58,9 @@ class RowSource:
         self.row_type = first.row_type
         self.dtype, self.row_shape, self.row_bytes = first.dtype, first.row_shape, first.row_bytes
         self.shards = [shard for shard in shards if shard.num_rows]
-        self.num_rows = sum(shard.num_rows for shard in shards)
-        check_shape(f"{len(shards)} shards", (self.num_rows, *self.row_shape), self.dtype)
-        self.bounds: Ids = np.cumsum(
-            [0, *(shard.num_rows for shard in self.shards)], dtype=np.int64
-        )
+        total = sum(shard.num_rows for shard in shards)
+        check_shape(f"{len(shards)} shards", (total, *self.row_shape), self.dtype)
+        self._count_rows()
         self._parts_with_rows = [p for p, s in zip(self.parts, shards, strict=True) if s.num_rows]
         self._writable = writable
         self._guards_of_shares: list[object] | None = None
@@ -200,6 +198,35 @@ class RowSource:
                 self._discard_packed()
             shard.write(rows[span] - start, values[span])
 
+    def last_file(self) -> FileShard:
+        """The file that an append would grow. It is among `shards` only if it has rows."""
+        part, name = self.parts[-1], f"shard {len(self.parts) - 1}"
+        has_rows = self.shards and self._parts_with_rows[-1] is part
+        last = self.shards[-1] if has_rows else _open(part, name, self._writable)
+        if not (isinstance(last, FileShard) and last.is_npy):
+            raise TypeError(
+                f"cannot append to {last.name}: only a .npy file can grow, in row-major order and "
+                "this machine's byte order; for a new one, use Feature.create"
+            )
+        if last.read_only_reason:
+            raise PermissionError(f"cannot append to {last.name}: {last.read_only_reason}")
+        if not has_rows and (last.num_rows or last.row_type != self.row_type):
+            raise OSError(errno.ESTALE, "The file has changed; make a new feature", last.name)
+        return last
+
+    def commit(self, last: FileShard, count: int) -> None:
+        """Takes in the rows that were staged in `last_file`."""
+        check_shape(last.name, (self.num_rows + count, *self.row_shape), self.dtype)
+        self._discard_packed()
+        try:
+            last.commit(count)
+        finally:
+            if last.num_rows and last not in self.shards:
+                self.shards.append(last)
+                self._parts_with_rows.append(self.parts[-1])
+            self._count_rows()
+            self._index_shards()
+
     def flush(self) -> None:
         _call_all(shard.flush for shard in self.shards)
 
@@ -223,6 +250,10 @@ class RowSource:
             (self.shards[i], int(self.bounds[i]), slice(cuts[i], cuts[i + 1]))
             for i in np.flatnonzero(cuts[1:] > cuts[:-1])
         ]
+
+    def _count_rows(self) -> None:
+        self.bounds: Ids = np.cumsum([0, *(s.num_rows for s in self.shards)], dtype=np.int64)
+        self.num_rows = int(self.bounds[-1])
 
     def _index_shards(self) -> None:
         self._watches = [shard.watch for shard in self.shards if shard.watch]
@@ -257,7 +288,9 @@ class RowSource:
         except (TypeError, ValueError) as error:
             if isinstance(part, Tensor):
                 raise ValueError(f"{old.name} has changed: {error}; make a new feature") from None
-            cause = f"The file was saved anew or cut short ({error}); make a new feature"
+            cause = (
+                f"The file was saved anew, appended to or cut short ({error}); make a new feature"
+            )
             raise OSError(errno.ESTALE, cause, old.name) from None
         return new
 

@@ -101,6 +101,7 @@ class FileWatch(Watch):
         self._signature: int | None = None
         self._accepted: Container[int] | None = None
         """With a group, the signatures of writes that are not changes."""
+        self._is_growing = False
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -108,7 +109,7 @@ class FileWatch(Watch):
         return self._stamp[1:]
 
     def has_changed(self) -> bool:
-        differs = self._differs()
+        differs = self._differs() and not self._is_growing
         if differs and self._accepted:
             with self._file_lock():  # A rank that has written may not have signed yet.
                 return self._differs()
@@ -132,19 +133,20 @@ class FileWatch(Watch):
 
     def check_layout(self) -> None:
         """Raises `OSError` unless the open file still has its rows in the same places."""
-        now = self._now()
-        is_rewritten = now.file == self._stamp.file and now != self._stamp
-        if is_rewritten and now.size < self._stamp.size:
+        known, now = self._stamp, self._now()
+        # Our own append may be under way, or may have ended between those two looks.
+        if now.file != known.file or now == known or self._is_growing or self._stamp is not known:
+            return
+        if now.size < known.size:
             raise cut_short(self._path)
-        if is_rewritten and not self._has_same_layout(now):
-            raise OSError(errno.ESTALE, "The file was saved anew while it was in use", self._path)
+        if not self._has_same_layout(now):
+            cause = "The file was saved anew while it was in use, or another feature appended to it"
+            raise OSError(errno.ESTALE, cause, self._path)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """For our own writes, which are not changes. Writers take turns, so that none hides one."""
-        if not (self._has_path() or os.fstat(self._fd).st_nlink):
-            cause = "The file has been deleted, so an update would be lost"
-            raise FileNotFoundError(errno.ENOENT, cause, self._path)
+        self._check_not_deleted()
         with self._file_lock():
             if was_changed := self._differs():
                 if self._accepted is not None:
@@ -156,6 +158,23 @@ class FileWatch(Watch):
                 self._sign()
                 if not was_changed and (now := self._now()).is_same_file(self._stamp):
                     self._stamp = now
+
+    @contextlib.contextmanager
+    def growing(self, header: bytes | None = None) -> Iterator[None]:
+        """For our own change of the file's length, or of its header. Reads go on meanwhile."""
+        self._check_not_deleted()
+        with self._file_lock():
+            if self._differs():
+                raise OSError(errno.ESTALE, "The file was changed during an append", self._path)
+            try:
+                self._is_growing = True
+                yield
+                self._header = header or self._header
+            finally:
+                self._sign()
+                if (now := self._now()).file == self._stamp.file:
+                    self._stamp = now
+                self._is_growing = False
 
     def can_sign(self) -> bool:
         # It takes a lock on the file, and the right to set its times to the nanosecond.
@@ -174,6 +193,11 @@ class FileWatch(Watch):
 
     def _has_path(self) -> bool:
         return os.access(self._path, os.F_OK)
+
+    def _check_not_deleted(self) -> None:
+        if not (self._has_path() or os.fstat(self._fd).st_nlink):
+            cause = "The file has been deleted, so an update would be lost"
+            raise FileNotFoundError(errno.ENOENT, cause, self._path)
 
     def _now(self) -> _Stamp:
         try:

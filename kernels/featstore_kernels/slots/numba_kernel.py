@@ -48,7 +48,7 @@ def count_batch(rows: Ids, counts: NDArray[np.uint8]) -> None:
 # every row of the feature, rows are not hashed. A slot with a lease is never reused.
 
 Index = tuple[NDArray[np.int32], NDArray[Any], int]
-"""The hash table's buckets, an `ENTRY` for each slot, and the feature's number of rows."""
+"""The hash table's buckets, an `ENTRY` for each slot, and the feature's rows before any append."""
 ENTRY = np.dtype([("row", "i8"), ("next", "i4"), ("leases", "i4")])
 CLOCK = np.dtype([("hand", "i8"), ("protected", "i8"), ("leased", "i8")])
 
@@ -59,7 +59,7 @@ _AHEAD = 32
 
 @inlined
 def _bucket(index: Index, row: int) -> Any:
-    if len(index[0]) == index[2]:
+    if len(index[0]) == index[2] and row < index[2]:
         return uint64(row)
     return uint64(scale(uint64(row) * GOLDEN_RATIO, len(index[0])))
 
