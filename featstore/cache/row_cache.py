@@ -677,8 +677,8 @@ class RowCache:
         source, before = self.source, self.source.num_rows
         # A table that has more than doubled needs another division of its bytes.
         is_alike = count <= last.num_rows and index_dtype(before) == index_dtype(before + count)
-        self.version += 1
         try:
+            self.version += 1
             source.commit(last, count)
             if not (is_alike and (access := self.access)):
                 self._drop_all()

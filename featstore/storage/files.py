@@ -188,9 +188,8 @@ class FileShard(Shard):
         """Makes the staged rows the table's by one small write, which a kill cannot divide."""
         assert self._write_fd is not None
         with self.watch.growing(header := self._header_with(count)):
-            self._written = True
             os.pwrite(self._write_fd, header, 0)
-            self.num_rows += count
+            self._written, self.num_rows = True, self.num_rows + count
 
     def _header_with(self, more_rows: int) -> bytes:
         check_shape(self.name, shape := (self.num_rows + more_rows, *self.row_shape), self.dtype)
