@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, field, fields, replace
 
+from featstore.terminal import aligned
+
 
 @dataclass(frozen=True)
 class TierStats:
@@ -76,6 +78,15 @@ class Stats:
             Their sum, field by field.
         """
         return sum(parts, cls())
+
+    def __repr__(self) -> str:
+        rows = [["tier", "hits", "share", "bytes served", "memory", "budget"]]
+        for name, tier in self.tiers.items():
+            hits, *sizes = (f"{number:,}" for number in astuple(tier))
+            rows.append([name, hits, f"{self.hit_rates[name]:.1%}", *sizes])
+        others = [f.name for f in fields(self) if f.name not in self.tiers]
+        totals = [[name, f"{getattr(self, name):,}"] for name in others]
+        return f"{aligned(rows, range(1, 6))}\n\n{aligned(totals, [1])}"
 
     def __add__(self, other: Stats) -> Stats:
         return Stats(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))

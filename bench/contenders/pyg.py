@@ -25,10 +25,8 @@ def measure(
     if not torch_geometric.typing.WITH_PYG_LIB:
         raise RuntimeError("PyG cannot import pyg-lib, so it would be measured below its best")
     data = workloads.load(workload, scale)
-    degrees, sources = np.diff(data.array("indptr")), data.array("indices", mapped=True)
-    targets = np.repeat(np.arange(len(degrees), dtype=sources.dtype), degrees)
-    edge_index = torch.from_numpy(np.stack([sources, targets], dtype=np.int64))
-    graph = Data(edge_index=edge_index, y=data.tensor("labels"), num_nodes=len(degrees))
+    labels = data.tensor("labels")
+    graph = Data(edge_index=edge_list(data), y=labels, num_nodes=len(labels))
     if fetch:
         graph.x = data.tensor("features")
     fanouts = list(reversed(workloads.FANOUTS))
@@ -59,6 +57,13 @@ def measure(
     if fetch:
         settings[f"{cores} workers that also gather"] = partial(loader, cores, True)
     return time_settings(settings, count_rows, data, seconds)
+
+
+def edge_list(data: workloads.Workload) -> torch.Tensor:
+    """PyG's `edge_index`, sorted by destination."""
+    degrees, sources = np.diff(data.array("indptr")), data.array("indices", mapped=True)
+    targets = np.repeat(np.arange(len(degrees), dtype=sources.dtype), degrees)
+    return torch.from_numpy(np.stack([sources, targets], dtype=np.int64))
 
 
 def _step(training: Training, batch: Data) -> None:

@@ -26,7 +26,7 @@ Pieces = Iterator[tuple[range, Tensor]]
 """Consecutive nodes of one type, and their output."""
 
 _MOST_CHUNK_BYTES, _MOST_PIECE_BYTES, _MOST_BATCH_BYTES = 16 << 20, 4 << 20, 1 << 30
-_CHUNKS_PER_BUDGET = 32
+_CHUNKS_PER_BUDGET = 64
 _CHUNKS_HELD = 4  # One is added while the next is read, and each may be converted.
 _COPIES = 4  # A layer's temporary tensors, in rows per node or per edge. Attention takes as many.
 _MOST_BLOCK_NODES = 2**31 - 1

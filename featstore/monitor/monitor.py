@@ -58,7 +58,8 @@ class MemoryMonitor:
         Between very quick steps a reading is reused. That loses no peak of host or CUDA memory.
 
         Returns:
-            A new flat dict of sizes in decimal GB, under keys such as `memory/peak_host_mem`. Every
+            A new flat dict. It has sizes in decimal GB, under keys such as `memory/peak_host_mem`,
+            and hit rates, disk traffic and waiting time, under keys that start with `data/`. Every
             `dist_aggregate_batch_interval` steps, it also has the keys that `aggregate` adds.
         """
         probe = self._probe
@@ -90,7 +91,7 @@ class MemoryMonitor:
         """Summarises all ranks. It is collective.
 
         Returns:
-            Tables to print, which are the same on each rank.
+            Tables to print, which are the same on each rank. A notebook displays them as tables.
         """
         return format_report(self.workers())
 
@@ -130,6 +131,10 @@ class MemoryMonitor:
         if self._page is not None:
             self._page.close()
             self._page = None
+
+    def __repr__(self) -> str:
+        page = f", url={self._page.url!r}" if self._page else ""
+        return f"MemoryMonitor(steps={self._probe.steps}{page})"
 
     def __enter__(self) -> MemoryMonitor:
         return self

@@ -20,6 +20,7 @@ from featstore.monitor import memory
 from featstore.monitor.memory import Meter, Reading
 from featstore.monitor.ranks import RETRIES_KEY, RankGroup
 from featstore.monitor.records import FeatureUsage, Traffic, WorkerStats
+from featstore.monitor.traffic import traffic_metrics
 from featstore.runtime import registry
 from featstore.runtime.limits import total_memory
 from featstore.stats import LoaderStats, Stats
@@ -52,15 +53,14 @@ class ProcessProbe:
         self._allocator = allocator = memory.CudaAllocator()
         self._usage = _UsageTotals()
         self._process = Meter(lambda: memory.read_resident() | allocator.read(), _TIME_SHARE)
-        self._quick_meters = (self._process, Meter(self._usage.read, _TIME_SHARE))
+        self._lock = threading.Lock()
+        self._snapshots: deque[_Snapshot] = deque()
+        self._quick_meters = (self._process, Meter(self._read_usage, _TIME_SHARE))
         self._proportional = Meter(self._read_proportional, _TIME_SHARE)
         self._meters = (*self._quick_meters, self._proportional)
         self._metrics: dict[str, float] = {}
         self._due = self._last_asked = 0.0
 
-        self._lock = threading.Lock()
-        self._start = self._snapshot()
-        self._snapshots = deque([self._start])
         self._progress = _progress(self.steps, Traffic())
         self._progress_time = time.monotonic()
 
@@ -90,6 +90,7 @@ class ProcessProbe:
             for meter in self._meters:
                 meter.refresh_if_due()
                 self._metrics.update(meter.metrics)
+            self._metrics.update(self._traffic_metrics)
             if self._allocator.retries is not None:
                 self._metrics[RETRIES_KEY] = self._allocator.retries
             self._due = min(meter.due for meter in self._meters)
@@ -124,6 +125,18 @@ class ProcessProbe:
             total=total,
             recent=recent,
         )
+
+    def _read_usage(self) -> dict[str, Reading]:
+        """Takes the traffic's metrics too, so that their cost counts towards the meter's share."""
+        readings = self._usage.read()
+        with self._lock:
+            now = self._snapshot()
+            if not self._snapshots:
+                self._start = now
+                self._snapshots.append(now)
+            recent = now.traffic - self._start_of_recent(now).traffic
+            self._traffic_metrics = traffic_metrics(now.traffic - self._start.traffic, recent)
+        return readings
 
     def _read_proportional(self) -> dict[str, Reading]:
         self._resident_at_last_proportional = self._process.gauges["host"].current_bytes

@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 from featstore.monitor.memory import METRIC_KEYS
+from featstore.monitor.traffic import TRAFFIC_KEYS
 
 T = TypeVar("T")
 
 RETRIES_KEY = "memory/alloc_retries"
 HOST_TOTAL_KEY = "memory/host_total_mem"
-_KEYS = [*(key for keys in METRIC_KEYS.values() for key in keys), RETRIES_KEY]
+_KEYS = [*(key for keys in METRIC_KEYS.values() for key in keys), RETRIES_KEY, *TRAFFIC_KEYS]
 
 
 class RankGroup:

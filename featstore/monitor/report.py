@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import html
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from featstore.monitor.memory import GB, KINDS
 from featstore.monitor.ranks import summarize
@@ -13,16 +14,27 @@ from featstore.terminal import aligned, printable
 _UNKNOWN = "-"
 
 
-def format_report(workers: Sequence[WorkerStats], *, recent: bool = False) -> str:
+class Report(str):
+    """Text that a prompt shows as it is, and a notebook as tables."""
+
+    markup: str
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.markup
+
+
+def format_report(workers: Sequence[WorkerStats], *, recent: bool = False) -> Report:
     """Rates cover each worker's whole run, or with `recent` its last few seconds."""
     traffic = [worker.recent if recent else worker.total for worker in workers]
-    sections = [
-        _columns([_worker_row(*pair) for pair in zip(workers, traffic, strict=True)]),
-        _columns(_gpu_rows(workers)),
-        _columns(_memory_rows(workers)),
-        "\n".join(map(printable, [*_host_lines(workers), *_stuck_lines(workers)])),
-    ]
-    return "\n\n".join(filter(None, sections))
+    by_worker = [_worker_row(*pair) for pair in zip(workers, traffic, strict=True)]
+    tables = [rows for rows in (by_worker, _gpu_rows(workers), _memory_rows(workers)) if rows]
+    lines = list(map(printable, [*_host_lines(workers), *_stuck_lines(workers)]))
+    report = Report("\n\n".join(filter(None, [*map(_columns, tables), "\n".join(lines)])))
+    report.markup = "".join(map(_html_table, tables)) + _tagged("p", lines)
+    return report
 
 
 def _worker_row(worker: WorkerStats, traffic: Traffic) -> dict[str, str]:
@@ -115,11 +127,19 @@ def _stuck_lines(workers: Sequence[WorkerStats]) -> list[str]:
 
 def _columns(rows: list[dict[str, str]]) -> str:
     """Aligns the rows under their keys, to the right unless a key starts with "<"."""
-    if not rows:
-        return ""
     headings = [heading.removeprefix("<") for heading in rows[0]]
     right = [number for number, heading in enumerate(rows[0]) if not heading.startswith("<")]
     return aligned([headings, *(list(row.values()) for row in rows)], right)
+
+
+def _html_table(rows: list[dict[str, str]]) -> str:
+    headings = _tagged("th", (heading.removeprefix("<") for heading in rows[0]))
+    lines = [headings, *(_tagged("td", row.values()) for row in rows)]
+    return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
+
+
+def _tagged(tag: str, texts: Iterable[str]) -> str:
+    return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
 
 
 def _gb(size: float | None) -> str:

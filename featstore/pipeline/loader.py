@@ -123,6 +123,9 @@ class DataLoader:
             return iter(())
         return self._run(Schedule(self.datapipe.stages), self.datapipe.epochs.begin())
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.datapipe!r}, num_workers={self.num_workers})"
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_paused": None, "_kept": None}
 

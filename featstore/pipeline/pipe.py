@@ -361,6 +361,10 @@ class Pipe:
     def __len__(self) -> int:
         return len(self.epochs)
 
+    def __repr__(self) -> str:
+        stages = "".join(f" -> {stage.name}" for stage in self.stages)
+        return f"Pipe({len(self.epochs.items)} items in {len(self)} batches{stages})"
+
     def __iter__(self) -> Iterator[Any]:
         if lightning.answer_trial(self, self.epochs):
             return iter(())

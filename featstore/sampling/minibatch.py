@@ -151,6 +151,23 @@ class MiniBatch:
         move_foreign_layers(self, device)
         return self
 
+    def __repr__(self) -> str:
+        filled = [(k, v) for k, v in vars(self).items() if v is not None and k != "blocks"]
+        lines = "".join(f"\n    {name}={_outline(value)}," for name, value in filled)
+        return f"{type(self).__name__}({lines}\n)"
+
+
+def _outline(value: Any) -> str:
+    """Like `repr`, with a tensor's dtype and shape in place of its values."""
+    if isinstance(value, Tensor):
+        place = "" if value.is_cpu else f" on {value.device}"
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{place}"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_outline(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_outline, value))}]"
+    return repr(value)
+
 
 def move_foreign_layers(batch: MiniBatch, device: torch.device | str | int) -> None:
     """Moves the layers that a user's sampler has made of another class, such as sparse matrices."""

@@ -22,16 +22,15 @@ def data(example, tmp_path):
     return example.synthetic.write_dataset(tmp_path / "data", nodes=12_000, width=32, classes=4)
 
 
-def test_the_layers_on_disk_equal_full_graph_inference(example, data, tmp_path):
+def test_the_logits_on_disk_equal_full_graph_inference(example, data, tmp_path):
     model = example.GraphSAGE(32, 4)
     dataset = fs.open_dataset(data, cpu_cache="512KiB")
-    example.infer(model, dataset, tmp_path, "cpu")
+    example.infer(model, dataset, tmp_path / "logits.npy", "1MiB")
 
     x, edges = (torch.from_numpy(np.load(data / f"{name}.npy")) for name in ("feat", "edges"))
     hidden = model.convs[0](x, edges).relu()
-    for number, expected in enumerate([hidden, model.convs[1](hidden, edges)], start=1):
-        written = torch.from_numpy(np.load(tmp_path / f"layer-{number}.npy"))
-        torch.testing.assert_close(written, expected, rtol=1e-4, atol=1e-4)
+    written = torch.from_numpy(np.load(tmp_path / "logits.npy"))
+    torch.testing.assert_close(written, model.convs[1](hidden, edges), rtol=1e-4, atol=1e-4)
 
 
 def test_it_trains_infers_and_keeps_the_files(example, data, tmp_path, capsys):
@@ -41,4 +40,4 @@ def test_it_trains_infers_and_keeps_the_files(example, data, tmp_path, capsys):
     accuracy, report = capsys.readouterr().out.split("layer-wise test accuracy: ")[1].split("\n", 1)
     assert float(accuracy) > 0.7
     assert "host (resident)" in report
-    assert np.load(output / "layer-2.npy").shape == (12_000, 4)
+    assert np.load(output / "logits.npy").shape == (12_000, 4)
