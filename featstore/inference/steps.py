@@ -57,6 +57,9 @@ class Step:
         for part in parts:
             if isinstance(part, torch.nn.Module):
                 part.eval().to(device=device, dtype=dtype)
+                for module in part.modules():
+                    if hasattr(module, "_cached_edge_index"):  # PyG keeps the last graph there.
+                        vars(module)["_cached_edge_index"] = None
         return replace(self, layer=parts[0], functions=tuple(parts[1:]))
 
     def run(
@@ -70,12 +73,9 @@ class Step:
             else:
                 pieces = self._in_batches(graph, inputs, kind, resources)
             for nodes, rows in pieces:
-                yield kind, nodes, self.after_layer(rows)
-
-    def after_layer(self, rows: Tensor) -> Tensor:
-        for function in self.functions:
-            rows = function(rows)
-        return rows
+                for function in self.functions:
+                    rows = function(rows)
+                yield kind, nodes, rows
 
     def layer_output(
         self, graph: Topology, inputs: Features, nodes: Mapping[Kind, range], resources: Resources
@@ -160,12 +160,13 @@ def split_into_steps(layers: Sequence[Any]) -> list[Step]:
 
 
 def _arguments(layer: Any) -> list[str]:
-    """The names of the arguments that a layer must be given."""
+    """The names of the arguments that a layer needs. Edges count even if they are optional."""
     try:
         parameters = inspect.signature(getattr(layer, "forward", layer)).parameters.values()
     except ValueError:  # Torch's built-in functions, such as `torch.relu`, have no signature.
         return ["input"]
-    names = [p.name for p in parameters if p.default is p.empty and p.kind < p.KEYWORD_ONLY]
+    needed = (p for p in parameters if p.default is p.empty or p.name in ("edge_index", "adj_t"))
+    names = [p.name for p in needed if p.kind < p.KEYWORD_ONLY]
     return ["x", "edge_index"] if names == ["args_dict"] else names  # That is `HeteroConv`.
 
 

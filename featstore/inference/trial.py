@@ -7,7 +7,7 @@ Nothing in its interface tells of that, so it has to be tried.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +24,7 @@ from featstore.sampling.types import Kind, as_given
 
 Shapes = Mapping[Kind, torch.Size]
 """The shape of a row, for each node type that has rows."""
+Rows = Mapping[Kind, Tensor]
 
 _NODES, _MOST_EDGES_PER_NODE = 24, 5
 _TOLERANCE = 1e-4
@@ -45,14 +46,17 @@ def try_step(step: Step, graph: Topology, shapes: Shapes) -> tuple[Step, Shapes]
     everything = dict.fromkeys(small.node_counts, range(_NODES))
     try:
         tried = step.copied_to(CPU, torch.float32)
-        hidden = tried.layer_output(small, inputs, everything, _NODE_BY_NODE)
-        whole = {kind: tried.after_layer(rows) for kind, rows in hidden.items()}
-        results = {kind: rows.shape[1:] for kind, rows in whole.items()}
-        widths = [*shapes.values(), *results.values(), *(x.shape[1:] for x in hidden.values())]
+        wholes = [tried.layer_output(small, inputs, everything, _NODE_BY_NODE)]
+        for function in tried.functions:
+            wholes.append({kind: function(rows.clone()) for kind, rows in wholes[-1].items()})
+        width = max(
+            map(math.prod, [*shapes.values(), *(s for w in wholes for s in _shapes(w).values())])
+        )
         for accumulates in (True, False) if sum_form(tried.layer, small, inputs) else (False,):
-            if whole and _agrees(replace(tried, accumulates=accumulates), small, inputs, whole):
-                width = max(map(math.prod, widths))
-                return replace(step, accumulates=accumulates, width=width), results
+            if wholes[0] and _agrees(
+                replace(tried, accumulates=accumulates), small, inputs, wholes
+            ):
+                return replace(step, accumulates=accumulates, width=width), _shapes(wholes[-1])
     except Exception as error:
         given = as_given({kind: tuple(shape) for kind, shape in shapes.items()})
         raise ValueError(
@@ -67,12 +71,20 @@ def try_step(step: Step, graph: Topology, shapes: Shapes) -> tuple[Step, Shapes]
     )
 
 
-def _agrees(step: Step, graph: Topology, inputs: Features, whole: Mapping[Kind, Tensor]) -> bool:
-    for kind, nodes, rows in step.run(graph, inputs, list(whole), _NODE_BY_NODE):
-        expected = whole[kind][nodes.start : nodes.stop].double()
-        slack = _TOLERANCE * float(whole[kind].double().nan_to_num(0, 0, 0).abs().max())
-        if rows.shape != expected.shape or not expected.allclose(rows.double(), 0, slack, True):
-            return False
+def _shapes(rows: Rows) -> Shapes:
+    return {kind: own.shape[1:] for kind, own in rows.items()}
+
+
+def _agrees(step: Step, graph: Topology, inputs: Features, wholes: Sequence[Rows]) -> bool:
+    """Compares after the layer and after each function, as one like `argmax` hides differences."""
+    layer = replace(step, functions=())
+    for kind, nodes, rows in layer.run(graph, inputs, list(wholes[0]), _NODE_BY_NODE):
+        for function, whole in zip([Tensor.clone, *step.functions], wholes, strict=True):
+            rows, exact = function(rows), whole[kind].double()
+            expected = exact[nodes.start : nodes.stop]
+            slack = _TOLERANCE * float(exact.nan_to_num(0, 0, 0).abs().max())
+            if rows.shape != expected.shape or not expected.allclose(rows.double(), 0, slack, True):
+                return False
     return True
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -77,8 +78,6 @@ def infer(
     if not isinstance(layers, Iterable):
         raise TypeError(f"layers is a list of a model's parts, not a {type(layers).__name__}")
     layers, budget = list(layers), Budget(cpu_cache, "auto")
-    modules = torch.nn.ModuleList(part for part in layers if isinstance(part, torch.nn.Module))
-    weight = next(modules.parameters(), torch.empty(0, device=CPU))
     with contextlib.ExitStack() as stack, torch.no_grad():
         given = by_type(features)
         inputs = {
@@ -92,20 +91,14 @@ def infer(
             step, shapes = try_step(step, graph, shapes)
             plan.append((step, shapes))
 
-        files, scratch = {}, None
-        if path is not None:
-            target = Path(path).expanduser().absolute()
-            files = {kind: target / f"{kind}.npy" if kind else target for kind in shapes}
-            scratch = stack.enter_context(drafting(next(iter(files.values())))).scratch
-        for file in files.values():
-            if file.is_dir() or (file.exists() and not overwrite):
-                raise FileExistsError(f"{file} exists; overwrite=True replaces a file")
+        files = {} if path is None else _result_files(Path(path), shapes, overwrite)
+        scratch = stack.enter_context(drafting(min(files.values()))).scratch if files else None
 
         # An "auto" budget leaves half of the pool to the input's cache.
         memory = max(budget.most(HOST) // (2 if budget.cpu is None else 1), _LEAST_MEMORY)
         budget.reserve(budget, HOST, memory)
         stack.callback(budget.reserve, budget, HOST, 0)
-        resources = Resources(torch.device(device or weight.device), weight.dtype, memory)
+        resources = _resources(layers, inputs, device, memory)
         total = sum(graph.node_counts[kind] for _, own in plan for kind in own)
         bar = stack.enter_context(tqdm(total=total, unit=" nodes", disable=not progress))
         ours = [own for kind, own in inputs.items() if own is not given[kind]]
@@ -129,6 +122,18 @@ def infer(
             outputs[kind] = Path(outputs[kind]).replace(file)
             sync_path(file.parent)
     return as_given({kind: Feature(own, cpu_cache) for kind, own in outputs.items()})
+
+
+def _resources(
+    layers: list[Any], inputs: Mapping[Kind, Feature], device: DeviceLike | None, memory: int
+) -> Resources:
+    """Rows take the parameters' dtype. A model with none gets float32, or the input's float64."""
+    modules = torch.nn.ModuleList(part for part in layers if isinstance(part, torch.nn.Module))
+    dtype = functools.reduce(torch.promote_types, [f.dtype for f in inputs.values()], torch.float32)
+    weight = next(modules.parameters(), torch.empty(0, dtype=dtype, device=CPU))
+    return Resources(
+        torch.device(weight.device if device is None else device), weight.dtype, memory
+    )
 
 
 def _run(
@@ -164,6 +169,15 @@ def _run(
         for kind in shapes.keys() - writers.keys():  # These types have no nodes.
             begin(kind, resources.dtype)
     return sources
+
+
+def _result_files(path: Path, kinds: Iterable[Kind], overwrite: bool) -> dict[Kind, Path]:
+    path = path.expanduser().resolve()
+    files = {kind: path / f"{kind}.npy" if kind else path for kind in kinds}
+    for file in files.values():
+        if file.is_dir() or (file.exists() and not overwrite):
+            raise FileExistsError(f"{file} exists; overwrite=True replaces a file")
+    return files
 
 
 def _check_features(features: Mapping[Kind, Feature], graph: Topology) -> None:

@@ -84,9 +84,9 @@ PYG_LAYERS = {
 @pytest.mark.parametrize("name", PYG_LAYERS)
 def test_a_pyg_layer_gives_its_forward_pass(pyg, name):
     conv = randomised(PYG_LAYERS[name](pyg))
-    result = infer([conv], cpu_cache="1MiB")
+    expected = conv.eval()(X, EDGES)
+    check(infer([conv.train()], cpu_cache="1MiB"), expected)
     assert conv.training
-    check(result, conv.eval()(X, EDGES))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -103,7 +103,7 @@ def test_a_model_from_disk_leaves_only_its_result(pyg, tmp_path, dtype):
     assert {file.name for file in tmp_path.iterdir()} == {"x.npy", "out.npy"}
 
 
-@pytest.mark.parametrize(("memory", "passes"), [("1MiB", 3), ("8MiB", 1)])
+@pytest.mark.parametrize(("memory", "passes"), [("1MiB", 2), ("8MiB", 1)])
 def test_sums_pass_over_the_file_once_for_each_block_that_fits(pyg, tmp_path, memory, passes):
     x = X.repeat(1, 3)
     np.save(tmp_path / "x.npy", x)
@@ -111,6 +111,20 @@ def test_sums_pass_over_the_file_once_for_each_block_that_fits(pyg, tmp_path, me
     check(infer([conv], GRAPH, feature, cpu_cache=memory), conv(x, EDGES))
     # One more pass reads the nodes' own rows.
     assert round(feature.stats().rows_requested / NODES) == passes + 1
+
+
+@pytest.mark.parametrize("nodes", [0, 5])
+def test_a_graph_with_no_edges(pyg, tmp_path, nodes):
+    edges, x, sage, gat = EDGES[:, :0], X[:nodes], pyg.SAGEConv(WIDTH, 8), pyg.GATConv(8, 2)
+    result = infer([sage, gat], fs.Graph.from_edges(*edges, nodes), x, tmp_path / "out.npy")
+    check(result, gat(sage(x, edges), edges))
+
+
+def test_a_function_with_optional_edges_gets_them_and_keeps_float64():
+    def layer(x, edge_index=None):
+        return x if edge_index is None else x.index_add(0, edge_index[1], x[edge_index[0]])
+
+    check(infer([layer], GRAPH, X.double()), layer(X.double(), EDGES))
 
 
 def test_several_threads_share_a_block(pyg):
@@ -122,7 +136,7 @@ def test_several_threads_share_a_block(pyg):
     "make",
     [
         lambda nn: [nn.APPNP(K=2, alpha=0.5)],
-        lambda nn: [nn.SGConv(WIDTH, 8)],
+        lambda nn: [nn.SGConv(WIDTH, 8), lambda rows: rows > 3],
         lambda nn: [type("Subclass", (nn.GCNConv,), {})(WIDTH, 8)],
         lambda nn: [nn.SAGEConv(WIDTH, 8, flow="target_to_source")],
         lambda nn: [nn.SAGEConv(WIDTH, 8), nn.LayerNorm(8)],
