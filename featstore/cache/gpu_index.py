@@ -61,9 +61,9 @@ class GpuIndex:
         changes = np.append(0, near.bounds[np.flatnonzero(np.diff(near.chosen, prepend=False))])
         hot = np.sort(hot_rows).astype(index_dtype(near.num_rows)) if len(hot_rows) else changes
         try:
-            there = [device.for_ids.to_device(array) for array in (changes, hot)]
+            there = [device.upload(torch.from_numpy(array)) for array in (changes, hot)]
         finally:
-            device.for_ids.wait()
+            device.wait()  # The tiers' table was queued before, and now either queue may read it.
         shards = near.num_rows, there[0], len(changes), there[1]
         self._without_hot = _kernels().NearRows(*shards, 0)
         self._with_hot = _kernels().NearRows(*shards, len(hot_rows))

@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -64,6 +64,14 @@ _NO_IDS, _NO_SLOTS = np.empty(0, np.int64), np.empty(0, np.int32)
 
 class ClosedError(ValueError):
     pass
+
+
+class Borrower(Protocol):
+    """Holds GPU memory within a cache's budget."""
+
+    memory_bytes: int
+
+    def clear(self) -> None: ...
 
 
 class ReadPlan:
@@ -159,8 +167,10 @@ class ReadPlan:
             return ids
         if lookup and lookup.index is tiers.gpu_index:
             self._lookup, self._is_unchecked = lookup, True
-        elif (lookup := self._look_up(ids)).lists_far:
-            self._queue.wait()
+        else:
+            lookup = self._look_up(ids)
+            if lookup.lists_far:
+                self._queue.wait()
         if not lookup.lists_far:
             return lookup.locations
         self._check_lookup()
@@ -264,7 +274,7 @@ class RowCache:
         self.access: ShardAccess | None = None
         self.tiers: Tiers | None = None
         self.shared: SharedRows | None = None
-        self.borrowers: Registry[Any] = Registry()
+        self.borrowers: Registry[Borrower] = Registry()
         """Those that share `capacity.lent_bytes`."""
         self._lends, self._appending = False, threading.Lock()
         self._outputs = BufferPool(_IDLE_OUTPUTS)
@@ -534,6 +544,8 @@ class RowCache:
         """The tiers are rebuilt within `size` at their next use."""
         with self.lock.turn:
             self.lock.await_readers()
+            for borrower in self.borrowers.alive():
+                borrower.clear()
             self.granted = size
             self._drop_tiers()
 
@@ -796,7 +808,7 @@ def _delivered(rows: Tensor, holder: Device, wanted: torch.device) -> Tensor:
     """Returns the rows on `wanted`. A cache that serves a GPU always gathers to that GPU first."""
     if holder.is_gpu:
         holder.hand_over(rows)
-        if (other := open_device(wanted)) is not holder:
+        if wanted != holder.torch_device and (other := open_device(wanted)) is not holder:
             rows = rows.to(other.torch_device)
             other.follow_caller()
             other.wait()

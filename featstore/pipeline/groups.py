@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 import threading
 import time
 from collections import deque
@@ -55,9 +56,10 @@ class KeptSamples:
         is_same = key == job.key and all(own[k].tobytes() == seeds[k].tobytes() for k in seeds)
         return sample if is_same else None
 
-    def drop(self, numbers: range) -> None:
+    def clear(self, stop: float = math.inf) -> None:
+        """Drops the samples of the batches before number `stop`."""
         with _accounting:
-            for number in [number for number in self._samples if number in numbers]:
+            for number in [number for number in self._samples if number < stop]:
                 self.memory_bytes -= self._samples.pop(number)[-1]
 
 
@@ -114,8 +116,9 @@ class GroupSampler:
                 if self._sampler.loads_edge_ids:
                     job.batch.sampled_subgraphs = list(map(on_host, layers))
             yield True
-            for (job, seeds), sample in zip(group, samples, strict=True) if self._kept else ():
-                self._kept.keep(job, seeds, sample)
+            if self._kept:
+                for (job, seeds), sample in zip(group, samples, strict=True):
+                    self._kept.keep(job, seeds, sample)
 
         return self._run(jobs, steps, device, ahead=False)
 
@@ -124,7 +127,7 @@ class GroupSampler:
     ) -> Steps:
         samples = yield from self._sample(group, device)
         if self._kept:
-            self._kept.drop(range(group[-1][0].number + 1))
+            self._kept.clear(group[-1][0].number + 1)
         for (job, _), sample in zip(group, samples, strict=True):
             self._stage.attach(job, sample, device)
         for fetch, (job, _) in itertools.product(fetches, group):

@@ -540,9 +540,9 @@ def _leaves_seeds_open(stage: Stage) -> bool:
     return isinstance(stage, SampleNegative) or not isinstance(stage, Sampling)
 
 
-def _first(kind: type[Stage], stages: Sequence[Stage]) -> int:
+def _first(kind: type, stages: Sequence[Stage]) -> int:
     return next((i for i, stage in enumerate(stages) if isinstance(stage, kind)), len(stages))
 
 
-def _after_last(kind: type[Stage], stages: Sequence[Stage]) -> int:
+def _after_last(kind: type, stages: Sequence[Stage]) -> int:
     return len(stages) - _first(kind, stages[::-1])

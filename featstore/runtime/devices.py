@@ -189,17 +189,20 @@ class Gpu(Device):
         return rows
 
     def download(self, tensor: Tensor) -> Tensor:
-        self._send_parcel()
+        if self._outbox.parcel:
+            self._send_parcel()
         self._copy(tensor, copy := self.pinned(tensor.shape, tensor.dtype))
         return copy
 
     def launch(self, kernel: Callable[..., object], *args: Any) -> None:
-        self._send_parcel()
+        if self._outbox.parcel:
+            self._send_parcel()
         self._launch(kernel, args)
 
     def mark(self) -> int:
         """Stands for the work queued so far, in `wait_for`."""
-        self._send_parcel()
+        if self._outbox.parcel:
+            self._send_parcel()
         return next(self._marks)
 
     def wait(self) -> None:
@@ -217,9 +220,7 @@ class Gpu(Device):
         return parcel
 
     def _send_parcel(self) -> None:
-        if (parcel := self._outbox.parcel) is None:
-            return
-        self._outbox.parcel = None
+        parcel, self._outbox.parcel = self._parcel(), None
         with self.queueing():
             if parcel.cuts or len(parcel.uploads) > _MOST_UNPACKED:
                 here, there, *sizes = parcel.pack(self.pinned, self.empty)
@@ -315,7 +316,8 @@ class CudaDevice(Gpu):
         self._stream.wait_stream(self._callers_stream())
 
     def lead_caller(self) -> None:
-        self._send_parcel()
+        if self._outbox.parcel:
+            self._send_parcel()
         self._callers_stream().wait_stream(self._stream)
 
     def follow_transforms(self) -> None:

@@ -137,6 +137,14 @@ def test_ids_of_any_form_are_checked_on_the_gpu(gpu, gpu_cache):
         feature.read(on(gpu, torch.ones(2)))
 
 
+@pytest.mark.parametrize("gpu_cache", [0, "1MB"], ids=["pinned", "whole"])
+def test_the_first_read_finds_the_table_that_the_other_queue_uploaded(cuda, gpu_cache):
+    feature = fs.Feature(torch.arange(9.0), gpu_cache=gpu_cache)
+    device = open_device(torch.device("cuda"))
+    device.launch(torch.cuda._sleep, 10**9)
+    assert feature.read(torch.tensor([4]).cuda()).item() == 4
+
+
 def test_a_users_ids_are_read_after_the_users_work(cuda):
     feature, ids = fs.Feature(torch.arange(9), device="cuda"), on("cuda", torch.tensor([1]))
     feature.read([0])

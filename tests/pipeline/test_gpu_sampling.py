@@ -3,6 +3,8 @@
 import gc
 import pickle
 import threading
+from collections import Counter
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -10,7 +12,11 @@ import pytest
 import torch
 
 import featstore as fs
+from featstore.cache.tiers import Capacity
+from featstore.pipeline.groups import KeptSamples
+from featstore.pipeline.stages import Job
 from featstore.runtime.devices import open_device
+from featstore.runtime.registry import Registry
 from featstore.sampling.minibatch import map_tensors
 from featstore.sampling.neighbor import Picker
 from tests.pipeline import world
@@ -227,6 +233,52 @@ def test_the_lookahead_reads_ahead_of_the_gpus_samples(gpu, store, cpu_picks):
     assert list(map(world.contents, batches)) == expected
     assert not cpu_picks
     assert store.stats().disk.hits == 0 < store.stats().prefetched_rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpu_cache", "samplings"), [("400kB", 1), ("2kB", 2)])
+def test_early_samples_are_kept_if_the_budget_has_room(
+    strict, tmp_path, monkeypatch, gpu_cache, samplings
+):
+    from featstore.sampling.gpu_neighbor import GpuNeighborSampler
+
+    drawn, queue = Counter(), GpuNeighborSampler.queue
+    monkeypatch.setattr(
+        GpuNeighborSampler, "queue", lambda *args: drawn.update(args[2]) or queue(*args)
+    )
+    starts = [world.sampler(COMMUNITY[:12], 4, shuffle=False) for _ in range(2)]
+    expected = starts[0].sample_neighbor(world.graph(), [2])
+    with world.make_store(tmp_path, gpu_cache=gpu_cache) as store:
+        pipe = starts[1].copy_to("cuda").sample_neighbor(world.graph(), [2])
+        loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"]), lookahead=8)
+        for _ in range(2):  # The first epoch also samples to learn the hot rows.
+            drawn.clear()
+            batches = list(loader)
+            assert list(map(contents, batches)) == list(map(contents, expected))
+            assert world.check(batches) == 3
+        assert list(drawn.values()) == [samplings] * 3
+        gpu, capacity = store.stats().gpu, store["feat"]._cache.tiers.capacity
+        held = capacity.gpu_slots * capacity.slot_bytes + capacity.lent_bytes
+        assert held <= gpu.memory_bytes <= gpu.budget_bytes
+        loader._kept.keep(Job(9, 0, None), {}, SimpleNamespace(tensors=[]))
+        assert loader._kept.has(9)
+        store.resize(gpu_cache=0)
+        assert not loader._kept.has(9)
+
+
+def test_kept_samples_share_their_room_and_serve_only_their_own_seeds():
+    lender = mock.Mock(borrowers=Registry(), capacity=Capacity(lent_bytes=100))
+    ours, others = KeptSamples(lender), KeptSamples(lender)
+    jobs, seeds = [Job(number, 7, None) for number in range(2)], {None: np.arange(3)}
+    sample = SimpleNamespace(tensors=[torch.empty(15)])
+    ours.keep(jobs[0], seeds, sample)
+    others.keep(jobs[1], seeds, sample)
+    assert (ours.find(jobs[0], seeds), others.find(jobs[1], seeds)) == (sample, None)
+    assert not ours.find(jobs[0], {None: np.arange(1, 4)})
+    assert not ours.find(Job(0, 8, None), seeds)
+    ours.clear(1)
+    others.keep(jobs[1], seeds, sample)
+    assert (ours.has(0), others.has(1)) == (False, True)
 
 
 def test_edge_features_are_read_ahead_too(gpu, tmp_path):

@@ -24,6 +24,8 @@ from featstore_kernels.triton_common import gpu_kernel, last_at_most
 MOST_NODES, MOST_PLACES = 2**32 - 1, 2**31 - 1
 _EMPTY = 2**63 - 1
 _TILE = 512
+# Left to itself, the assembler spills a value in these kernels to save a register.
+_WITH_REGISTERS = {"TILE": _TILE, "maxnreg": 96}
 
 
 class Picks(NamedTuple):
@@ -59,7 +61,15 @@ def count_picks(
     for number, indptr in enumerate(indptrs):
         own = spans[number], spans[number - 1], offsets
         _count_picks[(programs_for(tiles, indptr.is_cpu),)](
-            indptr, nodes, count, fanout, *own, tiles, FIRST=not number, REPLACE=replace, TILE=_TILE
+            indptr,
+            nodes,
+            count,
+            fanout,
+            *own,
+            tiles,
+            FIRST=not number,
+            REPLACE=replace,
+            **_WITH_REGISTERS,
         )
     offsets.view(-1).cumsum_(0)
 
@@ -81,7 +91,7 @@ def pick_edges(
         counts: `[relations, batches]`, to be filled with the numbers of edges.
     """
     (batches, room), count = picks[0].edges.shape, offsets.shape[1] - 1
-    is_shared, options = len(picks) > 1, {"REPLACE": replace, "TILE": _TILE}
+    is_shared, options = len(picks) > 1, {"REPLACE": replace, **_WITH_REGISTERS}
     tiles = batches * _tiles(max(room, count + 1))
     ranks = offsets.new_empty((batches, room + 1)) if is_shared else offsets
     for number, sources in enumerate(indices):

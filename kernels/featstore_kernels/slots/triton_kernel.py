@@ -9,6 +9,8 @@ from torch import Tensor
 from featstore_kernels.triton_common import gpu_kernel, last_at_most
 
 TILE = 1024
+# Left to itself, the assembler spills values to save registers.
+_OPTIONS = {"TILE": TILE, "num_warps": 8, "maxnreg": 96}
 
 
 class NearRows(NamedTuple):
@@ -45,7 +47,7 @@ def locate(
         *outputs,
         LISTS=far is not None,
         BITS=bits,
-        TILE=TILE,
+        **_OPTIONS,
     )
 
 
@@ -59,7 +61,7 @@ def set_apart(
         starts: int64, for each `TILE` ids the number of far ids before them.
     """
     _set_apart[(starts.shape[0],)](
-        *near, ids, ids.stride(0), ids.shape[0], starts, first_far, locations, far, TILE=TILE
+        *near, ids, ids.stride(0), ids.shape[0], starts, first_far, locations, far, **_OPTIONS
     )
 
 

@@ -28,37 +28,19 @@ def _unpack(header, pieces, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
     place = (tile - tl.load(entry)) * TILE + tl.arange(0, TILE)
     wanted, width = place < tl.load(entry + pieces), tl.load(entry + 2 * pieces)
     source, target = tl.load(entry + 3 * pieces), tl.load(entry + 4 * pieces)
+    ids = target.to(tl.pointer_type(tl.int64))
     if width == 1:
-        _copy(
-            source.to(tl.pointer_type(tl.uint8)),
-            target.to(tl.pointer_type(tl.uint8)),
-            place,
-            wanted,
-        )
+        as_bytes = target.to(tl.pointer_type(tl.uint8))
+        _copy(source.to(tl.pointer_type(tl.uint8)), as_bytes, place, wanted)
     elif width == 2:
-        _copy(
-            source.to(tl.pointer_type(tl.uint16)),
-            target.to(tl.pointer_type(tl.int64)),
-            place,
-            wanted,
-        )
+        _copy(source.to(tl.pointer_type(tl.uint16)), ids, place, wanted)
     elif width == 4:
-        _copy(
-            source.to(tl.pointer_type(tl.int32)),
-            target.to(tl.pointer_type(tl.int64)),
-            place,
-            wanted,
-        )
+        _copy(source.to(tl.pointer_type(tl.int32)), ids, place, wanted)
     else:
-        _copy(
-            source.to(tl.pointer_type(tl.int64)),
-            target.to(tl.pointer_type(tl.int64)),
-            place,
-            wanted,
-        )
+        _copy(source.to(tl.pointer_type(tl.int64)), ids, place, wanted)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _copy(source, target, place, wanted):  # type: ignore[no-untyped-def]
     values = tl.load(source + place, mask=wanted)
     tl.store(target + place, values.to(target.dtype.element_ty), mask=wanted)
