@@ -97,7 +97,13 @@ class Feature:
 
     @classmethod
     def create(
-        cls, path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype, **options: Any
+        cls,
+        path: str | os.PathLike[str],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *,
+        overwrite: bool = False,
+        **options: Any,
     ) -> Feature:
         """Make a writable table of zeros in a new `.npy` file, and reserve its disk space.
 
@@ -105,23 +111,26 @@ class Feature:
             path: The file. With a `group`, the first rank creates it, and all must reach it.
             shape: The number of rows, and then the shape of a row.
             dtype: Any torch dtype.
+            overwrite: Whether to replace a file that exists, once the new one is complete.
             **options: As for `Feature`.
 
         Returns:
             The feature on that file.
 
         Raises:
-            FileExistsError: If the file exists. It is never replaced.
+            FileExistsError: If the file exists, and `overwrite` is not set.
             OSError: If the disk has no room for it.
 
         Example:
             >>> fs.Feature.create("out.npy", (100, 16), torch.float16)
             Feature('out.npy', shape=(100, 16), dtype=torch.float16)
         """
-        path = os.path.expanduser(path)
+        if overwrite and options.get("group") is None:  # A bad option must not cost the old file.
+            Feature(torch.empty(0), **options).close()
+        path, create = os.path.expanduser(path), npy.recreate if overwrite else npy.create
         with connecting(options.get("group")) as ranks:
             ranks.agree("create", lambda: {"the shape": tuple(shape), "the dtype": dtype})
-            ranks.together("create", lambda: None if ranks.rank else npy.create(path, shape, dtype))
+            ranks.together("create", lambda: None if ranks.rank else create(path, shape, dtype))
         ranks.leave()
         try:
             return cls(path, **{**options, "writable": True})

@@ -249,3 +249,15 @@ def test_a_read_of_more_ids_than_one_plan_takes(tmp_path):
 def test_bad_sources(source, error, message):
     with pytest.raises(error, match=message):
         fs.Feature(source)
+
+
+def test_create_replaces_a_file_on_request_and_keeps_it_after_an_error(tmp_path):
+    np.save(path := tmp_path / "out.npy", np.ones((3, 2), np.float32))
+    for shape, options in [((-1, 2), {}), ((4, 2), {"cpu_cache": "plenty"})]:
+        with pytest.raises(ValueError, match=r"shape|cpu_cache"):
+            fs.Feature.create(path, shape, torch.int64, overwrite=True, **options)
+    assert np.load(path).sum() == 6
+    with fs.Feature.create(path, (4,), torch.int64, overwrite=True) as feature:
+        feature.update(torch.tensor([7]), [1])
+    assert np.load(path).tolist() == [0, 7, 0, 0]
+    assert list(tmp_path.iterdir()) == [path]

@@ -14,7 +14,7 @@ import torch
 from numpy.lib import format as npy_format
 
 from featstore.dtypes import stored_dtype, torch_dtype
-from featstore.storage.atomic import sync_path
+from featstore.storage.atomic import drafting, sync_path
 from featstore.storage.shard import check_shape
 
 DATA_OFFSET = 4096
@@ -83,3 +83,11 @@ def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtyp
         except OSError as error:
             os.unlink(path)
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def recreate(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype) -> None:
+    """As `create`, but the finished file takes the place of any that exists."""
+    with drafting(target := Path(path).resolve()) as draft:
+        create(draft.folder / target.name, shape, dtype)
+        (draft.folder / target.name).replace(target)
+        sync_path(target.parent)
