@@ -39,6 +39,7 @@ class Trial:
         self.generator = torch.Generator().manual_seed(0)
         self.table = torch.randn(ROWS, WIDTH, generator=self.generator)
         self.ids = self.random_ids(ROWS // 4)
+        self.edges = self.random_ids(2 * _EDGES_PER_NODE * ROWS).view(2, -1)
         self.budget = self.table.nbytes // 4
         self._file_numbers = itertools.count()
 
@@ -139,8 +140,7 @@ def embeddings(trial: Trial) -> None:
 
 def sampling(trial: Trial) -> None:
     """Every sampled edge is one of the graph's, and the device picks the CPU's."""
-    edges = trial.random_ids(2 * _EDGES_PER_NODE * ROWS).view(2, -1)
-    graph = Graph.from_edges(edges[0], edges[1], ROWS)
+    graph = Graph.from_edges(trial.edges, num_nodes=ROWS)
     expected = list(_items().sample_neighbor(graph, _FANOUTS))
     for memory in _graph_memories(trial):
         pipe = _sampled(trial, graph, memory).copy_to(trial.device)
@@ -149,7 +149,7 @@ def sampling(trial: Trial) -> None:
             csc = layer.sampled_csc
             targets = layer.original_column_node_ids.repeat_interleave(csc.indptr.diff())
             ends = torch.stack([layer.original_row_node_ids[csc.indices], targets])
-            _check_equal(ends, edges[:, same.original_edge_ids], trial.device)
+            _check_equal(ends, trial.edges[:, same.original_edge_ids], trial.device)
 
 
 def sampling_of_several_relations(trial: Trial) -> None:
@@ -164,8 +164,7 @@ def sampling_of_several_relations(trial: Trial) -> None:
 
 def loading_from_disk(trial: Trial) -> None:
     """With each sampler, while the prefetcher fills the tiers."""
-    graph = Graph.from_edges(*trial.random_ids(2 * _EDGES_PER_NODE * ROWS).chunk(2), ROWS)
-    path = trial.save(trial.table)
+    graph, path = Graph.from_edges(trial.edges, num_nodes=ROWS), trial.save(trial.table)
     for memory in _graph_memories(trial)[:2]:
         with FeatureStore({"feat": path}, trial.budget, trial.budget) as store:
             pipe = _sampled(trial, graph, memory)
