@@ -140,7 +140,7 @@ def embeddings(trial: Trial) -> None:
 
 def sampling(trial: Trial) -> None:
     """Every sampled edge is one of the graph's, and the device picks the CPU's."""
-    graph = Graph.from_edges(trial.edges, num_nodes=ROWS)
+    graph = Graph.from_edges(trial.edges[0], trial.edges[1], ROWS)
     expected = list(_items().sample_neighbor(graph, _FANOUTS))
     for memory in _graph_memories(trial):
         pipe = _sampled(trial, graph, memory).copy_to(trial.device)
@@ -164,7 +164,7 @@ def sampling_of_several_relations(trial: Trial) -> None:
 
 def loading_from_disk(trial: Trial) -> None:
     """With each sampler, while the prefetcher fills the tiers."""
-    graph, path = Graph.from_edges(trial.edges, num_nodes=ROWS), trial.save(trial.table)
+    graph, path = Graph.from_edges(trial.edges[0], trial.edges[1], ROWS), trial.save(trial.table)
     for memory in _graph_memories(trial)[:2]:
         with FeatureStore({"feat": path}, trial.budget, trial.budget) as store:
             pipe = _sampled(trial, graph, memory)
