@@ -95,7 +95,7 @@ class Lookup:
 
     def count_far(self) -> int:
         """Raises `InvalidIdError` if any id is out of range."""
-        if -1 in (counts := self._counts.tolist()):
+        if min(counts := self._counts.tolist()) < 0:
             raise InvalidIdError("an id is out of range")
         return sum(counts)
 

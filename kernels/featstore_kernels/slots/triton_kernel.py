@@ -33,8 +33,8 @@ def locate(
     Args:
         ids: int32 or int64 `[n]`, with any stride, and not empty. Invalid ones get the location 0.
         locations: int64 `[n]`, to be filled.
-        counts: int64, to be filled for each `TILE` ids with how many are far, or with -1 if any is
-            invalid.
+        counts: int64, to be filled for each `TILE` ids with how many are far, or with a negative
+            number if any is invalid.
         far: int64 `[n]`, or None. Each tile's part of it is to start with its far ids, in order,
             each as `id << bits | position`.
     """
@@ -92,8 +92,8 @@ def _locate(  # type: ignore[no-untyped-def]
     row = tl.where(is_invalid, 0, row)
     location, is_far = _find(num_rows, changes, num_changes, hot, num_hot, row, place < count)
     tl.store(locations + place, location, mask=place < count)
-    has_invalid = tl.max(is_invalid.to(tl.int32), 0) > 0
-    tl.store(counts + tile, tl.where(has_invalid, -1, tl.sum(is_far.to(tl.int32), 0)).to(tl.int64))
+    total = tl.sum(tl.where(is_invalid, -TILE, is_far.to(tl.int32)), 0)
+    tl.store(counts + tile, total.to(tl.int64))
     if LISTS:
         number = tile * TILE + tl.cumsum(is_far.to(tl.int32), 0) - 1
         tl.store(far + number, row << BITS | place, mask=is_far)
