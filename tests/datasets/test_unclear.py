@@ -188,6 +188,12 @@ def test_what_a_comma_means(command, cells, meaning, rows):
     assert converted.features["feat"] == rows
 
 
+@pytest.mark.parametrize(("comma", "value"), [("decimal", 1250), ("thousands", 1.25)])
+def test_what_a_point_means_between_semicolons(command, comma, value):
+    command.write(e_csv="src;dst;n\n0;1;7\n1;2;1.250\n")
+    assert command.follow("--edges e.csv", f"--comma {comma}").features == {"n": [[7], [value]]}
+
+
 def test_an_error_quotes_the_cell_as_the_file_has_it(command):
     command.write(e_csv=PATH, n_csv="id\twords\n0\t4,8,15\n1\t16,23\n2\t1,2\n3\t4,2\n")
     assert "n.csv, line 3: '16,23' in column 'words'" in command.refuse(NODES)

@@ -31,6 +31,7 @@ from featstore_kernels.intrinsics import kernel
 
 _MOST_THREADS = 4
 _TOTAL = re.compile(rb'(?i)[\s,;|"]*(grand |sub)?(totals?|sum)\b *:?"?\s*[,;|\t ]')
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _PLAIN = {pa.int64(): re.compile(r"-?\d+"), pa.float64(): re.compile(r"[-+.,\deE]+|nan")}
 
 
@@ -86,6 +87,19 @@ class TextFile(TabularFile):
                 if not pending:
                     return
                 yield pending.popleft().result()
+
+    def with_commas_settled(self, column: Column) -> Column:
+        # Where semicolons are the custom, 1.200 is usually twelve hundred.
+        points = [value for value in column.values if "." in value]
+        is_grouped = points and all(map(_GROUPED.fullmatch, points))
+        if is_grouped and self._syntax.delimiter == ";" and not self.options.comma:
+            choices = {
+                "if it groups thousands": ["--comma", "decimal"],
+                "if it is a decimal point": ["--comma", "thousands"],
+            }
+            cause = f"the point of {points[0]!r} in {column} can be read in several ways"
+            raise self.unclear(cause, choices)
+        return super().with_commas_settled(column)
 
     def _comma_meanings(self, column: Column) -> list[str]:
         meanings = super()._comma_meanings(column)

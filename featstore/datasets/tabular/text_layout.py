@@ -134,7 +134,7 @@ def _trimmed(column: pa.ChunkedArray) -> pa.Array:
         return array
     array = pc.utf8_trim(array, " \t\xa0")
     is_empty = pc.equal(pc.binary_length(array), pa.scalar(0, pa.int32()))
-    return pc.if_else(is_empty, None, array) if is_empty.true_count else array
+    return pc.if_else(is_empty, None, array) if pc.any(is_empty).as_py() else array
 
 
 @dataclass(frozen=True)
