@@ -35,8 +35,8 @@ class Feature:
     """A table whose `read(ids)` equals `table[ids]`, bit for bit. Threads may share it.
 
     Args:
-        source: A `.npy` path, an `fs.RawFile`, a tensor, an array, or a list of these as
-            consecutive shards of any sizes. Tensors and arrays are used in place.
+        source: A `.npy` or `.safetensors[:NAME]` path, an `fs.RawFile`, a tensor, an array, or a
+            list of these as consecutive shards of any sizes. Tensors and arrays are used in place.
         cpu_cache: Bytes, text such as "8GiB", or "auto" for a safe part of the free memory.
         gpu_cache: The same, for when rows go to a GPU.
         device: Where rows come back. By default it is the pipeline's `copy_to` device, and in a
