@@ -86,18 +86,6 @@ def four_ranks():
 
 
 @pytest.fixture
-def strict():
-    """A double for `CudaDevice`, which is on its way out: new tests take `cuda`."""
-    pytest.importorskip("triton")
-    if os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("needs Triton's interpreter")
-    from tests.support.strict_device import strict_gpu
-
-    with strict_gpu() as double:
-        yield double
-
-
-@pytest.fixture
 def cuda(request):
     """The stand-in for CUDA, as a `Card`. Each test has an order of streams of its own."""
     pytest.importorskip("triton")

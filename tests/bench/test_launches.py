@@ -50,7 +50,7 @@ def test_topology_goes_in_one_copy_of_half_the_bytes():
     assert counts["uploaded bytes"] <= OLD_TOPOLOGY_BYTES / 2
 
 
-def test_the_tiny_batches_are_grouped_as_those_of_the_usual_size_are(strict):
+def test_the_tiny_batches_are_grouped_as_those_of_the_usual_size_are(cuda):
     graph = fs.Graph.from_edges([0], [1], 1 << 21)
     for size, fanouts in [(launches.BATCH, launches.FANOUTS), (1024, [15, 10, 5])]:
         pipe = (

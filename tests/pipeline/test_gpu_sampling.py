@@ -15,10 +15,11 @@ import featstore as fs
 from featstore.cache.tiers import Capacity
 from featstore.pipeline.groups import KeptSamples
 from featstore.pipeline.stages import Job
-from featstore.runtime.devices import open_device
+from featstore.runtime.devices import PROGRAMS_BESIDE_TRAINING, open_device
 from featstore.runtime.registry import Registry
 from featstore.sampling.minibatch import map_tensors
 from featstore.sampling.neighbor import Picker
+from featstore_kernels.threads import program_limit
 from tests.pipeline import world
 from tests.pipeline.world import COMMUNITY, FANOUTS
 
@@ -38,6 +39,10 @@ def typed_graph():
         sources, targets = (COUNTS[end] for end in kind.split(":")[::2])
         edges[kind] = [rng.integers(max(n, 1), size=4 * sources) for n in (sources, targets)]
     return fs.Graph.from_edges(edges, num_nodes=COUNTS)
+
+
+def waits_for_the_default_stream(cuda):
+    return sum(entry[:2] == ("stream waits", "for stream 0") for entry in cuda.log)
 
 
 def tensors_of(batch):
@@ -144,17 +149,17 @@ def test_a_mapped_graph_stays_on_disk_until_it_is_moved(sampled_on_gpu, tmp_path
     assert sampled_on_gpu(lambda pipe: pipe.sample_neighbor(graph, [2]))
 
 
-def test_a_graph_is_placed_once_and_let_go(strict, cpu_picks):
+def test_a_graph_is_placed_once_and_let_go(cuda, cpu_picks):
     graph, start = small_graph(), fs.ItemSampler(fs.ItemSet(4), 4).copy_to("cuda")
     size = sum(array.nbytes for array in graph.relations[None].arrays)
     list(start.sample_neighbor(graph, [1]))
-    assert strict.locked_bytes == size > strict.totals["uploaded"]
+    assert cuda.locked_bytes == size > cuda.counts["uploaded bytes"]
     for _ in range(2):
         list(start.sample_neighbor(graph.to("cuda"), [1]))
     gc.collect()
-    assert (strict.locked_bytes, strict.totals["uploaded"] // size) == (0, 1)
+    assert (cuda.locked_bytes, cuda.counts["uploaded bytes"] // size) == (0, 1)
 
-    strict.can_lock = False
+    cuda.can_lock = lambda size: False
     assert not cpu_picks
     list(start.sample_neighbor(graph.to("cpu"), [1]))
     assert cpu_picks
@@ -168,11 +173,11 @@ def test_a_bad_seed_never_reaches_a_kernel(gpu):
         list(pipe.sample_neighbor(small_graph(), [2]))
 
 
-def test_the_host_waits_once_for_all_layers(strict):
+def test_the_host_waits_once_for_all_layers(cuda):
     pipe = fs.ItemSampler(fs.ItemSet(4), 4).copy_to("cuda").sample_neighbor(small_graph(), [2] * 3)
     (_,) = pipe
-    assert strict.waits.total() == 2  # The other is for the cutting, and the copy of the items.
-    assert strict.totals["downloaded"] == 3 * 2 * 8
+    assert cuda.counts["waits"] == 2  # The other is for the cutting, and the copy of the items.
+    assert cuda.counts["downloaded bytes"] == 3 * 2 * 8
 
 
 @pytest.mark.slow
@@ -200,23 +205,24 @@ def test_a_bad_seed_in_a_group_is_raised_in_its_turn(gpu):
 
 
 @pytest.mark.slow
-def test_leaving_an_epoch_leaves_no_kernel_reading_the_graph(strict):
+def test_leaving_an_epoch_leaves_no_kernel_reading_the_graph(cuda):
     pipe = fs.ItemSampler(fs.ItemSet(40), 1).copy_to("cuda").sample_neighbor(small_graph(), [2])
     next(iter(fs.DataLoader(pipe)))
-    assert strict.is_idle
+    assert cuda.is_idle
 
 
-def test_edge_ids_are_loaded_only_for_a_batch_that_is_asked_for_them(strict, monkeypatch):
+def test_edge_ids_are_loaded_only_for_a_batch_that_is_asked_for_them(cuda, monkeypatch):
     from featstore_kernels.sample import triton_kernel
 
     loads = mock.Mock(wraps=triton_kernel.load_edge_ids)
     monkeypatch.setattr(triton_kernel, "load_edge_ids", loads)
     pipe = fs.ItemSampler(fs.ItemSet(4), 4).copy_to("cuda").sample_neighbor(small_graph(), [2, 2])
     (batch,) = pipe
-    strict.waits.clear()
+    cuda.reset_counts()
     assert not loads.called
-    assert all(id(batch.edge_ids(layer)) in strict.handed_over for layer in range(2))
-    assert (loads.call_count, strict.waits.total()) == (2, 1)
+    stream = torch.cuda.current_stream()
+    assert all(cuda.is_kept_for(batch.edge_ids(layer), stream) for layer in range(2))
+    assert (loads.call_count, cuda.counts["waits"]) == (2, 1)
 
 
 def test_the_lookahead_reads_ahead_of_the_gpus_samples(gpu, store, cpu_picks):
@@ -238,7 +244,7 @@ def test_the_lookahead_reads_ahead_of_the_gpus_samples(gpu, store, cpu_picks):
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpu_cache", "samplings"), [("400kB", 1), ("2kB", 2)])
 def test_early_samples_are_kept_if_the_budget_has_room(
-    strict, tmp_path, monkeypatch, gpu_cache, samplings
+    cuda, tmp_path, monkeypatch, gpu_cache, samplings
 ):
     from featstore.sampling.gpu_neighbor import GpuNeighborSampler
 
@@ -306,19 +312,29 @@ def loader_of(store, samples_on_gpu, count):
 
 
 @pytest.mark.parametrize("samples_on_gpu", [False, True])
-def test_neither_training_nor_the_loader_waits_for_the_other(strict, store, samples_on_gpu):
-    assert world.check(loader_of(store, samples_on_gpu, 3)) == 3
-    assert strict.waits[threading.current_thread()] == 0 < strict.waits.total()
-    assert strict.totals["follows"] == 0
-    assert None not in strict.limits
+def test_neither_training_nor_the_loader_waits_for_the_other(cuda, store, samples_on_gpu):
+    limits, note = set(), cuda.note
+
+    def note_limit(kind, *details):
+        if kind == "kernels":
+            limits.add(program_limit())
+        note(kind, *details)
+
+    cuda.note = note_limit
+    batches = list(loader_of(store, samples_on_gpu, 3))
+    assert cuda.waiting_threads
+    assert threading.current_thread() not in cuda.waiting_threads
+    assert not waits_for_the_default_stream(cuda)
+    assert limits == {PROGRAMS_BESIDE_TRAINING}
+    assert world.check(batches) == 3
 
 
-def test_training_is_ordered_after_a_background_transform(strict):
+def test_training_is_ordered_after_a_background_transform(cuda):
     pipe = world.sampler(COMMUNITY[:30]).copy_to("cuda")
     assert len(list(fs.DataLoader(pipe))) == 3
-    assert strict.totals["follows transforms"] == 0
+    assert waits_for_the_default_stream(cuda) == 0
     list(fs.DataLoader(pipe.transform(lambda batch: batch)))
-    assert strict.totals["follows transforms"] == 3
+    assert waits_for_the_default_stream(cuda) == 3
 
 
 @pytest.mark.gpu
