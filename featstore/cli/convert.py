@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from featstore.cli import info
+from featstore.datasets.append import append
 from featstore.datasets.convert import Options, convert
 from featstore.datasets.narrowing import DTYPES
 from featstore.datasets.spec import SET_NAMES, TypeName
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("dataset", nargs="?", type=Path, help="an OnDiskDataset, or a download of OGB or IGB")
     add("--out", type=Path, required=True, metavar="DIR", help="the folder to create")
     add("--overwrite", action="store_true", help="replace a dataset that is at --out")
+    add("--append", action="store_true", help="add new nodes and edges to the dataset at --out")
     add("--undirected", action=switch, help="give every edge a reverse, unless it has one")
     add("--self-loops", action="store_true", help="give every node a loop, unless it has one")
     add("--dtype", choices=DTYPES, help="for the node features")
@@ -137,8 +139,11 @@ def run(args: argparse.Namespace) -> None:
     files = _files(args)
     if args.dataset and files != FileOptions({}):
         raise ValueError("the options that describe files go with --edges, not with a dataset")
+    if args.dataset and args.append:
+        raise ValueError("--append takes files, and not a dataset")
     try:
-        convert(args.dataset or files, args.out, options, lambda line: print(printable(line)))
+        write = append if args.append else convert
+        write(args.dataset or files, args.out, options, lambda line: print(printable(line)))
     except UnclearError as error:
         print(_first_rows(error), end="", flush=True)
         raise

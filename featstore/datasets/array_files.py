@@ -131,6 +131,21 @@ class ArrayFile(LazyArray):
         return str(self.path) if self.member is None else f"{self.path}:{self.member}"
 
 
+class JoinedFiles(LazyArray):
+    """The rows of several files, one after another: a dataset's first, and one for each append."""
+
+    def __init__(self, parts: Sequence[LazyArray]) -> None:
+        self.parts, self.files = parts, tuple(part.path for part in parts)
+
+    def chunks(self) -> Iterator[Array]:
+        # Node numbers are in wider integers from the append that needs them.
+        dtype = np.result_type(*(ArrayFile(path).dtype for path in self.files))
+        return (rows.astype(dtype, copy=False) for part in self.parts for rows in part.chunks())
+
+    def count_rows(self) -> int:
+        return sum(part.count_rows() for part in self.parts)
+
+
 class SafetensorsArray(ArrayFile):
     """The tensor `name` of a safetensors file."""
 

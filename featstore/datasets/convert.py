@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
@@ -25,6 +23,7 @@ from featstore.datasets.graphs import mark_unpaired_edges, marked_rows, missing_
 from featstore.datasets.lazy_array import Array, DatasetError, progress
 from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.narrowing import Narrowed, holds_floats
+from featstore.datasets.original_ids import read_ids, write_ids
 from featstore.datasets.spec import (
     UNSPLIT,
     DatasetSpec,
@@ -42,6 +41,8 @@ from featstore.ids import index_dtype
 from featstore.storage.atomic import Draft, drafting
 
 DEFAULT_SPLIT = (0.6, 0.2, 0.2)
+RECIPE = "undirected", "self_loops", "dtype", "split", "split_by_time", "seed"
+"""The options that a dataset records, so that an append can follow them."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,20 @@ class Options:
     seed: int = 0
     memory_limit: int | None = None
     overwrite: bool = False
+
+    @property
+    def asks_for_split(self) -> bool:
+        return self.split is not None or self.split_by_time is not None
+
+    def split_rule(self) -> SplitRule:
+        return SplitRule(self.split or DEFAULT_SPLIT, self.seed, self.split_by_time)
+
+    def recipe(self) -> dict[str, Any]:
+        """Returns those of `RECIPE` that are not at their defaults."""
+        values = {n: value for n in RECIPE if (value := getattr(self, n)) != getattr(Options, n)}
+        return {
+            n: list(value) if isinstance(value, tuple) else value for n, value in values.items()
+        }
 
 
 def convert(
@@ -72,19 +87,20 @@ def convert(
     limit = MemoryLimit(options.memory_limit)
     with drafting(out) as draft:
         _check_replaceable(out, source, options.overwrite)
-        rule = SplitRule(options.split or DEFAULT_SPLIT, options.seed, options.split_by_time)
-        is_asked = options.split is not None or options.split_by_time is not None
+        rule, is_asked = options.split_rule(), options.asks_for_split
         if isinstance(source, Path):
             spec = read_spec(source)
             for note in spec.notes:
                 report(note)
-            for path in source.glob("node-ids*.parquet"):
-                shutil.copyfile(path, draft.folder / path.name)
+            for node_type, files in spec.id_files.items():
+                if files:
+                    write_ids(read_ids(files), draft.folder / ondisk.ids_file(node_type))
         else:
             if is_asked and source.sets:
                 raise DatasetError("give either --split or files of ids for the sets, not both")
             reader = RawFilesReader(source, options.dtype, draft.scratch, limit, report)
             spec = reader.spec(draft.target.name, uses_set_columns=not is_asked)
+            spec = replace(spec, recipe={"columns": reader.feature_columns()})
             _save_ids(reader, draft, report)
             del reader
         if is_asked or any(UNSPLIT in task.sets for task in spec.tasks):
@@ -93,7 +109,7 @@ def convert(
         if options.undirected:
             spec = graphs.with_reverse_relations(spec)
         _check_outside(out, [file for table in spec.tables() for file in table.files])
-        _Writer(spec, options, limit, draft, report).write()
+        Writer(spec, options, limit, draft, report).write()
         _check_replaceable(out, source, options.overwrite)
         draft.publish()
 
@@ -118,29 +134,51 @@ def _check_outside(out: Path, inputs: list[Path]) -> None:
             raise DatasetError(f"{out}: replacing it would delete the input {path}")
 
 
-def _ids_file(node_type: TypeName) -> str:
-    return f"node-{file_stem('ids', node_type)}.parquet"
-
-
 def _save_ids(reader: RawFilesReader, draft: Draft, report: Callable[[str], None]) -> None:
     for node_type, nodes in reader.nodes.items():
         if (ids := nodes.originals()) is not None:
-            path = draft.folder / _ids_file(node_type)
-            pq.write_table(pa.table({"id": ids}), path, use_dictionary=False)
+            path = draft.folder / ondisk.ids_file(node_type)
+            write_ids(ids, path)
             report(f"{draft.target / path.name} holds the original id of each node")
 
 
 def _load_id_keys(folder: Path, node_type: TypeName) -> Array | None:
     """Returns a number for each node's original id, or None where the ids are the rows."""
-    if not (path := folder / _ids_file(node_type)).exists():
+    if not (path := folder / ondisk.ids_file(node_type)).exists():
         return None
     with pq.ParquetFile(path) as file:
         keys = [id_keys(batch.column("id"))[0] for batch in file.iter_batches()]
     return np.concatenate(keys) if keys else None
 
 
-class _Writer:
-    """Writes a dataset's arrays into a draft folder, and the metadata.yaml that names them."""
+def bundle_csc(
+    spec: DatasetSpec,
+    edge_type: TypeName,
+    folder: Path,
+    limit: MemoryLimit,
+    is_mirrored: bool,
+    build: Callable[[Path, Path], None] | None = None,
+) -> list[Path]:
+    """Builds a CSC in a dataset's folder, so that no `open_dataset` has to. Returns its names."""
+    what, files, by_sorting = graphs.csc_recipe(spec, edge_type, None, False, limit)
+    entries = [entry := folder / BUNDLED / entry_name(folder, what, files)]
+    if not entry.is_dir():
+        with drafting(entry) as draft:
+            (build or by_sorting)(draft.folder, draft.scratch)
+            draft.publish()
+    if is_mirrored:  # Opening it as undirected would build the same graph.
+        what, files, _ = graphs.csc_recipe(spec, edge_type, True, False, limit)
+        entries.append(entry.with_name(entry_name(folder, what, files)))
+        with suppress(OSError):  # Not every file system has links.
+            entries[-1].symlink_to(entry.name)
+    return entries
+
+
+class Writer:
+    """Writes a dataset's arrays into a draft folder, and the metadata.yaml that names them.
+
+    In an append, `old_nodes` counts the nodes of each type that have their rows already.
+    """
 
     def __init__(
         self,
@@ -149,8 +187,11 @@ class _Writer:
         limit: MemoryLimit,
         draft: Draft,
         report: Callable[[str], None],
+        old_nodes: dict[TypeName, int] | None = None,
     ) -> None:
-        self._report = report
+        self._report, self._old_nodes = report, old_nodes or dict.fromkeys(spec.num_nodes, 0)
+        added = {name: count - self._old_nodes[name] for name, count in spec.num_nodes.items()}
+        self._added = replace(spec, num_nodes=added)
         self._spec, self._options, self._limit, self._draft = spec, options, limit, draft
         self._edge_counts: dict[TypeName, int] = {}
         self._linked = graphs.LinkedNodes(spec.num_nodes, limit)
@@ -158,41 +199,35 @@ class _Writer:
         """For each edge type that gains reverses, the bits that say which edges get one."""
 
     def write(self) -> None:
+        spec, folder, entries = self._spec, self._draft.folder, self.write_arrays()
+        isolated = [_typed(n, {"num": self._linked.count_isolated(n)}) for n in spec.num_nodes]
+        recipe = (spec.recipe or {}) | self._options.recipe()
+        if spec.stores_one_direction:
+            recipe.setdefault("undirected", True)
+        ours = {"version": ondisk.UNAPPENDED_VERSION, "isolated_nodes": isolated, "recipe": recipe}
+        metadata = {"dataset_name": spec.name, "featstore": ours, **entries}
+        (folder / ondisk.METADATA).write_text(yaml.safe_dump(metadata, sort_keys=False))
+        written = ondisk.read(folder)
+        for edge_type in written.edges:
+            bundle_csc(written, edge_type, folder, self._limit, edge_type in self._reversed)
+
+    def write_arrays(self) -> dict[str, Any]:
+        """Returns the entries of metadata.yaml that name them."""
         spec = self._spec
         for feature in spec.features:  # A wrong length should not show only after hours of work.
             if isinstance(feature.table, ArrayFile):
-                spec.check_rows(feature, feature.table.shape[0], {})
+                self._added.check_rows(feature, feature.table.shape[0], {})
         graph: dict[str, Any] = {
             "nodes": [_typed(name, {"num": count}) for name, count in spec.num_nodes.items()],
             "edges": [self._edges(edge_type) for edge_type in spec.edges],
         }
         if in_graph := [self._feature(f) for f in spec.features if f.in_graph]:
             graph["feature_data"] = in_graph
-        isolated = [_typed(n, {"num": self._linked.count_isolated(n)}) for n in spec.num_nodes]
-        metadata = {
-            "dataset_name": spec.name,
-            "featstore": {"version": ondisk.FORMAT_VERSION, "isolated_nodes": isolated},
+        return {
             "graph": graph,
             "feature_data": [self._feature(f) for f in spec.features if not f.in_graph],
             "tasks": [self._task(i, task) for i, task in enumerate(spec.tasks)],
         }
-        text = yaml.safe_dump(metadata, sort_keys=False)
-        (self._draft.folder / ondisk.METADATA).write_text(text)
-        self._bundle_graph()
-
-    def _bundle_graph(self) -> None:
-        """Builds the CSC now, so that the first `open_dataset` does not have to."""
-        folder, limit = self._draft.folder, self._limit
-        spec = ondisk.read(folder)
-        for edge_type in spec.edges:
-            what, files, build = graphs.csc_recipe(spec, edge_type, None, False, limit)
-            entry = folder / BUNDLED / entry_name(folder, what, files)
-            entry.mkdir(parents=True)
-            build(entry, self._draft.scratch)
-            if edge_type in self._reversed:  # Opening it as undirected would build the same graph.
-                what, files, _ = graphs.csc_recipe(spec, edge_type, True, False, limit)
-                with suppress(OSError):  # Not every file system has links.
-                    entry.with_name(entry_name(folder, what, files)).symlink_to(entry.name)
 
     def _edges(self, edge_type: TypeName) -> dict[str, Any]:
         spec, limit, scratch = self._spec, self._limit, self._draft.scratch
@@ -214,7 +249,8 @@ class _Writer:
                 self._reversed[edge_type] = bits
                 added.append(map(reverse, marked_rows(saved, bits)))
             if loops:
-                added.append(missing_loops(saved, spec.end_counts(edge_type)[0], limit))
+                first = self._old_nodes[end_types(edge_type)[0]]
+                added.append(missing_loops(saved, spec.end_counts(edge_type)[0], limit, first))
         # GraphBolt numbers all types of nodes together, in the dtype of the edges.
         dtype = index_dtype(sum(spec.num_nodes.values()))
         chunks = (chunk.astype(dtype, copy=False) for chunk in chain(edges.chunks(), *added))
@@ -236,15 +272,15 @@ class _Writer:
             for chunk in table.chunks():
                 rows += len(chunk)
                 yield chunk
-            self._spec.check_rows(feature, rows, self._edge_counts)
+            self._added.check_rows(feature, rows, self._edge_counts)
             if feature.domain == "edge" and feature.type in self._reversed:
                 yield from marked_rows(table, self._reversed[feature.type])
 
         path = f"{'graph-features' if feature.in_graph else 'features'}/{feature.file_stem}.npy"
-        total = self._spec.num_nodes[feature.type] if feature.domain == "node" else None
+        total = self._added.num_nodes[feature.type] if feature.domain == "node" else None
         saved = feature.table.finished_file if isinstance(feature.table, ScratchArray) else None
         if saved and feature.domain == "node" and feature.name == "feat" and not dtype:
-            self._spec.check_rows(feature, saved.shape[0], {})
+            self._added.check_rows(feature, saved.shape[0], {})
             (self._draft.folder / path).parent.mkdir(exist_ok=True)
             saved.path.rename(self._draft.folder / path)
         else:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ import torch
 import torch.distributed as dist
 
 from featstore.datasets import graphs
-from featstore.datasets.array_files import ArrayFile, save_npy
+from featstore.datasets.array_files import ArrayFile, JoinedFiles, save_npy
 from featstore.datasets.derived import DerivedCache
 from featstore.datasets.formats import read_spec
 from featstore.datasets.labels import DatasetStore
-from featstore.datasets.lazy_array import Array, LazyArray
+from featstore.datasets.lazy_array import Array, DatasetError, LazyArray
 from featstore.datasets.memory_limit import MemoryLimit
+from featstore.datasets.original_ids import OriginalIds
 from featstore.datasets.spec import (
     SET_NAMES,
     DatasetSpec,
@@ -74,6 +75,7 @@ class Dataset:
         feature: The store of all node, edge and graph features.
         tasks: The learning tasks, in the dataset's order.
         all_nodes_set: Every node as a seed, for inference.
+        id_maps: What `original_ids` and `node_numbers` look up, by node type.
     """
 
     dataset_name: str
@@ -81,6 +83,48 @@ class Dataset:
     feature: FeatureStore
     tasks: list[Task]
     all_nodes_set: ItemSet | HeteroItemSet
+    id_maps: Mapping[TypeName, OriginalIds] = field(default_factory=dict, repr=False)
+
+    def original_ids(self, nodes: Any, node_type: str | None = None) -> Array:
+        """Return the ids that nodes had in the files which the dataset was converted from.
+
+        Args:
+            nodes: Node numbers, of any shape.
+            node_type: Their type, in a dataset with types.
+
+        Returns:
+            An array of that shape, of int64 or of strings.
+
+        Raises:
+            IndexError: If a number is not a node's.
+            ValueError: If the dataset has no such type.
+        """
+        return self._id_map(node_type).ids_of(nodes)
+
+    def node_numbers(
+        self, ids: Any, node_type: str | None = None, default: int | None = None
+    ) -> torch.Tensor:
+        """Return the nodes that have these original ids. The first call builds a hash table.
+
+        Args:
+            ids: Whole numbers or strings, of any shape.
+            node_type: Their type, in a dataset with types.
+            default: What to give for an unknown id, such as -1, in place of an error.
+
+        Returns:
+            An int64 tensor of that shape.
+
+        Raises:
+            KeyError: If no node has one of the ids.
+            TypeError: If the ids are numbers and the dataset's are names, or the reverse.
+            ValueError: If the dataset has no such type.
+        """
+        return self._id_map(node_type).nodes_of(ids, default)
+
+    def _id_map(self, node_type: TypeName) -> OriginalIds:
+        if node_type not in self.id_maps:
+            raise ValueError(f"node_type must be one of {list(self.id_maps)}, not {node_type!r}")
+        return self.id_maps[node_type]
 
 
 def open_dataset(
@@ -90,13 +134,14 @@ def open_dataset(
     device: torch.device | str | None = None,
     undirected: bool | None = None,
     *,
+    writable: bool = False,
     edge_ids: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     group: dist.ProcessGroup | None = None,
     partition: Partition | Mapping[Any, Partition] = None,
     read_group_size: int | None = None,
 ) -> Dataset:
-    """Opens a GraphBolt OnDiskDataset, or a download of OGB or IGB. Nothing is written to it.
+    """Opens a GraphBolt OnDiskDataset, or a download of OGB or IGB, where it is.
 
     Args:
         path: The dataset's folder.
@@ -105,6 +150,7 @@ def open_dataset(
         device: Where the features' rows are returned, as for `FeatureStore`.
         undirected: True gives every edge a reverse, unless it has one. False keeps the edges as
             listed. None mirrors only the OGB datasets that list each undirected edge once.
+        writable: Whether `update` may write to the features' files. Nothing else ever does.
         edge_ids: Whether to number edges by their row in the source even if they have no features.
         cache_dir: Where to keep derived files, such as the graph. The default is
             `$FEATSTORE_CACHE_DIR`, or else `~/.cache/featstore/datasets`.
@@ -143,13 +189,13 @@ def open_dataset(
     spec = read_spec(folder)
     if undirected:
         spec = graphs.with_reverse_relations(spec)
-    opener = _Opener(spec, DerivedCache(folder, cache_dir))
+    opener = _Opener(spec, DerivedCache(folder, cache_dir), writable)
     # Unpacking a file keeps one core busy, so the features take another while the graph is built.
     with ThreadPoolExecutor(1, thread_name_prefix="featstore-convert") as pool:
-        pending: Iterator[ArrayFile] = map(opener.feature_file, spec.features)
+        pending: Iterator[list[ArrayFile]] = map(opener.feature_files, spec.features)
         try:
             with suppress(RuntimeError):  # No pool starts once the main thread has ended.
-                pending = pool.map(opener.feature_file, spec.features)
+                pending = pool.map(opener.feature_files, spec.features)
             graph = opener.graph(undirected, edge_ids, group)
             tasks = [opener.task(index, task) for index, task in enumerate(spec.tasks)]
             arrays = list(pending)
@@ -168,14 +214,23 @@ def open_dataset(
     all_nodes = {name: ItemSet(count, names="seeds") for name, count in spec.num_nodes.items()}
     if group is not None:
         store.distribute(group, partition, read_group_size)
-    return Dataset(spec.name, graph, store, tasks, join_types(all_nodes))
+    ids = {n: OriginalIds(spec.id_files.get(n, ()), count) for n, count in spec.num_nodes.items()}
+    return Dataset(spec.name, graph, store, tasks, join_types(all_nodes), ids)
+
+
+class _WritableFeature(Feature):
+    def append(self, rows: Any) -> torch.Tensor:
+        raise ValueError(
+            f"{self.name} has a row for each of its dataset's nodes or edges, so it cannot grow "
+            "alone; use featstore convert --append"
+        )
 
 
 class _Opener:
     """Builds the parts of a `Dataset`, and keeps in the cache what has to be derived for them."""
 
-    def __init__(self, spec: DatasetSpec, cache: DerivedCache) -> None:
-        self._spec, self._cache = spec, cache
+    def __init__(self, spec: DatasetSpec, cache: DerivedCache, writable: bool) -> None:
+        self._spec, self._cache, self._writable = spec, cache, writable
         self._edge_counts: dict[TypeName, int] = {}
         self.cancelled = threading.Event()
         """Setting this stops another thread that is saving a table."""
@@ -199,20 +254,31 @@ class _Opener:
         counts: Any = self._spec.num_nodes
         return Graph.from_csc(arrays, num_nodes=counts)
 
-    def feature_file(self, feature: FeatureSpec) -> ArrayFile:
-        """Returns a file that a `Feature` can read: the dataset's own, or a converted copy."""
-        array = feature.table
-        if (
-            isinstance(array, ArrayFile)
-            and array.is_usable_in_place
-            and (len(array.shape) > 1 or scaled_shape(array.dtype) is not None)
-        ):
-            return array
-        return self._save(feature.file_stem + "-in_graph" * feature.in_graph, feature.rows())
+    def feature_files(self, feature: FeatureSpec) -> list[ArrayFile]:
+        """Returns files that a `Feature` can read: the dataset's own, or a converted copy."""
+        table = feature.table
+        parts = table.parts if isinstance(table, JoinedFiles) else [table]
+        usable = [
+            part
+            for part in parts
+            if isinstance(part, ArrayFile)
+            and part.is_usable_in_place
+            and (len(part.shape) > 1 or scaled_shape(part.dtype) is not None)
+        ]
+        if len(usable) == len(parts):
+            return usable
+        if self._writable and not feature.in_graph:
+            raise DatasetError(
+                f"{table}: is read through a converted copy, in which updates would be lost; "
+                "run featstore convert on the dataset first"
+            )
+        return [self._save(feature.file_stem + "-in_graph" * feature.in_graph, feature.rows())]
 
-    def feature(self, feature: FeatureSpec, array: ArrayFile) -> Feature:
-        self._spec.check_rows(feature, array.shape[0], self._edge_counts)
-        source = RawFile(array.path, array.dtype, array.shape[1:]) if array.is_raw else array.path
+    def feature(self, feature: FeatureSpec, arrays: list[ArrayFile]) -> Feature:
+        self._spec.check_rows(feature, sum(array.shape[0] for array in arrays), self._edge_counts)
+        source = [RawFile(a.path, a.dtype, a.shape[1:]) if a.is_raw else a.path for a in arrays]
+        if self._writable and tuple(array.path for array in arrays) == feature.table.files:
+            return _WritableFeature(source, writable=True, metadata=feature.metadata)
         return Feature(source, metadata=feature.metadata)
 
     def task(self, index: int, task: TaskSpec) -> Task:
@@ -229,8 +295,11 @@ class _Opener:
         return Task(task.complete_metadata(labels), *(sets.get(name) for name in SET_NAMES))
 
     def _items(self, what: str, items: Items, type_name: TypeName) -> list[Array]:
+        def is_stored(table: LazyArray) -> bool:
+            return isinstance(table, ArrayFile | JoinedFiles)
+
         files: Items = [
-            (name, table if isinstance(table, ArrayFile) else self._save(f"{what}-{i}", table))
+            (name, table if is_stored(table) else self._save(f"{what}-{i}", table))
             for i, (name, table) in enumerate(items)
         ]
         arrays = [table.read() for _, table in self._spec.checked_items(files, type_name)]

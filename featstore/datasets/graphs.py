@@ -162,10 +162,13 @@ def marked_rows(table: LazyArray, bits: Array | None) -> Iterator[Array]:
         yield chunk
 
 
-def missing_loops(edges: LazyArray, num_nodes: int, limit: MemoryLimit) -> Iterator[Array]:
-    """Yields an edge from each node to itself, unless `edges` has one."""
+def missing_loops(
+    edges: LazyArray, num_nodes: int, limit: MemoryLimit, first: int = 0
+) -> Iterator[Array]:
+    """Yields an edge from each node from `first` on to itself, unless `edges` has one."""
     limit.check(num_nodes, f"finding the loops of {num_nodes:,} nodes")
     missing = np.ones(num_nodes, bool)
+    missing[:first] = False
     for chunk in edges.chunks():
         missing[chunk[chunk[:, 0] == chunk[:, 1], 0]] = False
     for start, stop in chunk_ranges(num_nodes, 16):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -87,6 +88,10 @@ class DatasetSpec:
     """Messages for the user about files that are left out."""
     isolated: dict[TypeName, int] = field(default_factory=dict)
     """The number of nodes with no edge, where the files state it."""
+    id_files: dict[TypeName, list[Path]] = field(default_factory=dict)
+    """The files that together list the original id of each node, for the types that have any."""
+    recipe: dict[str, Any] | None = None
+    """The options that it was converted with, which an append must follow."""
 
     def end_counts(self, edge_type: TypeName) -> tuple[int, int]:
         source, destination = end_types(edge_type)

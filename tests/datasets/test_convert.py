@@ -103,7 +103,7 @@ def test_a_kill_leaves_no_output_and_the_next_run_cleans_up(tmp_path):
     source = write_ondisk(tmp_path / "toy", toy())
     code = (
         "import os, sys, pathlib; from featstore.datasets import convert as c;"
-        "c._Writer._bundle_graph = lambda *_: os.kill(os.getpid(), 9);"
+        "c.bundle_csc = lambda *_: os.kill(os.getpid(), 9);"
         "c.convert(*map(pathlib.Path, sys.argv[1:]))"
     )
     killed = subprocess.run([sys.executable, "-c", code, source, tmp_path / "out"])

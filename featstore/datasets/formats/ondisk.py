@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
-from featstore.datasets.array_files import ArrayFile, CsvFile, edge_array
+from featstore.datasets.array_files import ArrayFile, CsvFile, JoinedFiles, edge_array
 from featstore.datasets.lazy_array import Array, DatasetError, LazyArray
 from featstore.datasets.spec import (
     SET_NAMES,
@@ -19,12 +21,16 @@ from featstore.datasets.spec import (
     TaskSpec,
     TypeName,
     end_types,
+    file_stem,
 )
 from featstore.ids import MOST_ROWS
 
 METADATA = "metadata.yaml"
-FORMAT_VERSION = 1
-"""The version of what `featstore convert` adds to GraphBolt's format."""
+FORMAT_VERSION, UNAPPENDED_VERSION = 2, 1
+"""The versions of what `featstore convert` adds to GraphBolt's format.
+
+In version 2 a `path` may be a list of files, whose rows follow one another.
+"""
 _FEATURE_KEYS = {"domain", "type", "name", "format", "path", "in_memory"}
 _OLD_ITEM_NAMES: dict[str | None, str] = {"seed_nodes": "seeds", "node_pairs": "seeds"}
 
@@ -60,18 +66,29 @@ class _Entry:
             raise self.error(f"the type {name!r} is not one of {sorted(known, key=str)}")
         return name
 
-    def path(self) -> Path:
-        path: Path = self.file.parent / self.get("path", str)
+    def path(self, name: str | None = None) -> Path:
+        path: Path = self.file.parent / (name or self.get("path", str))
         if not os.path.isfile(path):
             raise self.error(f"{path} does not exist")
         return path
 
-    def array(self) -> ArrayFile:
+    def array(self, as_rows: Callable[[ArrayFile], LazyArray] = lambda file: file) -> LazyArray:
         if (name := self.get("format", str)) == "torch":
             raise self.error("torch files are pickles, which are never loaded; use numpy.save")
         if name != "numpy":
             raise self.error(f"unknown format {name!r}")
-        return ArrayFile(self.path())
+        names = self.fields.get("path")
+        if not (isinstance(names, list) and names and all(type(n) is str for n in names)):
+            return as_rows(ArrayFile(self.path()))
+        return JoinedFiles([as_rows(ArrayFile(self.path(name))) for name in names])
+
+
+def appended_folder(number: int) -> str:
+    return f"appended/{number}"
+
+
+def ids_file(node_type: TypeName) -> str:
+    return f"node-{file_stem('ids', node_type)}.parquet"
 
 
 def read(folder: Path) -> DatasetSpec:
@@ -82,7 +99,11 @@ def read(folder: Path) -> DatasetSpec:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         raise DatasetError(f"{file}{place}: not YAML: {getattr(error, 'problem', error)}") from None
-    top = _Entry(fields, file)
+    return parse(fields, folder)
+
+
+def parse(fields: object, folder: Path) -> DatasetSpec:
+    top = _Entry(fields, file := folder / METADATA)
     if "graph_topology" in top.fields and "graph" not in top.fields:
         raise top.error("its graph is a pickle; open the folder that was preprocessed instead")
     ours = _Entry(top.get("featstore", dict, optional=True) or {"version": 1}, file, "featstore")
@@ -123,12 +144,16 @@ def read(folder: Path) -> DatasetSpec:
     name = str(top.fields.get("dataset_name") or folder.resolve().name)
     counts = ours.entries("isolated_nodes")
     isolated = {entry.type_among(set(num_nodes)): entry.get("num", int) for entry in counts}
-    return DatasetSpec(name, num_nodes, edges, list(features.values()), tasks, isolated=isolated)
+    spec = DatasetSpec(name, num_nodes, edges, list(features.values()), tasks, isolated=isolated)
+    appends = range(1, 1 + (ours.get("appends", int, optional=True) or 0))
+    folders = [folder, *(folder / appended_folder(number) for number in appends)]
+    id_files = {n: [p for f in folders if (p := f / ids_file(n)).is_file()] for n in num_nodes}
+    return replace(spec, id_files=id_files, recipe=ours.get("recipe", dict, optional=True))
 
 
 def _edges(entry: _Entry) -> LazyArray:
     if entry.get("format", str) != "csv":
-        return edge_array(entry.array(), rows_are_edges=False)
+        return entry.array(lambda file: edge_array(file, rows_are_edges=False))
     table = CsvFile(entry.path(), np.int64)
 
     def two_columns(start: int, chunk: Array) -> Array:

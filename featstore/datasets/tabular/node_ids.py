@@ -27,6 +27,9 @@ class NodeNumbering:
     nodes before the edges are read. Otherwise `close` does so afterwards.
     """
 
+    first_new = 0
+    """The number of nodes that were there before the files were read."""
+
     def __init__(self, kind: pa.DataType, limit: MemoryLimit) -> None:
         self.kind, self._limit = kind, limit
         self.ids: IdMap | None = IdMap(kind, limit)
@@ -55,8 +58,8 @@ class NodeNumbering:
 
     def add_listed(self, values: pa.Array, start: int) -> None:
         assert self.ids and self.table  # noqa: PT018
-        rows, file = self.ids.rows(values, add=True), self.table.file
-        if self.ids.count != start + len(rows):
+        rows, file = self.ids.rows(values, add=True) - self.first_new, self.table.file
+        if self.ids.count != self.first_new + start + len(rows):
             at = int(np.argmax(rows != start + np.arange(len(rows))))
             first = file.describe_row(int(rows[at])).rpartition(", ")[2]
             choices = {**self.table.id_choices(), **file.skipping(start + at)}
@@ -111,12 +114,19 @@ class NodeNumbering:
         if self.is_open and self.ids:
             self.is_open = False
             self._limit.reserve(8 * self.count, f"sorting {self.count:,} ids")
-            numbers = self.ids.originals().to_numpy() if self.kind == pa.int64() else np.empty(0)
-            if len(numbers) and numbers.min() == 0 and numbers.max() < 2 * len(numbers):
-                self.ids, self._count, self.renumbering = None, int(numbers.max()) + 1, numbers
-            else:
+            if not self._keep_dense_ids():
                 # In their sorted order, the nodes do not depend on the order of the edges.
                 self.renumbering = self.ids.sort()
+
+    def _keep_dense_ids(self) -> bool:
+        """Makes each id its own row, if they are numbers from 0 with few gaps."""
+        assert self.ids
+        numbers = self.ids.originals().to_numpy() if self.kind == pa.int64() else np.empty(0)
+        if is_dense := bool(
+            len(numbers) and numbers.min() == 0 and numbers.max() < 2 * len(numbers)
+        ):
+            self.ids, self._count, self.renumbering = None, int(numbers.max()) + 1, numbers
+        return is_dense
 
     def notes(self) -> list[str]:
         """Points out names that may be one node. No table of nodes has vouched for them."""

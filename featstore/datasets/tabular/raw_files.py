@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -155,6 +156,16 @@ class RawFilesReader:
         counts = {node_type: nodes.count for node_type, nodes in self.nodes.items()}
         return DatasetSpec(name, counts, edges, features, tasks)
 
+    def feature_columns(self) -> dict[TypeName, int]:
+        """Returns a checksum of the names of the columns of each `feat`, where they have names."""
+        tables = {name: given.features for name, given in self._by_type.items()}
+        names = {
+            name: [column.name for column in table.roles.numbers]
+            for name, table in tables.items()
+            if isinstance(table, NodeTable)
+        }
+        return {name: zlib.crc32(repr(own).encode()) for name, own in names.items() if any(own)}
+
     def _open(self, source: InputFile, role: Role) -> tuple[Source, ReadOptions]:
         options = self._files.options_for(source, role)
         return source.open(role, options, self._limit), options
@@ -245,6 +256,12 @@ class RawFilesReader:
     def _edges_of(self, node_type: TypeName) -> list[EdgeTable]:
         return [edges for edges in self._edges if node_type in end_types(edges.type)]
 
+    def _main_table(self, node_type: TypeName) -> NodeTable | LazyArray | None:
+        """Returns the table whose rows are the nodes, if there is one."""
+        given = self._by_type[node_type]
+        positional = given.labels if given.labels and not given.labels.roles.ids else None
+        return given.listing or given.features or positional
+
     def _read_nodes(self, node_type: TypeName) -> NodeNumbering:
         """Reads a type's tables of nodes, and fixes the nodes if one of them lists them."""
         files, given = self._files, self._by_type[node_type]
@@ -257,8 +274,7 @@ class RawFilesReader:
         has_names = any(file.options.string_ids or column.holds_names for file, column in columns)
         nodes = NodeNumbering(pa.string() if has_names else pa.int64(), self._limit)
 
-        positional = given.labels if given.labels and not given.labels.roles.ids else None
-        main = given.listing or given.features or positional
+        main = self._main_table(node_type)
         stated = (
             (files.num_nodes[node_type], "--num-nodes") if node_type in files.num_nodes else None
         )

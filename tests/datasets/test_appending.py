@@ -1,0 +1,187 @@
+"""A dataset that was appended to equals one converted whole, up to the numbers of its nodes."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import featstore as fs
+from featstore.cli import main
+from tests.datasets.files import edges_of
+
+DAYS = [range(40), range(40, 55), range(55, 60)]
+NAMES = {"names": "n{}".format, "sparse": lambda node: 7 * (99 - node), "rows": int}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_days(name, has_weights=True):
+    """Each day's edges touch a node of that day, and it brings a new colour and a new class."""
+    rng = np.random.default_rng(0)
+    for day, nodes in enumerate(DAYS):
+        rows = [
+            f"{name(n)},{n}.5,{-n}.25,{'zyxw'[n % (day + 2)]}ish,{'dcba'[n % (day + 2)]}"
+            for n in nodes
+        ]
+        Path(f"n{day}.csv").write_text("\n".join(["id,x,y,colour,label", *rows]))
+        pairs = [(n, int(rng.integers(nodes.stop)))[:: rng.choice([1, -1])] for n in [*nodes] * 3]
+        rows = [f"{name(a)},{name(b)}" + f",{a + b}.5" * has_weights for a, b in pairs]
+        Path(f"e{day}.csv").write_text("\n".join(["src,dst" + ",weight" * has_weights, *rows]))
+
+
+def convert(arguments):
+    return main(["convert", *shlex.split(arguments)])
+
+
+def contents(path):
+    """All that a dataset holds, in terms of the original ids."""
+    dataset = fs.open_dataset(path)
+    ids = dataset.original_ids(torch.arange(dataset.graph.num_nodes))
+    assert dataset.node_numbers(ids).tolist() == list(range(len(ids)))
+    edges, found = dataset.graph.relations[None], {}
+    pairs = ids[np.stack([edges.indices, np.repeat(range(len(ids)), np.diff(edges.indptr))], 1)]
+    found["edges"] = sorted(pairs.tolist())
+    for key in dataset.feature.keys():  # noqa: SIM118
+        rows = (feature := dataset.feature[key]).read().tolist()
+        if words := feature.metadata().get("vocabulary"):
+            rows = [words[code] for (code,) in rows]
+        if key[0] == "edge":
+            rows = [rows[i] for i in edges.edge_ids]
+        found[key] = sorted(zip((ids if key[0] == "node" else pairs).tolist(), rows, strict=True))
+    for task in dataset.tasks:
+        found["classes"], names = task.metadata.get("num_classes"), task.metadata.get("class_names")
+        for name in ("train_set", "validation_set", "test_set"):
+            items = (own := getattr(task, name)).take(range(len(own)))
+            seeds = ids[items["seeds"].numpy()].tolist()
+            labels = [names[label] for label in items["labels"]] if names else seeds
+            found[name] = sorted(zip(seeds, labels, strict=True))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("ids", "has_nodes", "options"),
+    [
+        ("names", True, ""),
+        ("sparse", True, "--undirected --dtype int8 --seed 3"),
+        ("rows", True, "--self-loops --split 0.5 0.3 0.2"),
+        ("rows", False, "--undirected"),
+        ("names", False, "--split 0.8 0.1 0.1"),
+        ("sparse", False, ""),
+    ],
+)
+@pytest.mark.slow
+def test_appending_equals_converting_whole(ids, has_nodes, options, piece_sizes):
+    write_days(NAMES[ids], has_weights="loops" not in options)
+
+    def files(day):
+        return f"--edges e{day}.csv" + f" --features n{day}.csv" * has_nodes
+
+    assert convert(f"{files('*')} {options} --out whole") == 0
+    assert convert(f"{files(0)} {options} --out grown") == 0
+    first = fs.open_dataset("grown")
+    for day in (1, 2):
+        assert convert(f"{files(day)} {options * (day - 1)} --out grown --append") == 0
+    assert contents("grown") == contents("whole")
+    assert not Path("cache").exists()  # The merged graph is the one that was opened.
+    old, grown = torch.arange(40), fs.open_dataset("grown")
+    assert grown.original_ids(old).tolist() == first.original_ids(old).tolist()
+    for key in first.feature.keys():  # noqa: SIM118
+        assert torch.equal(grown.feature[key].read(old), first.feature[key].read(old))
+    assert convert("grown --out joined") == 0
+    assert contents("joined") == contents("whole")
+    versions = [
+        yaml.safe_load(Path(name, "metadata.yaml").read_text())["featstore"]["version"]
+        for name in ("grown", "joined")
+    ]
+    assert versions == [2, 1]
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_point_leaves_the_old_dataset_or_the_new(monkeypatch):
+    write_days(NAMES["names"])
+    convert("--edges e0.csv --features n0.csv --out grown")
+    old, copies = contents("grown"), []
+    adding = "--edges e1.csv --features n1.csv --append --out"
+
+    def copying_first(call):
+        def step(*arguments, **options):
+            shutil.copytree("grown", f"killed{len(copies)}", symlinks=True)
+            copies.append(f"killed{len(copies)}")
+            return call(*arguments, **options)
+
+        return step
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace"):
+            patch.setattr(Path, name, copying_first(getattr(Path, name)))
+        for name in ("fsync", "rmdir"):
+            patch.setattr(os, name, copying_first(getattr(os, name)))
+        assert convert(f"{adding} grown") == 0
+    new, seen = contents("grown"), [contents(copy) for copy in copies]
+    stale = seen.count(old)
+    assert 0 < stale < len(seen)
+    assert seen == [old] * stale + [new] * (len(seen) - stale)
+    for copy in copies[:stale:4] + copies[stale - 1 : stale] * ((stale - 1) % 4 > 0):
+        assert convert(f"{adding} {copy}") == 0
+        assert contents(copy) == new
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "message"),
+    [
+        ("id,x,y,colour,label\nn3,1,2,red,a", "", "has the id 'n3' already"),
+        ("id,y,x,colour,label\nnew,1,2,red,a", "", "names or order"),
+        ("id,x,y,label\nnew,1,2,a", "", "lack the dataset's feature 'colour'"),
+        ("id,x,y,colour,label\nother,1,2,red,a", "", "'new' is not among"),
+        ("id,x,y,colour,label\nnew,1,2,red,a", "--undirected", "another --undirected"),
+    ],
+)
+def test_files_that_do_not_fit_change_nothing(nodes, options, message, capsys):
+    write_days(NAMES["names"])
+    convert("--edges e0.csv --features n0.csv --out grown")
+    old = contents("grown")
+    Path("n.csv").write_text(nodes)
+    Path("e.csv").write_text("src,dst,weight\nnew,n1,2.5")
+    assert convert(f"--edges e.csv --features n.csv --out grown --append {options}") == 1
+    assert message in capsys.readouterr().err
+    assert contents("grown") == old
+
+
+def test_a_typed_dataset_gains_one_type_of_nodes():
+    Path("a.csv").write_text("user,film\nann,10\nbob,30")
+    Path("b.csv").write_text("user,film\ncy,30\nann,30")
+    assert convert("--edges user:saw:film=a.csv --undirected --out grown") == 0
+    assert convert("--edges user:saw:film=b.csv --out grown --append") == 0
+    dataset = fs.open_dataset("grown")
+    assert edges_of(dataset.graph, "film:rev_saw:user") == [[0, 0], [1, 0], [1, 1], [1, 2]]
+    assert dataset.node_numbers([["cy", "dee"]], "user", default=-1).tolist() == [[2, -1]]
+    assert dataset.original_ids(1, "film") == 30
+    with pytest.raises(KeyError, match="20"):
+        dataset.node_numbers([10, 20], "film")
+    with pytest.raises(TypeError, match="strings"):
+        dataset.node_numbers([1], "user")
+    with pytest.raises(ValueError, match="node_type must be one of"):
+        dataset.original_ids([0])
+
+
+def test_arrays_with_no_ids_count_on_and_can_be_updated():
+    for day, edges in enumerate(([[0, 1], [1, 2], [2, 0]], [[3, 0], [4, 3], [1, 4]])):
+        np.save(f"e{day}.npy", edges)
+        np.save(f"x{day}.npy", np.full((3 - day, 2), day, np.float32))
+        np.save(f"y{day}.npy", np.arange(3 - day) + 2 * day)
+        files = f"--edges e{day}.npy --features x{day}.npy --labels y{day}.npy"
+        assert convert(f"{files} --out grown {'--append' * day}") == 0
+    dataset = fs.open_dataset("grown", writable=True)
+    dataset.feature["feat"].update(torch.full((2, 2), 7.0), [0, 4])
+    assert fs.open_dataset("grown").feature["feat"].read()[:, 0].tolist() == [7, 0, 0, 1, 7]
+    assert dataset.tasks[0].metadata["num_classes"] == 4
+    with pytest.raises(ValueError, match="convert --append"):
+        dataset.feature["feat"].append(torch.ones(1, 2))
