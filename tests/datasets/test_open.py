@@ -225,7 +225,7 @@ FAULTS = {
     "torch files are pickles": lambda d: edit_metadata(
         d, lambda m: m["feature_data"][0].update(format="torch")
     ),
-    "newer featstore": lambda d: edit_metadata(d, lambda m: m.update(featstore={"version": 2})),
+    "newer featstore": lambda d: edit_metadata(d, lambda m: m.update(featstore={"version": 3})),
     "not a folder with": lambda d: (d / "metadata.yaml").unlink(),
 }
 
