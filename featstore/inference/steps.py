@@ -28,7 +28,7 @@ Pieces = Iterator[tuple[range, Tensor]]
 _MOST_CHUNK_BYTES, _MOST_PIECE_BYTES, _MOST_BATCH_BYTES = 16 << 20, 4 << 20, 1 << 30
 _CHUNKS_PER_BUDGET = 64
 _CHUNKS_HELD = 4  # One is added while the next is read, and each may be converted.
-_COPIES = 4  # A layer's temporary tensors, in rows per node or per edge. Attention takes as many.
+_COPIES = 12  # The rows that a layer makes for each node, with those that allocators keep.
 _MOST_BLOCK_NODES = 2**31 - 1
 
 
@@ -108,7 +108,8 @@ class Step:
         row_bytes = _COPIES * max(self.width, 16) * resources.dtype.itemsize
         relations = [k for k in graph.relations if self.layer and endpoints(k)[1] == kind]
         room = min(resources.memory, _MOST_BATCH_BYTES)
-        for nodes in _blocks(graph, kind, relations, row_bytes, row_bytes, room):
+        # An edge has its messages, and may bring one more node.
+        for nodes in _blocks(graph, kind, relations, row_bytes, 2 * row_bytes, room):
             yield nodes, self.layer_output(graph, inputs, {kind: nodes}, resources)[kind]
 
     def _accumulated(
@@ -119,7 +120,8 @@ class Step:
         relations = {k: own for k, own in form.relations.items() if endpoints(k)[1] == kind}
         sources = {k: inputs[endpoints(k)[0]] for k in relations}
         chunk_bytes = min(memory // _CHUNKS_PER_BUDGET, _MOST_CHUNK_BYTES)
-        piece = max(min(chunk_bytes, _MOST_PIECE_BYTES) // max(self.width * wide.itemsize, 1), 1)
+        piece_bytes = min(chunk_bytes // 2, _MOST_PIECE_BYTES)
+        piece = max(piece_bytes // max(self.width * wide.itemsize, 1), 1)
         sum_bytes = sum(math.prod(own.size()) for own in sources.values()) * wide.itemsize
 
         def one_pass(block: range) -> Pieces:
@@ -139,7 +141,7 @@ class Step:
                     outputs.append(finish(own, rows.to(device, dtype), nodes))
                 yield span, form.combine(outputs, kind)
 
-        room = memory - (_CHUNKS_HELD + _COPIES) * chunk_bytes
+        room = memory - _CHUNKS_HELD * chunk_bytes - _COPIES * piece_bytes
         for block in _blocks(graph, kind, list(relations), sum_bytes, EDGE_BYTES, room):
             yield from one_pass(block)  # Its sums are freed before the next block's are made.
 

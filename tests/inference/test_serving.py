@@ -78,3 +78,20 @@ def test_a_bad_request_fails_alone(seeds, columns, error):
         pipe.batch_for(seeds, **columns)
     assert pipe.batch_for(1).seeds.tolist() == [1]
     assert not len(pipe.batch_for([]).input_nodes)
+
+
+@pytest.mark.parametrize("samples_there", [False, True])
+def test_a_gpu_serves_the_cpus_batches(cuda, samples_there):
+    pipe, store = make_pipe(fanouts=[2], gpu_cache="16KiB")
+    items = fs.ItemSampler(fs.ItemSet(NODES), 4, seed=1)
+    there = (items.copy_to("cuda") if samples_there else items).sample_neighbor(GRAPH, [2])
+    there = there.fetch_feature(store, ["feat"]).copy_to("cuda")
+
+    def serve(node):
+        rows = there.batch_for([node]).node_features["feat"]
+        assert rows.is_cuda
+        return rows.cpu()
+
+    with ThreadPoolExecutor(2) as threads:
+        for node, rows in enumerate(list(threads.map(serve, range(4)))):
+            assert rows.equal(X[pipe.batch_for([node]).input_nodes])

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import featstore as fs
+from tests.support.processes import run_python
 
 NODES, WIDTH = 3000, 48
 RANDOM = np.random.default_rng(0)
@@ -103,7 +104,7 @@ def test_a_model_from_disk_leaves_only_its_result(pyg, tmp_path, dtype):
     assert {file.name for file in tmp_path.iterdir()} == {"x.npy", "out.npy"}
 
 
-@pytest.mark.parametrize(("memory", "passes"), [("1MiB", 2), ("8MiB", 1)])
+@pytest.mark.parametrize(("memory", "passes"), [("1.5MiB", 2), ("8MiB", 1)])
 def test_sums_pass_over_the_file_once_for_each_block_that_fits(pyg, tmp_path, memory, passes):
     x = X.repeat(1, 3)
     np.save(tmp_path / "x.npy", x)
@@ -224,3 +225,29 @@ def test_bad_input_is_named(arguments, message):
 def test_the_bar_counts_the_nodes(capsys):
     fs.infer([torch.relu], GRAPH, X)
     assert f"{NODES}/{NODES}" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("aggr", ["mean", "max"])
+def test_memory_follows_the_budget_and_not_the_table(pyg, tmp_path, aggr):
+    script = f"""
+        import numpy as np, torch, featstore as fs
+        from torch_geometric.nn import SAGEConv
+
+        def run(nodes):
+            path = "{tmp_path}/x.npy"
+            fs.Feature.create(path, (nodes, 512), torch.float32, overwrite=True).close()
+            edges = np.random.default_rng(0).integers(nodes, size=(2, nodes // 2))
+            graph, monitor = fs.Graph.from_edges(*edges, nodes), fs.MemoryMonitor()
+            monitor.reset_peaks()
+            before = monitor.aggregate()["memory/current_host_mem"]
+            layers = [SAGEConv(512, 64, "{aggr}"), SAGEConv(64, 8, "{aggr}")]
+            fs.infer(layers, graph, path, f"{tmp_path}/{{nodes}}.npy", cpu_cache=64e6)
+            print("\\n", monitor.aggregate()["memory/peak_host_mem"] - before)
+
+        run(100)  # This loads the kernels.
+        run(100_000)
+    """
+    # The table has 205 MB. The slack is for new threads, and for what malloc keeps.
+    grown = float(run_python(script).split()[-1])
+    assert grown < 1.25 * 0.064
