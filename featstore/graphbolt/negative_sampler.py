@@ -15,7 +15,8 @@ class NegativeSampler(MiniBatchTransformer):
     """A stage that adds negative pairs in your own way. It runs once for each batch, in order.
 
     A subclass defines `_sample_with_etype(seeds, etype=None)`, which takes one edge type's
-    `[n, 2]` pairs and returns its new `seeds`, `labels` and `indexes`.
+    `[n, 2]` pairs and returns its new `seeds`, `labels` and `indexes`. The last gives each row
+    the position of the pair that it was made for, whose `timestamp` it then has.
 
     Args:
         datapipe: The pipe so far.

@@ -88,7 +88,8 @@ def _find_nodes(batch: Any) -> Any:
         if times is None:
             nodes, batch.compacted_seeds = _distinct_nodes(seeds)
         else:
-            nodes, typed_times, batch.compacted_seeds = timed_nodes(None, batch.seeds, times)
+            given = batch.seeds, times, batch.indexes
+            nodes, typed_times, batch.compacted_seeds = timed_nodes(None, *given)
             times = as_tensors(typed_times)
         device = next(iter(by_type(batch.seeds).values())).device
         found = map_tensors((nodes, times), lambda tensor: tensor.to(device))

@@ -15,7 +15,7 @@ class SampleInTime(SampleNeighbor):
 
     def __call__(self, job: Job) -> None:
         batch = self.minibatch(job)
-        given = batch.seeds, getattr(batch, "timestamp", None)
+        given = batch.seeds, getattr(batch, "timestamp", None), batch.indexes
         nodes, times, batch.compacted_seeds = timed_nodes(self.graph, *given)
         batch.sampled_subgraphs = self.sampler.sample_at(nodes, times, job.key)
         batch.input_nodes = batch.sampled_subgraphs[0].original_row_node_ids

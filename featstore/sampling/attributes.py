@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.ids import checked_ids
 from featstore.sampling.fused import FusedLayout
 from featstore.sampling.types import Kind, by_type
-from featstore.sampling.weights import version_of
+from featstore.sampling.weights import check_entry_per_id, checksum_of, version_of
 
 ORIGINAL_EDGE_ID = "_ORIGINAL_EDGE_ID"
 
@@ -31,6 +30,7 @@ class _Joined(NamedTuple):
 
     tensor: Tensor
     tensor_version: object
+    tensor_checksum: int
     parts_version: object
 
 
@@ -49,6 +49,7 @@ class Attributes(MutableMapping[str, Tensor]):
         self._joined: dict[str, _Joined] = {}
         self._tokens = {name: object() for name in self._stored}
         """Replaced with the attribute, as new values may have the versions of the old ones."""
+        self._checksums: dict[str, list[int]] = {}
 
     def add(self, name: str, values: Any, by_position: bool = False) -> None:
         """Keeps a tensor, array or feature, or a dict of them by type, without reading it."""
@@ -66,7 +67,7 @@ class Attributes(MutableMapping[str, Tensor]):
             raise ValueError(f"no {self.domain} attribute {name!r}; the graph has {self.names}")
         joined = self._joined.get(name)
         if joined and version_of(joined.tensor) != joined.tensor_version:
-            self[name] = joined.tensor
+            self._split(name, joined.tensor)
         return self._stored[name]
 
     def typed(self, name: str) -> dict[Kind, Tensor]:
@@ -75,8 +76,8 @@ class Attributes(MutableMapping[str, Tensor]):
         tensors = {kind: _as_tensor(values).cpu() for kind, values in typed.items()}
         for kind, values in tensors.items():
             if not by_position and (ids := self._ids(kind)) is not None:
-                order = checked_ids(ids, len(values), name, "entries")
-                tensors[kind] = values[torch.from_numpy(np.require(order, requirements="W"))]
+                check_entry_per_id(ids, len(values), name)
+                tensors[kind] = values[torch.from_numpy(np.require(ids, np.int64, ["C", "W"]))]
             else:
                 self._check_length(name, values, self._counts()[kind])
         return tensors
@@ -84,6 +85,26 @@ class Attributes(MutableMapping[str, Tensor]):
     def version(self, name: str) -> object:
         """A value that changes whenever the attribute does."""
         return [*map(version_of, self.stored(name).values.values()), self._tokens[name]]
+
+    def recheck(self, name: str | None) -> None:
+        """Reads the values, to notice the writes that torch does not count, such as NumPy's."""
+        if name not in self._stored:
+            return
+        joined = self._joined.get(name)
+        if joined and checksum_of(joined.tensor) != joined.tensor_checksum:
+            self._split(name, joined.tensor)
+        else:
+            self._recheck_parts(name)
+
+    def add_by_position(self, name: str, values: Any) -> None:
+        """Keeps one tensor in the fused order, or a dict of them by type."""
+        if not isinstance(values, Mapping):
+            self._split(name, _as_tensor(values))
+            return
+        counts = self._counts()
+        for kind in values.keys() & counts.keys():
+            self._check_length(name, values[kind], counts[kind])
+        self.add(name, values, by_position=True)
 
     def replace_all(self, attributes: Mapping[str, Any] | None) -> None:
         given = dict(attributes or {})
@@ -104,16 +125,8 @@ class Attributes(MutableMapping[str, Tensor]):
         return joined.tensor
 
     def __setitem__(self, name: str, values: Any) -> None:
-        counts = self._counts()
-        if isinstance(values, Mapping):
-            for kind in values.keys() & counts.keys():
-                self._check_length(name, values[kind], counts[kind])
-            self.add(name, values, by_position=True)
-            return
-        tensor = _as_tensor(values)
-        self._check_length(name, tensor, sum(counts.values()))
-        self.add(name, {kind: tensor[self._positions(kind)] for kind in counts}, by_position=True)
-        self._remember(name, tensor)
+        if self._shown_as(values) != name or self[name] is not values:
+            self.add_by_position(name, values)
 
     def __delitem__(self, name: str) -> None:
         del self._stored[name], self._tokens[name]
@@ -131,8 +144,32 @@ class Attributes(MutableMapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self)})"
 
+    def _shown_as(self, values: Any) -> str | None:
+        """The attribute whose joined tensor this is."""
+        return next((name for name, own in self._joined.items() if own.tensor is values), None)
+
+    def _split(self, name: str, tensor: Tensor) -> None:
+        counts = self._counts()
+        self._check_length(name, tensor, sum(counts.values()))
+        parts = {kind: tensor[self._positions(kind)] for kind in counts}
+        if before := self._stored.get(self._shown_as(tensor) or name):
+            # A type that had no values must not acquire the filler, which would count as a time.
+            for kind in counts.keys() - before.values.keys():
+                if (parts[kind] == self.filler).all():
+                    del parts[kind]
+        self.add(name, parts, by_position=True)
+        self._remember(name, tensor)
+
+    def _recheck_parts(self, name: str) -> None:
+        parts = self._stored[name].values.values()
+        checksums = [checksum_of(part) for part in parts if isinstance(part, Tensor)]
+        if checksums != self._checksums.get(name, []):
+            self._checksums[name], self._tokens[name] = checksums, object()
+
     def _remember(self, name: str, tensor: Tensor) -> _Joined:
-        self._joined[name] = joined = _Joined(tensor, version_of(tensor), self.version(name))
+        self._recheck_parts(name)
+        joined = _Joined(tensor, version_of(tensor), checksum_of(tensor), self.version(name))
+        self._joined[name] = joined
         return joined
 
     def _join(self, name: str) -> Tensor:
@@ -178,19 +215,46 @@ class EdgeAttributes(Attributes):
 
     domain, filler = "edge", 1
 
+    def __init__(
+        self, layout: FusedLayout, stored: Mapping[str, Attribute] | None, is_listed: bool
+    ) -> None:
+        super().__init__(layout, stored)
+        self.is_listed = is_listed
+        """Whether the graph came as a list of edges, whose order a user's values may be in."""
+
     def __getitem__(self, name: str) -> Tensor:
         is_ids = name == ORIGINAL_EDGE_ID and name in self
         return self._layout.edge_ids if is_ids else super().__getitem__(name)
 
     def __setitem__(self, name: str, values: Any) -> None:
+        if name != ORIGINAL_EDGE_ID and self._is_ambiguous(values):
+            raise ValueError(
+                f"the graph has sorted its edges, so say which order {name} is in: call "
+                'add_edge_attribute with order="id" for that of your list of edges, or with '
+                'order="csc" for that of graph.indices'
+            )
+        super().__setitem__(name, values)
+
+    def add_by_position(self, name: str, values: Any) -> None:
         if name != ORIGINAL_EDGE_ID:
-            super().__setitem__(name, values)
+            super().add_by_position(name, values)
         elif name not in self or not np.array_equal(_as_tensor(values).cpu(), self[name]):
             raise ValueError("a graph's edge ids cannot change; build a new graph with these")
 
     def __iter__(self) -> Iterator[str]:
         has_ids = any(edges.edge_ids is not None for edges in self._layout.relations.values())
         return iter(self.names + [ORIGINAL_EDGE_ID] * (has_ids or self._layout.is_typed))
+
+    def _is_ambiguous(self, values: Any) -> bool:
+        """Whether the values could mean one thing by edge id, and another by position."""
+        if not self.is_listed or self._shown_as(values):
+            return False
+        relations = self._layout.relations
+        is_mixed = len(relations) > 1 and not isinstance(values, Mapping)
+        ids = (edges.edge_ids for edges in relations.values() if edges.edge_ids is not None)
+        if not is_mixed and all(np.array_equal(own, np.arange(len(own))) for own in ids):
+            return False
+        return any((own != own[:1]).any() for own in map(_as_tensor, by_type(values).values()))
 
     def _counts(self) -> Mapping[Kind, int]:
         return {kind: len(edges.indices) for kind, edges in self._layout.relations.items()}

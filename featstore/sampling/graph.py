@@ -33,6 +33,7 @@ class Graph(Topology):
         memory: Where a GPU that samples keeps the edges: "cuda", "pinned" or None. See `to`.
         node_attributes: Node values by name.
         fused_positions: Where each relation's edges lie in `indices`, if not in the usual order.
+        is_listed: Whether the edges came as a list, so that `add_edge_attribute` asks for `order`.
 
     Example:
         >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 1])
@@ -144,7 +145,7 @@ class Graph(Topology):
                 raise ValueError(f"{kind} cannot be undirected; give its reverse as a relation")
             sizes = counts[source_type], counts[target_type]
             relations[kind] = Adjacency.from_edges(sources, targets, *sizes, undirected)
-        return cls(relations, counts)
+        return cls(relations, counts, is_listed=True)
 
     @classmethod
     def from_dgl(cls, graph: Any) -> Graph:
@@ -160,7 +161,8 @@ class Graph(Topology):
             ValueError: If the edges do not fit the nodes or the types.
         """
         if not hasattr(graph, "csc_indptr"):
-            return cls(*read_dgl(graph, typed=graph.canonical_etypes != [("_N", "_E", "_N")]))
+            is_typed = graph.canonical_etypes != [("_N", "_E", "_N")]
+            return cls(*read_dgl(graph, typed=is_typed), is_listed=True)
         types = graph.type_per_edge, graph.node_type_to_id, graph.edge_type_to_id
         arrays = graph.csc_indptr, graph.indices, graph.node_type_offset
         return from_fused(*arrays, *types, graph.node_attributes, graph.edge_attributes)
@@ -178,7 +180,7 @@ class Graph(Topology):
         Raises:
             ValueError: If an `edge_index` is missing or out of range, or a node count is unknown.
         """
-        return cls(*read_pyg(data))
+        return cls(*read_pyg(data), is_listed=True)
 
     def extended(
         self,
@@ -229,7 +231,9 @@ class Graph(Topology):
             new = relations[kind] or Adjacency.from_edges(none, none, sizes[0], sizes[1], False)
             self.check_files()
             relations[kind] = old.extended(new, sizes[0])
-        return Graph(cast(Any, relations), added.node_counts, memory=self.gpu_memory)
+        return Graph(
+            cast(Any, relations), added.node_counts, memory=self.gpu_memory, is_listed=True
+        )
 
     def sample_neighbors(
         self, seeds: Any, fanouts: Any, replace: bool = False, probs_name: str | None = None
@@ -257,7 +261,8 @@ class Graph(Topology):
             >>> graph.sample_neighbors(torch.tensor([0, 1]), 1).sampled_csc.indptr
             tensor([0, 1, 2])
         """
-        return sample_edges(Picker(self, replace, probs_name), seeds, fanouts, next_key())
+        picker = Picker(self, replace, probs_name, recheck=False)
+        return sample_edges(picker, seeds, fanouts, next_key())
 
     def sample_layer_neighbors(
         self, seeds: Any, fanouts: Any, replace: bool = False, probs_name: str | None = None
@@ -273,7 +278,7 @@ class Graph(Topology):
         Returns:
             A layer like that of `sample_neighbors`.
         """
-        picker = Picker(self, replace, probs_name, by_source=True)
+        picker = Picker(self, replace, probs_name, by_source=True, recheck=False)
         return sample_edges(picker, seeds, fanouts, next_key())
 
     def in_subgraph(self, nodes: Any) -> SampledSubgraph:

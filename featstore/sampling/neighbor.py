@@ -120,12 +120,15 @@ class Picker:
         prob_name: str | None = None,
         by_source: bool = False,
         lifetime: int = 1,
+        recheck: bool = True,
     ) -> None:
         if not isinstance(graph, Topology):
             raise TypeError(f"expected an fs.Graph, not {type(graph).__name__}")
         self.graph, self._replace, self._by_source = graph, replace, by_source
         self.lifetime, self.step = max(operator.index(lifetime), 0), 0
         """For how many steps a source keeps its LABOR number under one key. 0 is for ever."""
+        if recheck:  # It reads every weight, which would cost more than the picks of one hop.
+            graph.edge_attributes.recheck(prob_name)
         weighted = graph.weighted(prob_name)
         self.relations = {kind: own.edges for kind, own in weighted.items()}
         self.ends = {kind: endpoints(kind) for kind in weighted}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from featstore.dtypes import Ids
+from featstore.ids import as_integers, checked_ids
 from featstore.sampling.neighbor import (
     Draw,
     NeighborSampler,
@@ -140,7 +141,7 @@ class TemporalSampler(NeighborSampler):
 
 
 def timed_nodes(
-    graph: Topology | None, seeds: Any, times: Any
+    graph: Topology | None, seeds: Any, times: Any, indexes: Any
 ) -> tuple[Any, dict[Kind, Ids], TypedIds | None]:
     """The seeds' nodes, their times, and for seeds that are rows, the rows as positions.
 
@@ -148,8 +149,8 @@ def timed_nodes(
     """
     if times is None:
         raise ValueError('temporal sampling needs items named "timestamp", a time for each seed')
-    typed, given = seeds_by_type(seeds), by_type(times)
-    typed_times = {kind: _seed_times(rows, given.get(kind), kind) for kind, rows in typed.items()}
+    typed, given, pairs = seeds_by_type(seeds), by_type(times), by_type(indexes)
+    typed_times = {k: _seed_times(rows, given.get(k), pairs.get(k), k) for k, rows in typed.items()}
     if any(rows.ndim != 2 for rows in typed.values()):
         return seeds, typed_times, None
     nodes: dict[Kind, list[Any]] = {}
@@ -165,13 +166,16 @@ def timed_nodes(
     return as_tensors(joined[0]), joined[1], as_tensors(compacted)
 
 
-def _seed_times(seeds: Any, given: Any, kind: Kind) -> Ids:
-    """A time for each seed. Negative pairs follow the given ones, and have their times."""
+def _seed_times(seeds: Any, given: Any, indexes: Any, kind: Kind) -> Ids:
+    """A time for each seed. A negative has that of the pair which `indexes` names."""
     if given is None:
         raise ValueError(f"the seeds of {kind or 'the graph'} have no timestamp")
     times = as_times(given, "timestamp")
     if len(times) == len(seeds):
         return times
-    if seeds.ndim != 2 or not 0 < len(times) < len(seeds) or len(seeds) % len(times):
-        raise ValueError(f"there are {len(seeds)} seeds, but timestamp has {len(times)} times")
-    return np.concatenate([times, times.repeat(len(seeds) // len(times) - 1)])
+    if seeds.ndim != 2 or indexes is None or len(indexes) != len(seeds):
+        advice = "; added pairs need `indexes`, the position of each one's time" * (seeds.ndim == 2)
+        raise ValueError(
+            f"there are {len(seeds)} seeds, but timestamp has {len(times)} times{advice}"
+        )
+    return times[checked_ids(as_integers(indexes, "indexes"), len(times), "timestamp", "times")]

@@ -41,6 +41,8 @@ def timelines(
     """The relations that have times, by the names of the graph's attributes."""
     nodes, edges = graph.node_attributes, graph.edge_attributes
     used = (nodes, node_time), (edges, edge_time), (edges, prob_name)
+    for attributes, name in used:
+        attributes.recheck(name)
     versions = [None if name is None else attributes.version(name) for attributes, name in used]
     built, names = _built.setdefault(graph, {}), (node_time, edge_time, prob_name)
     if names in built and built[names][0] == versions:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -31,6 +31,7 @@ class Topology:
         memory: str | None = None,
         node_attributes: Mapping[str, Attribute] | None = None,
         fused_positions: Mapping[Kind, Integers] | None = None,
+        is_listed: bool = False,
     ) -> None:
         self.relations = dict(relations)
         self.node_counts = dict(node_counts)
@@ -41,7 +42,7 @@ class Topology:
         self.files = [file for edges in relations.values() for file in edges.files.values()]
         self._layout = FusedLayout(self.relations, self.node_counts, fused_positions)
         self._node_attributes = NodeAttributes(self._layout, node_attributes)
-        self._edge_attributes = EdgeAttributes(self._layout, attributes)
+        self._edge_attributes = EdgeAttributes(self._layout, attributes, is_listed)
         self._weighted: dict[str, dict[Kind, Weighted]] = {}
         self._weight_versions: dict[str, object] = {}
 
@@ -252,23 +253,35 @@ class Topology:
         """
         self.node_attributes[name] = tensor
 
-    def add_edge_attribute(self, name: str, tensor: Any) -> None:
-        """Keep a value for each edge, in the order of `indices`. `add_edge_weights` goes by id.
+    def add_edge_attribute(
+        self, name: str, tensor: Any, *, order: Literal["id", "csc"] | None = None
+    ) -> None:
+        """Keep a value for each edge, such as its time, for samplers that are built afterwards.
 
         Args:
             name: Its name in `edge_attributes`. It replaces an attribute of that name.
-            tensor: A row for each entry of `indices`.
+            tensor: A row for each edge, or on a typed graph a dict of them by edge type.
+            order: "id" if row `i` is for edge `i` of the list that the graph was built from. "csc"
+                if it is for `indices[i]`, which also lets one tensor cover all types. The default
+                is "csc", as in GraphBolt, but a graph that has sorted your list needs to be told.
 
         Raises:
-            ValueError: If the number of rows is wrong.
+            ValueError: If the number of rows is wrong, or `order` is needed or unknown.
 
         Example:
             >>> graph = fs.Graph.from_edges([1, 2, 0], [2, 0, 1])
-            >>> graph.add_edge_attribute("from_even", graph.indices % 2 == 0)
-            >>> graph.indices.tolist(), graph.edge_attributes["from_even"].tolist()
-            ([2, 0, 1], [True, True, False])
+            >>> graph.add_edge_attribute("time", torch.tensor([10, 20, 30]), order="id")
+            >>> graph.indices.tolist(), graph.edge_attributes["time"].tolist()
+            ([2, 0, 1], [20, 30, 10])
         """
-        self.edge_attributes[name] = tensor
+        if order is None:
+            self.edge_attributes[name] = tensor
+        elif order == "csc":
+            self.edge_attributes.add_by_position(name, tensor)
+        elif order == "id":
+            self.edge_attributes.add(name, tensor)
+        else:
+            raise ValueError(f'order is "id" or "csc", not {order!r}')
 
     def __reduce__(self) -> tuple[Any, ...]:
         edges, nodes = (
@@ -276,7 +289,12 @@ class Topology:
             for attributes in (self._edge_attributes, self._node_attributes)
         )
         rest = edges, self.gpu_memory, nodes, self._layout.given_positions
-        return type(self), (self.relations, self.node_counts, *rest)
+        return type(self), (
+            self.relations,
+            self.node_counts,
+            *rest,
+            self._edge_attributes.is_listed,
+        )
 
 
 def _numbered(typed: Mapping[Kind, Any]) -> dict[str, int] | None:

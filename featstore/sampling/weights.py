@@ -28,8 +28,7 @@ def weigh(edges: Adjacency, values: Any, by_position: bool, name: str) -> Weight
     """`values` has a number for each edge id, or `by_position` for each entry of `indices`."""
     given, lowest = _numbers(values, name)
     if edges.edge_ids is not None and not by_position:
-        if first_outside(edges.edge_ids, len(given)) >= 0:
-            checked_ids(edges.edge_ids, len(given), name, "entries")
+        check_entry_per_id(edges.edge_ids, len(given), name)
         weights = taken(given, edges.edge_ids)
     elif len(given) == len(edges.indices):
         weights = copied(given, np.float32)
@@ -42,12 +41,24 @@ def weigh(edges: Adjacency, values: Any, by_position: bool, name: str) -> Weight
     return Weighted(edges, None if is_mask else weights)
 
 
+def check_entry_per_id(ids: Any, length: int, name: str) -> None:
+    """Ids with gaps are a part of a larger graph's, so only they may leave entries over."""
+    if first_outside(ids, length) >= 0:
+        checked_ids(ids, length, name, "entries")
+    if (count := int(ids.max(initial=-1)) + 1) < length and len(np.unique(ids)) == count > 0:
+        raise ValueError(f"{name} has {length} entries, for {count} edges")
+
+
 def version_of(values: Any) -> object:
-    """A value that changes whenever `values` is changed in place."""
+    """A value that changes with `values`, unless a tensor is written to through NumPy."""
     if isinstance(values, torch.Tensor) and not values.is_inference():
         return values._version
     if hasattr(values, "version"):  # A feature counts its updates.
         return values.version
+    return checksum_of(values)
+
+
+def checksum_of(values: Any) -> int:
     return zlib.crc32(np.ascontiguousarray(_as_array(values)).data)
 
 

@@ -67,7 +67,7 @@ def test_edge_attributes_go_by_position_and_follow_edits_to_either_form():
     assert ids[graph.edge_attribute("mask") & (types == 0)].sort()[0].tolist() == [0, 1, 5]
     graph.edge_attributes["mask"][(types == 3) & (ids == 4)] = True
     assert taken(graph, "mask") == {"b:y:a": [0, 1, 5], "a:z:a": [4]}
-    graph.add_edge_attribute("mask", ids == 3)
+    graph.add_edge_attribute("mask", ids == 3, order="csc")
     for own in (graph, pickle.loads(pickle.dumps(graph))):
         assert taken(own, "mask") == {"b:y:a": [3], "a:z:a": [3]}
 

@@ -98,6 +98,7 @@ class LinkNeighborLoader(Loader):
             data, num_neighbors, *sampling, directed=directed, time_window=time_window
         )
         outline = self._open(data, self.link_sampler)
+        self._check_sampler(time_attr=time_attr, time_window=time_window, weight_attr=weight_attr)
         kind, links = self._links(outline, edge_label_index)
         # A feature may stand for the labels or the times, and slicing reads it whole.
         labels, times = (

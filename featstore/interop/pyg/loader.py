@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
+from torch_geometric.data.data import BaseData
 
 from featstore.interop.pyg.data import as_data, attribute_names, take_features, with_graph_structure
 from featstore.interop.pyg.order import ChosenEpochs
@@ -58,6 +59,8 @@ class Loader(DataLoader, ABC):
         for method in ("sample_from_nodes", "sample_from_edges"):
             if getattr(type(sampler), method) is not getattr(NeighborSampler, method):
                 raise TypeError(f"a sampler with its own {method} needs PyG's own loaders")
+        if isinstance(data, tuple | list) and data[0] is data[1] and isinstance(data[0], BaseData):
+            data = data[0]  # As a store, it would not list the attributes of its edges.
         self._sampler, self.data, self._domains, self._reader = sampler, data, {}, None
         if isinstance(data, tuple | list):
             features = data[0]._features() if isinstance(data[0], FeatureStore) else {}
@@ -114,6 +117,13 @@ class Loader(DataLoader, ABC):
 
     @abstractmethod
     def _check_inputs(self, count: int) -> None: ...
+
+    def _check_sampler(self, **arguments: Any) -> None:
+        for name, value in arguments.items():
+            if value is not None and value != (own := getattr(self._sampler, name)):
+                raise ValueError(
+                    f"{name} is {value!r}, but the neighbor_sampler has {own!r}; give it to that"
+                )
 
     def _check_length(self, name: str, values: Tensor | None, count: int) -> None:
         if values is not None and len(values) != count:

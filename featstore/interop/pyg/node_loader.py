@@ -97,6 +97,7 @@ class NeighborLoader(Loader):
             data, num_neighbors, *sampling, directed=directed, time_window=time_window
         )
         outline = self._open(data, self.node_sampler)
+        self._check_sampler(time_attr=time_attr, time_window=time_window, weight_attr=weight_attr)
         times = None if input_time is None else torch.as_tensor(input_time)
         given = outline, self.node_sampler, _with_torch_mask(input_nodes), times
         self.input_data = pyg.NodeLoader(*given, input_id=input_id).input_data
@@ -106,7 +107,9 @@ class NeighborLoader(Loader):
     def __class__(self) -> Any:
         # The `inference` of PyG's models asserts that it has PyG's class. To inherit from that
         # would make this one of torch's loaders, which Lightning takes apart and builds anew.
-        is_inference = sys._getframe(1).f_code.co_name == "inference"
+        caller = sys._getframe(1)
+        is_pygs = caller.f_globals.get("__name__", "").startswith("torch_geometric.")
+        is_inference = is_pygs and caller.f_code.co_name == "inference"
         return pyg.NeighborLoader if is_inference else type(self)
 
     def _check_inputs(self, count: int) -> None:

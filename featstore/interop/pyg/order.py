@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from featstore.dtypes import Ids
@@ -37,6 +37,11 @@ class ChosenEpochs(Epochs):
         self._batches = self._count_batches(self.split)
         self._rounds = self._count_batches(self.split._replace(rank=0))
         return super().begin()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        if state.get("batch") == 0:  # The last epoch's length says nothing about the next one's.
+            state = {**state, "batches": self._rounds}
+        super().load_state_dict(state)
 
     def jobs(self, numbers: range) -> Iterator[Job]:
         # A later epoch may begin while these are still being taken.

@@ -85,6 +85,7 @@ class NeighborSampler(BaseSampler):
         time_window: int | None = None,
     ) -> None:
         self.subgraph_type = SubgraphType(subgraph_type if directed else "induced")
+        self.time_attr, self.time_window, self.weight_attr = time_attr, time_window, weight_attr
         self.is_temporal = time_attr is not None
         self.disjoint = disjoint or self.is_temporal
         if self.disjoint and self.subgraph_type == SubgraphType.induced:

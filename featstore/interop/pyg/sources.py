@@ -14,7 +14,10 @@ from featstore.interop.pyg.data import domain_of, our_type
 from featstore.interop.pyg.stores import FeatureStore, GraphStore
 from featstore.sampling.graph import Graph
 from featstore.sampling.types import Kind, as_given, by_type, endpoints
+from featstore.sampling.weights import check_entry_per_id
 from featstore.store import FeatureKey
+
+_OF_NODES = "x", "y", "pos"
 
 
 def graph_of(data: Any) -> Graph:
@@ -36,10 +39,11 @@ def _copied_graph(features: Any, store: Any) -> Graph:
     for attr in store.get_all_edge_attrs():
         if attr.size is not None:
             counts.update(zip(endpoints(our_type(attr.edge_type)), attr.size, strict=True))
-    for attr in features.get_all_tensor_attrs() if features is not None else ():
-        is_of_nodes = not isinstance(attr.group_name, tuple) and "edge" not in attr.attr_name
-        if is_of_nodes and attr.group_name not in counts:
-            counts[attr.group_name] = _count_rows(features, attr)
+    attrs = features.get_all_tensor_attrs() if features is not None else []
+    for attr in attrs:
+        if isinstance(kind := _group(attr), str) and kind not in counts:
+            counts[kind] = _count_rows(features, attr) or 0
+    is_sized = None in counts
     sources, starts, ids = (by_type(part) for part in store.csc())
     arrays: dict[Any, list[Any]] = {}
     for key, own in sources.items():
@@ -49,9 +53,25 @@ def _copied_graph(features: Any, store: Any) -> Graph:
         # With no size given, the edges tell only how many nodes there are at least.
         counts[source] = max(counts.get(source, 0), int(indices.max(initial=-1)) + 1)
         counts[target] = max(counts.get(target, 0), len(indptr) - 1)
+    if None in arrays and not is_sized:
+        counts[None] = _count_untyped_nodes(features, attrs, counts[None], len(arrays[None][1]))
     for kind, parts in arrays.items():
         parts[0] = np.pad(parts[0], (0, counts[endpoints(kind)[1]] + 1 - len(parts[0])), "edge")
     return Graph.from_csc(arrays, num_nodes=counts)
+
+
+def _count_untyped_nodes(store: Any, attrs: list[Any], at_least: int, edges: int) -> int:
+    """The attributes of nodes and of edges are in one group here, and only the former count."""
+    own = [attr for attr in attrs if _group(attr) is None and "edge" not in attr.attr_name]
+    rows = {attr.attr_name: _count_rows(store, attr) or 0 for attr in own}
+    if of_nodes := [n for name, n in rows.items() if n and (n != edges or name in _OF_NODES)]:
+        return max(at_least, of_nodes[0])
+    if edges > at_least and (unclear := [name for name, n in rows.items() if n]):
+        raise ValueError(
+            f"{unclear[0]} has a row for each of the {edges} edges, or for as many nodes; give "
+            "put_edge_index a size"
+        )
+    return at_least
 
 
 def time_values(data: Any, graph: Graph, name: str) -> tuple[str, Any]:
@@ -84,7 +104,7 @@ def _attributes(holder: Any, name: str) -> list[tuple[Any, Any]]:
         return [(key, own[name]) for key, own in storages.items() if name in own]
     attrs = holder.get_all_tensor_attrs() if isinstance(holder, pyg.FeatureStore) else ()
     named = [_at(attr, None) for attr in attrs if attr.attr_name == name]
-    return [(attr.group_name, holder.get_tensor(attr)) for attr in named]
+    return [(_group(attr), holder.get_tensor(attr)) for attr in named]
 
 
 class StoreReader:
@@ -94,16 +114,22 @@ class StoreReader:
         self._store = store
         self._attrs: dict[FeatureKey, Any] = {}
         for attr in store.get_all_tensor_attrs():
-            kind, name = our_type(attr.group_name), attr.attr_name
+            kind, name = our_type(_group(attr)), attr.attr_name
+            if (kind is None) != (None in graph.node_counts):
+                raise ValueError(
+                    f"{name} has the group_name {_group(attr)!r}, but the graph's node types are "
+                    f"{list(graph.node_counts)}"
+                )
             if kind is None:
-                counts = graph.total_num_nodes, graph.total_num_edges
-                domain = domain_of(name, range(_count_rows(store, attr) or counts[0]), *counts)
-                self._attrs[FeatureKey(domain, None, name)] = attr
+                self._attrs[FeatureKey(_untyped_domain(store, attr, graph), None, name)] = attr
             elif kind in graph.node_counts:
                 self._attrs[FeatureKey("node", kind, name)] = attr
-            elif (edges := graph.relations.get(kind)) and (
-                _count_rows(store, attr) == len(edges.indices)
-            ):
+            elif edges := graph.relations.get(kind):
+                if (rows := _count_rows(store, attr)) not in (None, len(edges.indices)):
+                    ids = (
+                        np.arange(len(edges.indices)) if edges.edge_ids is None else edges.edge_ids
+                    )
+                    check_entry_per_id(ids, rows or 0, f"{name} of {kind}")
                 self._attrs[FeatureKey("edge", kind, name)] = attr
 
     def read(self, ids: dict[tuple[str, Kind], Tensor]) -> dict[FeatureKey, Any]:
@@ -112,13 +138,27 @@ class StoreReader:
         return dict(zip(wanted, self._store.multi_get_tensor(list(wanted.values())), strict=True))
 
 
-def _count_rows(store: Any, attr: Any) -> int:
-    """Zero if the store does not tell."""
+def _untyped_domain(store: Any, attr: Any, graph: Graph) -> str:
+    name, rows = attr.attr_name, _count_rows(store, attr)
+    if rows is None:
+        if name in _OF_NODES or "edge" in name:
+            return "node" if name in _OF_NODES else "edge"
+        rows = len(store.get_tensor(_at(attr, None)))
+    return domain_of(name, range(rows), graph.total_num_nodes, graph.total_num_edges)
+
+
+def _group(attr: Any) -> Any:
+    """PyG's type, or None. A `Data` leaves it unset."""
+    return attr.group_name if isinstance(attr.group_name, str | tuple) else None
+
+
+def _count_rows(store: Any, attr: Any) -> int | None:
+    """None if the store does not tell."""
     size = store.get_tensor_size(_at(attr, None))
-    return int(size[0]) if size else 0
+    return int(size[0]) if size else None
 
 
 def _at(attr: Any, index: Tensor | None) -> Any:
     attr = copy.copy(attr)  # A store may hand out the very objects that it keeps.
-    attr.index = index
+    attr.group_name, attr.index = _group(attr), index
     return attr

@@ -38,7 +38,8 @@ class FeatureStore(pyg.FeatureStore):
 
     Where the store lacks PyG's usual names, the nodes' `feat` is also `x`, and their `label` or
     `labels` is also `y`. Failing that, a dataset's store takes `y` from its first task that labels
-    nodes. The nodes outside that task's sets have -1, or NaN among floats.
+    nodes. The nodes outside that task's sets have -1, or NaN among floats. Rows that are written
+    to `x` go to `feat`, and likewise for `y`. To put a whole table adds a feature of that name.
 
     Args:
         store: The features, which stay available as `store`. By default, a new empty store.
@@ -79,25 +80,30 @@ class FeatureStore(pyg.FeatureStore):
 
         Raises:
             ValueError: If all rows of a file are written, and `tensor` does not have its shape.
-            KeyError: If only some rows are given of a feature that does not exist.
+            KeyError: If only some rows are given of a feature that the store does not have.
         """
         attr = self._tensor_attr_cls.cast(*args, **kwargs)
-        is_whole = attr.is_fully_specified() and attr.index is None and _key(attr) in self.store
-        feature = self.store[_key(attr)] if is_whole else None
+        if not attr.is_fully_specified() or attr.index is not None:
+            return bool(self.put_tensor(tensor, *args, **kwargs))
+        key = self._stored_key(_key(attr))
+        feature = self._features().get(key)
         if isinstance(feature, Feature) and feature._cache.writes_to_a_file:
             if not isinstance(tensor, Tensor | np.ndarray) or tensor.shape != feature.shape:
                 raise ValueError(
                     f"{feature.name} writes to a file, so its update needs a tensor of shape "
                     f"{tuple(feature.shape)}; to replace it and leave the file, use put_tensor"
                 )
-            self.store.update(*_key(attr), torch.as_tensor(tensor), torch.arange(len(feature)))
-            return True
-        return bool(self.put_tensor(tensor, *args, **kwargs))
+            self.store.update(*key, torch.as_tensor(tensor), torch.arange(len(feature)))
+        else:
+            self.store[key] = tensor
+        return True
 
     def _put_tensor(self, tensor: Any, attr: Any) -> bool:
-        key = _key(attr)
+        key = _key(attr) if attr.index is None else self._stored_key(_key(attr))
         if attr.index is not None and key in self.store:
             self.store.update(*key, tensor, _ids(attr.index, self.store.count(*key)))
+        elif attr.index is not None and key in self._features():
+            raise KeyError(f"{key.name} is a task's labels; put your own table with index=None")
         elif attr.index is None or np.array_equal(
             _ids(attr.index, len(tensor)), np.arange(len(tensor))
         ):
@@ -106,12 +112,21 @@ class FeatureStore(pyg.FeatureStore):
             raise KeyError(f"no feature {tuple(key)} to write rows to; put it with index=None")
         return True
 
+    def _aliases(self) -> dict[ours.FeatureKey, ours.FeatureKey]:
+        """The store's key for each of PyG's names that it lacks."""
+        aliases: dict[ours.FeatureKey, ours.FeatureKey] = {}
+        for key in self.store:
+            if key.domain == "node" and key.name in _PYG_NAMES:
+                aliases.setdefault(key._replace(name=_PYG_NAMES[key.name]), key)
+        return {alias: key for alias, key in aliases.items() if alias not in self.store}
+
+    def _stored_key(self, key: ours.FeatureKey) -> ours.FeatureKey:
+        return self._aliases().get(key, key)
+
     def _features(self) -> dict[ours.FeatureKey, Any]:
         """The store's features, and those that also go by PyG's names."""
         features = {key: self.store[key] for key in self.store}
-        for key, feature in list(features.items()):
-            if key.domain == "node" and key.name in _PYG_NAMES:
-                features.setdefault(key._replace(name=_PYG_NAMES[key.name]), feature)
+        features |= {alias: features[key] for alias, key in self._aliases().items()}
         for kind, labels in self._labels.items():
             features.setdefault(ours.FeatureKey("node", kind, "y"), labels)
         return features
@@ -185,7 +200,7 @@ class GraphStore(pyg.GraphStore):
             if layout == "csr":
                 targets, sources = CSCFormatBase(sources, targets).edge_index()
             edges = Adjacency.from_edges(sources, targets, *self._size(kind, counts), False)
-        self.graph = Graph({**self.graph.relations, kind: edges}, counts)
+        self.graph = Graph({**self.graph.relations, kind: edges}, counts, is_listed=True)
         return True
 
     def _get_edge_index(self, edge_attr: Any) -> tuple[Tensor, Tensor] | None:
@@ -215,7 +230,7 @@ class GraphStore(pyg.GraphStore):
         rest = dict(self.graph.relations)
         if found := rest.pop(our_type(edge_attr.edge_type), None) is not None:
             counts = {end: self.graph.node_counts[end] for kind in rest for end in endpoints(kind)}
-            self.graph = Graph(rest, counts)
+            self.graph = Graph(rest, counts, is_listed=True)
         return found
 
     def _size(self, kind: Kind, counts: dict[Kind, int] | None = None) -> tuple[int, int]:
