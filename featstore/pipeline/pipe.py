@@ -173,13 +173,13 @@ class Pipe:
             ValueError: If the graph lacks the times, or it comes after a fetch.
 
         Example:
-            >>> graph = fs.Graph.from_edges([1, 2, 3], [0, 0, 0])
-            >>> graph.add_edge_attribute("time", torch.tensor([10, 20, 30]))
+            >>> graph = fs.Graph.from_edges([1, 2, 3], [4, 0, 0])
+            >>> graph.add_edge_attribute("time", torch.tensor([10, 20, 99]), order="id")
             >>> items = fs.ItemSet(([0], [30]), ("seeds", "timestamp"))
             >>> pipe = fs.ItemSampler(items, 1)
             >>> pipe = pipe.temporal_sample_neighbor(graph, [5], edge_timestamp_attr_name="time")
             >>> next(iter(pipe)).input_nodes
-            tensor([0, 1, 2])
+            tensor([0, 2])
         """
         names = node_timestamp_attr_name, edge_timestamp_attr_name
         rule = TimeRule(*names, False, temporal_strategy, time_window)
