@@ -225,6 +225,7 @@ def test_edge_ids_are_loaded_only_for_a_batch_that_is_asked_for_them(cuda, monke
     assert (loads.call_count, cuda.counts["waits"]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_the_lookahead_reads_ahead_of_the_gpus_samples(gpu, store, cpu_picks):
     def start():
         return world.sampler(COMMUNITY[:20])
