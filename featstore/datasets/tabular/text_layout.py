@@ -88,7 +88,8 @@ class Syntax:
         """Returns some columns of tidy records, or raises `ArrowInvalid`."""
         if not text:
             return [pa.array([], kind) for kind in types.values()]
-        table = arrow_csv.read_csv(
+        # On Python 3.10, each call of `read_csv` would search the whole heap for a cycle.
+        reader = arrow_csv.open_csv(
             pa.py_buffer(text),
             arrow_csv.ReadOptions(
                 use_threads=False,
@@ -105,7 +106,7 @@ class Syntax:
                 decimal_point=decimal_point,
             ),
         )
-        return [_trimmed(column) for column in table.columns]
+        return [_trimmed(column) for column in reader.read_all().columns]
 
     def cells(self, tidy: Sequence[bytes], width: int) -> list[list[str]]:
         """Returns the columns of records that have one width, as text."""
