@@ -99,6 +99,8 @@ class LoaderStats:
     """How long the training loop has waited for batches, by the stage that held them up."""
     scratch_bytes: int = 0
     """The samplers' id tables and pooled outputs. They are outside the budget."""
+    held_bytes: int = 0
+    """The tensors of batches that a user's code made early, and that wait. Outside it too."""
 
 
 def without_hits(stats: Stats) -> Stats:

@@ -9,6 +9,7 @@ import operator
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, SupportsIndex, TypeVar
@@ -34,7 +35,7 @@ from featstore.pipeline.stages import (
 from featstore.runtime import registry
 from featstore.runtime.limits import allowed_cores, format_bytes, within_cpu_quota
 from featstore.runtime.threads import Replay, ThreadGroup, Workers
-from featstore.sampling.minibatch import MiniBatch
+from featstore.sampling.minibatch import MiniBatch, tensor_bytes
 from featstore.stats import LoaderStats, Stats
 from featstore.store import FeatureKey
 from featstore_kernels.threads import limit_threads
@@ -97,6 +98,7 @@ class DataLoader:
         self._paused: Prefetcher | None = None
         """The prefetcher of the last whole epoch, whose sweep can go on in the next."""
         self._kept: KeptSamples | None = None
+        self._replay: weakref.ref[Replay[Job]] | None = None
         self._epochs_prefetched = self._batches = 0
         self._most_rows: dict[FeatureKey, int] = {}
         """The largest number of rows that one batch has read, by feature."""
@@ -127,7 +129,7 @@ class DataLoader:
         return f"{type(self).__name__}({self.datapipe!r}, num_workers={self.num_workers})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_paused": None, "_kept": None}
+        return {**vars(self), "_paused": None, "_kept": None, "_replay": None}
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch that the next `iter()` runs. By default each runs the one after.
@@ -159,7 +161,9 @@ class DataLoader:
         """Return the batches so far, how long training has waited, and the samplers' memory."""
         graphs = {s.graph for s in self.datapipe.stages if isinstance(s, Sampling)}
         scratch = sum(graph.scratch.memory_bytes for graph in graphs)
-        return LoaderStats(self._batches, self._wait_seconds.copy(), scratch)
+        replay = self._replay() if self._replay else None
+        held = tensor_bytes([job.batch for job in replay.held()]) if replay else 0
+        return LoaderStats(self._batches, self._wait_seconds.copy(), scratch, held)
 
     def _with_epochs(self, epochs: Epochs) -> DataLoader:
         """For Lightning's ranks: a copy of this loader, over a part of the items."""
@@ -301,6 +305,7 @@ class DataLoader:
         samples = self._kept
         # A user's transform must run once, so the batches that one may have changed are kept.
         replay = Replay(jobs, numbers.start) if schedule.head else None
+        self._replay = weakref.ref(replay) if replay else None
 
         def jobs_from(first: int) -> Iterator[Job]:
             if replay:

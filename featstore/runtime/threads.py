@@ -276,6 +276,10 @@ class Replay(Generic[T]):
                 return
             yield self._outcomes.pop(number).result()
 
+    def held(self) -> list[T]:
+        """The items that have been made and not yet taken. Any thread may ask."""
+        return [outcome.value for outcome in self._outcomes.copy().values() if not outcome.is_last]
+
     def _get(self, number: int) -> _Outcome:
         if number >= self._next:
             with self._pulling:

@@ -177,6 +177,20 @@ def move_foreign_layers(batch: MiniBatch, device: torch.device | str | int) -> N
             layers[number] = layer.to(device)
 
 
+def tensor_bytes(value: Any) -> int:
+    """The size of the distinct tensors in a batch or container, which it leaves untouched."""
+    seen, pending = {}, [value]
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, MiniBatch | SampledSubgraph | CSCFormatBase):
+            pending.append(vars(item))
+        elif isinstance(item, dict | list | tuple):
+            pending.extend(item.copy().values() if isinstance(item, dict) else item)
+    return sum(t.numel() * t.element_size() for t in seen.values() if isinstance(t, Tensor))
+
+
 def map_tensors(
     value: Any, function: Callable[[Tensor], Tensor], done: dict[int, Any] | None = None
 ) -> Any:
