@@ -1,5 +1,6 @@
 """Features, graphs and embeddings that grow."""
 
+import errno
 import os
 import threading
 
@@ -113,6 +114,34 @@ def test_another_feature_on_the_file_refuses_to_read_or_overwrite(path):
         with pytest.raises(OSError, match=r"appended to.*make a new feature"):
             call()
     assert_same(fs.Feature(path).read(), TABLE)
+
+
+def test_a_packed_copy_is_removed(path):
+    feature = fs.Feature(path, 200_000, writable=True)
+    graph = fs.Graph.from_edges(random_ids(OLD, 9000), random_ids(OLD, 9000, 1), OLD)
+    pipe = fs.ItemSampler(fs.ItemSet(300, "seeds"), 20).sample_neighbor(graph, [3])
+    fs.pack(pipe.fetch_feature(fs.FeatureStore({"x": feature}, 200_000), ["x"]))
+    feature.read([0])
+    assert list(path.parent.glob("*.packed/*"))
+    feature.append(TABLE[OLD:])
+    assert not list(path.parent.glob("*.packed/*"))
+    assert_same(feature.read(), TABLE)
+
+
+def test_a_full_disk_leaves_the_table_as_it_was(path, monkeypatch):
+    feature, size, write = fs.Feature(path, writable=True), path.stat().st_size, os.pwrite
+
+    def write_a_little(fd, data, offset):
+        if offset > size:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(fd, data[:100], offset)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", write_a_little)
+        with pytest.raises(OSError, match=f"No space.*{path.name}"):
+            feature.append(TABLE[OLD:])
+    assert path.stat().st_size == size
+    assert_same(feature.read(), TABLE[:OLD])
 
 
 def test_what_cannot_grow_is_refused(path, tmp_path):

@@ -101,7 +101,8 @@ class FileWatch(Watch):
         self._signature: int | None = None
         self._accepted: Container[int] | None = None
         """With a group, the signatures of writes that are not changes."""
-        self._is_growing = False
+        self._growing_in: int | None = None
+        """The process whose append is under way. To a forked child, that append is a change."""
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -167,14 +168,14 @@ class FileWatch(Watch):
             if self._differs():
                 raise OSError(errno.ESTALE, "The file was changed during an append", self._path)
             try:
-                self._is_growing = True
+                self._growing_in = os.getpid()
                 yield
                 self._header = header or self._header
             finally:
                 self._sign()
                 if (now := self._now()).file == self._stamp.file:
                     self._stamp = now
-                self._is_growing = False
+                self._growing_in = None
 
     def can_sign(self) -> bool:
         # It takes a lock on the file, and the right to set its times to the nanosecond.
@@ -186,6 +187,10 @@ class FileWatch(Watch):
 
     def join_group(self, signature: int, accepted: Container[int]) -> None:
         self._signature, self._accepted = signature, accepted
+
+    @property
+    def _is_growing(self) -> bool:
+        return self._growing_in == os.getpid()
 
     @property
     def _reopening_path(self) -> str:

@@ -80,3 +80,11 @@ def test_the_peers_load_batches_of_about_our_size(train):
     assert [timing.name for timing in timings] == list(peers.PEERS)
     for timing in timings:
         assert timing.rows_per_batch == pytest.approx(mine["rows_per_batch"], rel=0.25)
+
+
+@pytest.mark.slow
+def test_an_append_and_a_whole_conversion_are_timed(tmp_path):
+    from bench.suites import append
+
+    append.write_days(str(tmp_path), "csv", 20_000)
+    assert min(append.time_both(str(tmp_path), "csv")) > 0
