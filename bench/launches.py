@@ -58,7 +58,8 @@ READS = {
 
 def count_loader(on_gpu: bool, on_disk: bool, tree: str | None = None) -> dict[str, Counts]:
     """What each further "batch" of three layers costs, and what an "epoch" costs besides."""
-    few, many = count_epochs([SHORT, LONG], on_gpu, on_disk, tree)
+    # The first epoch with rows that are not hot may compile further kernels for the CPU.
+    _, few, many = count_epochs([SHORT // 2, SHORT, LONG], on_gpu, on_disk, tree)
     batch = {name: (many[name] - few[name]) / (LONG - SHORT) for name in many}
     return {"batch": batch, "epoch": {name: few[name] - SHORT * batch[name] for name in few}}
 
@@ -97,7 +98,9 @@ def count_topology(batch_size: int, tree: str | None = None) -> Counts:
     with _stand_in(tree) as (fs, cuda):
         pipe = _items(fs, range(1), batch_size)
         pipe = pipe.sample_neighbor(_graph(fs, 1 << 19, 12), [15, 10, 5]).copy_to("cuda")
-        return _count(cuda, partial(_run, pipe))
+        counts = _count(cuda, partial(_run, pipe))
+    del counts["Python calls"]  # This one batch also compiles.
+    return counts
 
 
 @contextlib.contextmanager
