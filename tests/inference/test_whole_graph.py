@@ -50,12 +50,13 @@ def check(result, expected):
     torch.testing.assert_close(rows, expected, rtol=1e-4, atol=1e-3)
 
 
-def doubling(pyg):
-    class Doubling(pyg.SAGEConv):
-        def message(self, x_j):
-            return x_j.square()
+def subclass(layer, **methods):
+    """PyG 2.5 looks for the names in a layer's annotations in its class's module."""
+    return type(f"Own{layer.__name__}", (layer,), {"__module__": layer.__module__, **methods})
 
-    return Doubling(WIDTH, 8)
+
+def message(self, x_j):
+    return x_j.square()
 
 
 def hooked(pyg):
@@ -71,7 +72,7 @@ PYG_LAYERS = {
     "sage max": lambda nn: nn.SAGEConv(WIDTH, 8, "max"),
     "sage mean and max": lambda nn: nn.SAGEConv(WIDTH, 8, ["mean", "max"]),
     "sage project": lambda nn: nn.SAGEConv(WIDTH, 8, project=True),
-    "subclass": doubling,
+    "subclass": lambda nn: subclass(nn.SAGEConv, message=message)(WIDTH, 8),
     "hook": hooked,
     "graph": lambda nn: nn.GraphConv(WIDTH, 8),
     "gin": lambda nn: nn.GINConv(nn.MLP([WIDTH, 8, 8]), train_eps=True),
@@ -138,7 +139,7 @@ def test_several_threads_share_a_block(pyg):
     [
         lambda nn: [nn.APPNP(K=2, alpha=0.5)],
         lambda nn: [nn.SGConv(WIDTH, 8), lambda rows: rows > 3],
-        lambda nn: [type("Subclass", (nn.GCNConv,), {})(WIDTH, 8)],
+        lambda nn: [subclass(nn.GCNConv)(WIDTH, 8)],
         lambda nn: [nn.SAGEConv(WIDTH, 8, flow="target_to_source")],
         lambda nn: [nn.SAGEConv(WIDTH, 8), nn.LayerNorm(8)],
         lambda nn: [nn.GINConv(nn.GraphNorm(WIDTH))],
