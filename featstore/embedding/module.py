@@ -301,9 +301,8 @@ class Embedding(torch.nn.Module):
             shape = self.num_embeddings, self.embedding_dim
             found = table.num_rows, *table.row_shape
             if found != shape or not table.dtype.is_floating_point:
-                raise ValueError(
-                    f"{self.name} needs floats of shape {shape}, not {table.row_type.describe(table.num_rows)}"
-                )
+                described = table.row_type.describe(table.num_rows)
+                raise ValueError(f"{self.name} needs floats of shape {shape}, not {described}")
 
         def take(name: str, rows: Ids, out: Tensor) -> None:
             if name == WEIGHT:
