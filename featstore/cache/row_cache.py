@@ -617,7 +617,7 @@ class RowCache:
         while True:
             with self.lock:
                 tiers, count = self.tiers, self.source.num_rows
-                gpu = tiers.device if tiers and self.source.row_bytes else None
+                gpu = tiers.device if tiers and count and self.source.row_bytes else None
                 if tiers and isinstance(gpu, Gpu) and can_look_up(ids, gpu):
                     # The loader's gathers must not be held up by what the caller has queued.
                     queue = gpu if is_ready else gpu.for_ids

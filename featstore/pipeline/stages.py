@@ -319,7 +319,9 @@ class FetchFeature(Stage):
             with contextlib.suppress(KeyError, ValueError):  # The fetch raises it in its turn.
                 if _reads_its_tiers(feature := self.store[key]):
                     for ids in _ids_by_layer(job.batch, key):
-                        job.lookups[key, id(ids)] = feature._cache.look_up(queue, ids)
+                        # An earlier fetch's lookup must live until its kernel has run.
+                        if (key, id(ids)) not in job.lookups:
+                            job.lookups[key, id(ids)] = feature._cache.look_up(queue, ids)
 
     def is_stale(self, job: Job) -> bool:
         return job.versions[self] != self._versions()

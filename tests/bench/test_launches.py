@@ -18,7 +18,8 @@ pytestmark = [
 ]
 
 # As the suite measures them on 0.2.0.
-OLD_READ_CALLS = dict(zip(launches.READS, [615, 619, 1620], strict=False))
+OLD_READ_CALLS = dict(zip(launches.READS, [615, 619, 1620, 1282], strict=True))
+MISSED = pytest.mark.xfail(strict=True, reason="the host manages unranked slots, with three waits")
 OLD_TOPOLOGY_BYTES = 1722608
 
 
@@ -37,7 +38,9 @@ def test_a_batch_is_within_its_bounds(name):
         assert 0 < epoch[count] <= launches.SHORT * most + besides.get(count, 0), count
 
 
-@pytest.mark.parametrize("tiers", OLD_READ_CALLS)
+@pytest.mark.parametrize(
+    "tiers", [*list(OLD_READ_CALLS)[:-1], pytest.param(list(OLD_READ_CALLS)[-1], marks=MISSED)]
+)
 def test_a_read_of_the_gpus_ids_waits_once_and_copies_nothing(tiers):
     counts = launches.count_read(tiers)
     assert (counts["waits"], counts["uploads"], counts["downloads"]) == (1, 0, 0)

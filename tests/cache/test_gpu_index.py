@@ -212,3 +212,10 @@ def test_the_kernels_compile_once_for_all_sizes_and_spill_nothing():
         len({k.key for case, own in compiled.items() if case[:2] == (90, "int32") for k in own})
         == 2
     )
+
+
+def test_an_id_on_the_gpu_is_refused_by_a_table_with_no_rows(gpu):
+    feature = fs.Feature(torch.empty(0, 4), device=gpu)
+    feature.read(torch.empty(0, dtype=torch.int64))
+    with pytest.raises(IndexError, match="id 0"):
+        feature.read(torch.tensor([0]).to(gpu))

@@ -353,3 +353,12 @@ def test_on_a_card_an_epoch_is_delivered_while_training_is_busy(store, samples_o
         assert layer.original_edge_ids.is_cuda
     assert not torch.cuda.current_stream().query()
     assert world.check(batches) == 20
+
+
+def test_two_fetches_of_one_feature_from_disk(tmp_path, gpu):
+    with world.make_store(tmp_path, gpu_cache=world.TENTH // 10) as store:
+        pipe = (
+            world.sampler(world.COMMUNITY[:6], 2).copy_to(gpu).sample_neighbor(world.graph(), [2])
+        )
+        pipe = pipe.fetch_feature(store, ["feat"]).fetch_feature(store, ["feat"], aggregate="mean")
+        assert world.check(fs.DataLoader(pipe)) == 3
