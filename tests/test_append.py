@@ -205,3 +205,43 @@ def test_an_embedding_resumes_in_a_larger_table(tmp_path, cpu_cache):
     assert_same(large(torch.arange(2000)), torch.cat([small(torch.arange(701)), fresh]))
     with pytest.raises(fs.CheckpointError, match="shape"):
         fs.Embedding(700, 16, None).load(tmp_path / "saved", grow=True)
+
+
+@pytest.mark.parametrize("undirected", [False, True])
+def test_an_extended_graph_keeps_its_weights_and_attributes(undirected):
+    edges, ages, weights = random_ids(20, 200).view(2, -1), torch.arange(25), torch.arange(100) % 3
+
+    def built(nodes, count):
+        graph = fs.Graph.from_edges(*edges[:, :count], nodes, undirected)
+        graph.add_node_attribute("age", ages[:nodes])
+        return graph.add_edge_weights("w", weights[:count])
+
+    def extended(**rows):
+        return built(20, 60).extended(*edges[:, 60:], 25, undirected, **rows)
+
+    whole, nodes = built(25, 100), {"age": ages[20:]}
+    graph = extended(node_attributes=nodes, edge_attributes={"w": weights[60:]})
+    assert torch.equal(graph.node_attributes["age"], ages)
+    assert torch.equal(graph.edge_attributes["w"], whole.edge_attributes["w"])
+    taken = [g.sample_neighbors(ages, -1, probs_name="w").original_edge_ids for g in (graph, whole)]
+    assert torch.equal(*taken)
+    assert torch.equal(graph.extended([], []).edge_attributes["w"], whole.edge_attributes["w"])
+    assert "w" not in extended(node_attributes=nodes, edge_attributes={"w": None}).edge_attributes
+    with pytest.raises(ValueError, match="new nodes need their 'age'"):
+        extended()
+    with pytest.raises(ValueError, match="new edges need their 'w'"):
+        extended(node_attributes=nodes)
+    with pytest.raises(ValueError, match="100 entries"):
+        extended(node_attributes=nodes, edge_attributes={"w": weights})
+
+
+def test_only_the_types_that_grow_need_new_attributes():
+    edges = {"a:x:a": ([0], [1]), "a:y:a": ([1], [0]), "a:z:a": ([1], [1])}
+    graph = fs.Graph.from_edges(edges, num_nodes={"a": 2})
+    graph.add_edge_weights("w", {"a:x:a": torch.tensor([2]), "a:y:a": torch.tensor([3])})
+    rows = {"w": {"a:x:a": torch.tensor([4]), "a:new:a": torch.tensor([5])}}
+    grown = graph.extended({"a:x:a": ([1], [0]), "a:new:a": ([0], [0])}, edge_attributes=rows)
+    typed = {kind: own.tolist() for kind, own in grown.edge_attributes.typed("w").items()}
+    assert typed == {"a:x:a": [4, 2], "a:y:a": [3], "a:new:a": [5]}
+    with pytest.raises(ValueError, match="old edges of a:z:a have no 'w'"):
+        graph.extended({"a:z:a": ([0], [0])}, edge_attributes={"w": {"a:z:a": torch.tensor([4])}})

@@ -19,9 +19,10 @@ import yaml
 
 from featstore.datasets import graphs
 from featstore.datasets.array_files import ArrayFile, JoinedFiles, write_npy
-from featstore.datasets.convert import RECIPE, Options, Writer, bundle_csc
+from featstore.datasets.convert import MIRRORS, RECIPE, Options, Writer, bundle_csc
 from featstore.datasets.derived import BUNDLED, DerivedCache
 from featstore.datasets.formats import ondisk
+from featstore.datasets.implied_edges import without_implied
 from featstore.datasets.lazy_array import Array, ComputedArray, DatasetError, LazyArray, MemoryArray
 from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.original_ids import write_ids
@@ -66,11 +67,11 @@ def append(
             if any(task.metadata.get("name") == "node_regression" for task in old.tasks):
                 files = replace(files, regression=files.regression or bool(files.labels))
             reader = AddedFilesReader(old, files, options.dtype, draft.scratch, limit, report)
-            added = _added_spec(reader, old, options, draft.scratch)
+            added = without_implied(_added_spec(reader, old, options, draft.scratch), old, limit)
             for node_type, nodes in reader.nodes.items():
                 if (ids := nodes.ids_to_save()) is not None and len(ids):
                     write_ids(ids, draft.folder / ondisk.ids_file(node_type))
-            entries = Writer(added, options, limit, draft, report, old.num_nodes).write_arrays()
+            entries = Writer(added, options, limit, draft, report, old).write_arrays()
             _merge(metadata, entries, out, draft.folder, draft.target)
             draft.publish()
         sync_path(out)
@@ -89,7 +90,7 @@ def _as_before(options: Options, old: DatasetSpec, out: Path) -> Options:
     """Returns the options that the dataset was converted with, if `options` do not differ."""
     if old.recipe is None:
         raise DatasetError(
-            f"{out}: does not record how it was converted; convert it to a new folder first, with "
+            f"{out}: does not record how it was converted; convert its original files again, with "
             "any --undirected, --self-loops, --dtype, --split and --seed that later files need"
         )
     if options.overwrite:
@@ -113,21 +114,23 @@ def _added_spec(
                 "--feature-columns can choose and order them"
             )
     spec = reader.spec(old.name, uses_set_columns=not options.asks_for_split)
-    known = {_key(feature): feature for feature in old.features}
-    features = [_like(known.get(_key(f)), f, options) for f in spec.features]
+    known = {feature.key: feature for feature in old.features}
+    features = [_like(known.get(f.key), f, options) for f in spec.features]
     spec = replace(spec, num_nodes=old.num_nodes | spec.num_nodes, features=features)
     splits_edges = options.asks_for_split and [*map(_name, old.tasks)] == ["link_prediction"]
     if any(UNSPLIT in task.sets for task in spec.tasks) or (splits_edges and not spec.tasks):
         spec = _split(spec, reader, known, options, scratch)
-    if options.undirected:
+    if mirrors := (old.recipe or {}).get(MIRRORS):
+        for edge_type in spec.edges.keys() & mirrors:
+            raise DatasetError(f"--undirected makes the edges of {edge_type!r}, so list none")
         both = graphs.with_reverse_relations(spec)
-        edges = {name: both.edges[name] for name in both.edges if name in old.edges | spec.edges}
+        edges = {n: table for n, table in both.edges.items() if n in spec.edges or n in mirrors}
         kept = [f for f in both.features if f.domain != "edge" or f.type in edges]
         spec = replace(both, edges=edges, features=kept)
     for edge_type in spec.edges.keys() - old.edges.keys():
         raise DatasetError(f"the dataset's types of edges are {[*old.edges]}, not {edge_type!r}")
     grown = {name for name, count in spec.num_nodes.items() if count > old.num_nodes[name]}
-    for key in known.keys() - map(_key, spec.features):
+    for key in known.keys() - {feature.key for feature in spec.features}:
         if key[1] in {"node": grown, "edge": spec.edges}.get(key[0], ()):
             raise DatasetError(f"the new {key[0]}s lack the dataset's feature {key[2]!r}")
     return replace(spec, tasks=_like_tasks(old, spec.tasks))
@@ -153,7 +156,7 @@ def _split(
 
     if not spec.tasks:
         return split(spec, options.split_rule(), keys, scratch, only_unsplit=False)
-    added = {_key(f): f.table for f in spec.features}
+    added = {f.key: f.table for f in spec.features}
     times = [
         replace(f, table=_joined(f.table, added[key]) if key in added else f.table)
         for key, f in known.items()
@@ -167,10 +170,6 @@ def _split(
 
 def _joined(old: LazyArray, new: LazyArray) -> LazyArray:
     return ComputedArray(lambda: [*old.chunks(), *new.chunks()], new, old)
-
-
-def _key(feature: FeatureSpec) -> tuple[str, TypeName, str, bool]:
-    return feature.domain, feature.type, feature.name, feature.in_graph
 
 
 def _name(task: TaskSpec) -> object:

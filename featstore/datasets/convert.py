@@ -43,6 +43,8 @@ from featstore.storage.atomic import Draft, drafting
 DEFAULT_SPLIT = (0.6, 0.2, 0.2)
 RECIPE = "undirected", "self_loops", "dtype", "split", "split_by_time", "seed"
 """The options that a dataset records, so that an append can follow them."""
+MIRRORS = "reverse_relations"
+"""The key under which it records the relations that --undirected made."""
 
 
 @dataclass(frozen=True)
@@ -105,9 +107,16 @@ def convert(
             del reader
         if is_asked or any(UNSPLIT in task.sets for task in spec.tasks):
             ids = cache(partial(_load_id_keys, draft.folder))
-            spec = split(spec, rule, ids, draft.scratch, only_unsplit=not is_asked)
+            whole, spec = spec, split(spec, rule, ids, draft.scratch, only_unsplit=not is_asked)
+            # Holding edges out moves the rows of the others.
+            unmoved = [name for name in whole.implied if spec.edges[name] is whole.edges[name]]
+            spec = replace(spec, implied={name: whole.implied[name] for name in unmoved})
         if options.undirected:
-            spec = graphs.with_reverse_relations(spec)
+            listed, spec = spec.edges, graphs.with_reverse_relations(spec)
+            if mirrors := [name for name in spec.edges if name not in listed]:
+                recipe = spec.recipe or {}
+                mirrors += recipe.get(MIRRORS, [])
+                spec = replace(spec, recipe=recipe | {MIRRORS: mirrors})
         _check_outside(out, [file for table in spec.tables() for file in table.files])
         Writer(spec, options, limit, draft, report).write()
         _check_replaceable(out, source, options.overwrite)
@@ -177,7 +186,7 @@ def bundle_csc(
 class Writer:
     """Writes a dataset's arrays into a draft folder, and the metadata.yaml that names them.
 
-    In an append, `old_nodes` counts the nodes of each type that have their rows already.
+    In an append, `old` is the dataset so far, whose nodes and edges have their rows already.
     """
 
     def __init__(
@@ -187,9 +196,10 @@ class Writer:
         limit: MemoryLimit,
         draft: Draft,
         report: Callable[[str], None],
-        old_nodes: dict[TypeName, int] | None = None,
+        old: DatasetSpec | None = None,
     ) -> None:
-        self._report, self._old_nodes = report, old_nodes or dict.fromkeys(spec.num_nodes, 0)
+        self._report, self._old_edges = report, old.edges if old else {}
+        self._old_nodes = old.num_nodes if old else dict.fromkeys(spec.num_nodes, 0)
         added = {name: count - self._old_nodes[name] for name, count in spec.num_nodes.items()}
         self._added = replace(spec, num_nodes=added)
         self._spec, self._options, self._limit, self._draft = spec, options, limit, draft
@@ -256,9 +266,17 @@ class Writer:
         chunks = (chunk.astype(dtype, copy=False) for chunk in chain(edges.chunks(), *added))
         path = f"{file_stem('edges', edge_type)}.npy"
         count = write_npy(self._draft.folder / path, progress(chunks, path), transpose=True)
-        self._edge_counts.setdefault(edge_type, count)
+        self._record_implied(edge_type, self._edge_counts.setdefault(edge_type, count), count)
         (scratch / "edges.npy").unlink(missing_ok=True)
         return _typed(edge_type, {"format": "numpy", "path": path})
+
+    def _record_implied(self, edge_type: TypeName, start: int, stop: int) -> None:
+        """Saves `DatasetSpec.implied`, with one more run: these rows of the edges just written."""
+        known = self._spec.implied.get(edge_type)
+        first = self._old_edges[edge_type].count_rows() if self._old_edges else 0
+        if known or start < stop:
+            bounds = [*(known.chunks() if known else ()), first + np.array([start, stop], np.int64)]
+            write_npy(self._draft.folder / ondisk.implied_file(edge_type), bounds)
 
     def _feature(self, feature: FeatureSpec) -> dict[str, Any]:
         table = feature.rows()

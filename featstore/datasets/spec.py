@@ -40,6 +40,10 @@ class FeatureSpec:
     """Whether GraphBolt keeps this feature on the graph, for samplers, and not in the store."""
 
     @property
+    def key(self) -> tuple[str, TypeName, str, bool]:
+        return self.domain, self.type, self.name, self.in_graph
+
+    @property
     def file_stem(self) -> str:
         return file_stem(self.domain, self.type, self.name)
 
@@ -92,6 +96,11 @@ class DatasetSpec:
     """The files that together list the original id of each node, for the types that have any."""
     recipe: dict[str, Any] | None = None
     """The options that it was converted with, which an append must follow."""
+    implied: dict[TypeName, LazyArray] = field(default_factory=dict)
+    """The rows at which runs of added reverses and loops start or stop, in any order.
+
+    No file has listed the edge in row `r` if an odd number of these are at most `r`.
+    """
 
     def end_counts(self, edge_type: TypeName) -> tuple[int, int]:
         source, destination = end_types(edge_type)

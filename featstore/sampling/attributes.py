@@ -82,6 +82,10 @@ class Attributes(MutableMapping[str, Tensor]):
                 self._check_length(name, values, self._counts()[kind])
         return tensors
 
+    def count(self, kind: Kind) -> int:
+        """The number of nodes or edges of a type."""
+        return self._counts().get(kind, 0)
+
     def version(self, name: str) -> object:
         """A value that changes whenever the attribute does."""
         return [*map(version_of, self.stored(name).values.values()), self._tokens[name]]

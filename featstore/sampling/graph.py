@@ -9,6 +9,7 @@ import numpy as np
 
 from featstore.sampling.adjacency import Adjacency, two_rows, vector
 from featstore.sampling.attributes import ORIGINAL_EDGE_ID
+from featstore.sampling.extending import extended_attributes
 from featstore.sampling.foreign import read_dgl, read_fused, read_pyg
 from featstore.sampling.keys import next_key
 from featstore.sampling.neighbor import Picker, sample_edges
@@ -188,6 +189,9 @@ class Graph(Topology):
         dst: Any = None,
         num_nodes: NodeCounts | None = None,
         undirected: bool = False,
+        *,
+        node_attributes: Mapping[str, Any] | None = None,
+        edge_attributes: Mapping[str, Any] | None = None,
     ) -> Graph:
         """Build a graph with more nodes and edges, in memory. Only the new edges are sorted.
 
@@ -200,12 +204,16 @@ class Graph(Topology):
             num_nodes: The new number of nodes. By default, enough for the new edges. On a typed
                 graph it is a dict, and a type that it leaves out does not grow.
             undirected: Whether to add the reverse of every new edge, as in `from_edges`.
+            node_attributes: For each of the graph's, the rows of the new nodes, or a dict of them
+                by type. None in their place leaves the attribute out.
+            edge_attributes: The same for its weights and edge attributes, in the order of `src`.
 
         Returns:
-            The new graph. It has no weights or attributes until they are added to it.
+            The new graph, with a copy of each attribute.
 
         Raises:
-            ValueError: As for `from_edges`, or if a number of nodes would fall.
+            ValueError: As for `from_edges`, if a number of nodes would fall, or if an attribute
+                lacks a row for a new node or edge.
 
         Example:
             >>> fs.Graph.from_edges([0, 1], [1, 2]).extended([3], [0])
@@ -231,9 +239,9 @@ class Graph(Topology):
             new = relations[kind] or Adjacency.from_edges(none, none, sizes[0], sizes[1], False)
             self.check_files()
             relations[kind] = old.extended(new, sizes[0])
-        return Graph(
-            cast(Any, relations), added.node_counts, memory=self.gpu_memory, is_listed=True
-        )
+        nodes, edges = extended_attributes(self, added, node_attributes, edge_attributes)
+        rest = edges, self.gpu_memory, nodes
+        return Graph(cast(Any, relations), added.node_counts, *rest, is_listed=True)
 
     def sample_neighbors(
         self, seeds: Any, fanouts: Any, replace: bool = False, probs_name: str | None = None

@@ -185,3 +185,50 @@ def test_arrays_with_no_ids_count_on_and_can_be_updated():
     assert dataset.tasks[0].metadata["num_classes"] == 4
     with pytest.raises(ValueError, match="convert --append"):
         dataset.feature["feat"].append(torch.ones(1, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "has_weights"),
+    [
+        ("--undirected", True),
+        ("--self-loops", False),
+        ("--undirected --self-loops --split 0.6 0.2 0.2", False),
+    ],
+)
+def test_a_listed_edge_replaces_an_added_reverse_or_loop(options, has_weights):
+    rng = np.random.default_rng(0)
+    for day in range(5):  # So few nodes give many repeats, reverses and loops.
+        pairs = rng.integers(6 + day, size=(30, 2))
+        rows = [f"n{a},n{b}" + f",{a * b}.5" * has_weights for a, b in pairs]
+        Path(f"e{day}.csv").write_text("\n".join(["src,dst" + ",weight" * has_weights, *rows]))
+    assert convert(f"--edges e*.csv {options} --out whole") == 0
+    for day in range(3):
+        assert convert(f"--edges e{day}.csv {options} --out grown {'--append' * bool(day)}") == 0
+    assert convert("grown --out joined") == 0
+    for out in ("grown", "joined"):
+        for day in (3, 4):
+            assert convert(f"--edges e{day}.csv --out {out} --append") == 0
+        assert contents(out) == contents("whole")
+
+
+def test_an_added_reverse_cannot_get_other_features(capsys):
+    for name, rows in {"a": "x,y,1.5\ny,z,2.5", "b": "x,z,1.5\nz,y,3.5", "c": "z,y,2.5"}.items():
+        Path(f"{name}.csv").write_text(f"src,dst,weight\n{rows}")
+    assert convert("--edges a.csv --undirected --out grown") == 0
+    old = contents("grown")
+    assert convert("--edges b.csv --out grown --append") == 1
+    assert "b.csv, line 3: --undirected added this edge before" in capsys.readouterr().err
+    assert convert("--edges c.csv --out grown --append") == 0
+    assert contents("grown") == old
+
+
+def test_only_a_relation_that_undirected_made_is_mirrored(capsys):
+    Path("a.csv").write_text("src,dst\nann,bob\nbob,ann")
+    saw, seen = "--edges user:saw:film=a.csv", "--edges film:rev_saw:user=a.csv"
+    assert convert(f"{saw} {seen} --undirected --out listed") == 0
+    assert convert(f"{saw} --out listed --append") == 0
+    assert fs.open_dataset("listed").graph.num_edges == {"user:saw:film": 4, "film:rev_saw:user": 2}
+    assert convert(f"{saw} --undirected --out made") == 0
+    assert convert(f"{seen} --out made --append") == 1
+    assert "--undirected makes the edges of 'film:rev_saw:user'" in capsys.readouterr().err

@@ -91,6 +91,10 @@ def ids_file(node_type: TypeName) -> str:
     return f"node-{file_stem('ids', node_type)}.parquet"
 
 
+def implied_file(edge_type: TypeName) -> str:
+    return f"{file_stem('implied', edge_type)}.npy"
+
+
 def read(folder: Path) -> DatasetSpec:
     file = folder / METADATA
     try:
@@ -148,7 +152,13 @@ def parse(fields: object, folder: Path) -> DatasetSpec:
     appends = range(1, 1 + (ours.get("appends", int, optional=True) or 0))
     folders = [folder, *(folder / appended_folder(number) for number in appends)]
     id_files = {n: [p for f in folders if (p := f / ids_file(n)).is_file()] for n in num_nodes}
-    return replace(spec, id_files=id_files, recipe=ours.get("recipe", dict, optional=True))
+    recipe = ours.get("recipe", dict, optional=True)
+    implied: dict[TypeName, LazyArray] = {
+        edge_type: JoinedFiles([ArrayFile(path) for path in paths])
+        for edge_type in (edges if recipe else ())
+        if (paths := [p for f in folders if (p := f / implied_file(edge_type)).is_file()])
+    }
+    return replace(spec, id_files=id_files, recipe=recipe, implied=implied)
 
 
 def _edges(entry: _Entry) -> LazyArray:
