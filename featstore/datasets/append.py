@@ -240,6 +240,13 @@ def _like_task(old: TaskSpec, new: TaskSpec) -> TaskSpec:
         if "class_names" in metadata:
             found, places = np.unique(labels, return_inverse=True)
             words = [names[code] for code in found] if names else found.tolist()
+            are_words = any(isinstance(name, str) for name in metadata["class_names"])
+            if are_words and not all(isinstance(word, str) for word in words):
+                # The class "01" would have been read as 1, and become a class of its own.
+                raise DatasetError(
+                    f"{table}: the labels are numbers, but the dataset's classes are names; "
+                    "say --categorical for their column"
+                )
             metadata["class_names"], codes = _recoded(metadata["class_names"], words)
             labels, metadata["num_classes"] = codes[places], len(metadata["class_names"])
         elif names:

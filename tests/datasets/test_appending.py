@@ -141,6 +141,7 @@ def test_a_kill_at_any_point_leaves_the_old_dataset_or_the_new(monkeypatch):
         ("id,y,x,colour,label\nnew,1,2,red,a", "", "names or order"),
         ("id,x,y,label\nnew,1,2,a", "", "lack the dataset's feature 'colour'"),
         ("id,x,y,colour,label\nother,1,2,red,a", "", "'new' is not among"),
+        ("id,x,y,colour,label\nnew,1,2,red,01", "", "classes are names; say --categorical"),
         ("id,x,y,colour,label\nnew,1,2,red,a", "--undirected", "another --undirected"),
     ],
 )
