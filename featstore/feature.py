@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -125,19 +126,17 @@ class Feature:
             >>> fs.Feature.create("out.npy", (100, 16), torch.float16)
             Feature('out.npy', shape=(100, 16), dtype=torch.float16)
         """
-        if overwrite and options.get("group") is None:  # A bad option must not cost the old file.
-            Feature(torch.empty(0), **options).close()
-        path, create = os.path.expanduser(path), npy.recreate if overwrite else npy.create
-        with connecting(options.get("group")) as ranks:
-            ranks.agree("create", lambda: {"the shape": tuple(shape), "the dtype": dtype})
-            ranks.together("create", lambda: None if ranks.rank else create(path, shape, dtype))
-        ranks.leave()
-        try:
+        path = os.path.expanduser(path)
+        with contextlib.ExitStack() as stack:
+
+            def create() -> None:
+                stack.enter_context(npy.creating(path, shape, dtype, overwrite))
+
+            with connecting(options.get("group")) as ranks:
+                ranks.agree("create", lambda: {"the shape": tuple(shape), "the dtype": dtype})
+                ranks.together("create", lambda: None if ranks.rank else create())
+            ranks.leave()
             return cls(path, **{**options, "writable": True})
-        except BaseException:
-            if ranks.rank == 0:
-                os.unlink(path)
-            raise
 
     @untraced
     def read(

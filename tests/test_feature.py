@@ -257,7 +257,9 @@ def test_create_replaces_a_file_on_request_and_keeps_it_after_an_error(tmp_path)
         with pytest.raises(ValueError, match=r"shape|cpu_cache"):
             fs.Feature.create(path, shape, torch.int64, overwrite=True, **options)
     assert np.load(path).sum() == 6
+    path.chmod(0o600)
     with fs.Feature.create(path, (4,), torch.int64, overwrite=True) as feature:
         feature.update(torch.tensor([7]), [1])
     assert np.load(path).tolist() == [0, 7, 0, 0]
+    assert path.stat().st_mode & 0o777 == 0o600
     assert list(tmp_path.iterdir()) == [path]

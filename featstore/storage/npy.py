@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import os
+import shutil
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -85,9 +87,32 @@ def create(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtyp
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def recreate(path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype) -> None:
-    """As `create`, but the finished file takes the place of any that exists."""
-    with drafting(target := Path(path).resolve()) as draft:
-        create(draft.folder / target.name, shape, dtype)
-        (draft.folder / target.name).replace(target)
-        sync_path(target.parent)
+@contextmanager
+def creating(
+    path: str | os.PathLike[str], shape: Sequence[int], dtype: torch.dtype, overwrite: bool
+) -> Iterator[None]:
+    """As `create`, but it may replace a file, and it is undone if the block raises."""
+    target = Path(path).resolve()
+    if not (overwrite and target.is_file()):
+        create(path, shape, dtype)
+        try:
+            yield
+        except BaseException:
+            os.unlink(path)
+            raise
+        return
+    with drafting(target) as draft:
+        new, old = draft.folder / target.name, draft.scratch / target.name
+        create(new, shape, dtype)
+        shutil.copymode(target, new)
+        try:
+            os.link(target, old)
+        except OSError:  # This file system has no hard links.
+            target.rename(old)
+        try:
+            new.replace(target)
+            sync_path(target.parent)
+            yield
+        except BaseException:
+            old.replace(target)
+            raise

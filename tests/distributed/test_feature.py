@@ -220,6 +220,10 @@ def misuse(rank, folder):
         feature.update(torch.full((1, 2), rank + 1), [7 - 2 * rank])
     with pytest.raises(FileExistsError):
         fs.Feature.create(folder / "new.npy", (8, 2), torch.int64, group=world)
+    options = {"group": world, "cpu_cache": "plenty"}
+    with pytest.raises(ValueError, match="cpu_cache"):
+        fs.Feature.create(folder / "new.npy", (8, 2), torch.int64, overwrite=True, **options)
+    dist.barrier()  # The first rank puts the old file back.
     assert np.load(folder / "new.npy")[:, 0].tolist() == [0, 4, 0, 3, 0, 2, 0, 1]
 
     feature = fs.Feature(table, group=world)
