@@ -211,6 +211,7 @@ class _UsageTotals:
         held["buffer"] = sum(stats.output_bytes + stats.staging_floor_bytes for stats in parts)
         # Scratch belongs to a graph, and every loader over that graph reports all of it.
         held["buffer"] += max((stats.scratch_bytes for _, stats in loaders), default=0)
+        held["buffer"] += sum(stats.held_bytes for _, stats in loaders)
         return {kind: Reading(size) for kind, size in held.items()}
 
     def traffic(self) -> Traffic:

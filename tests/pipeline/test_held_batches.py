@@ -12,12 +12,14 @@ import featstore.graphbolt as gb
 def test_stats_report_the_batches_that_wait(tmp_path):
     np.save(tmp_path / "x.npy", np.zeros((50_000, 64), np.float32))
     store = fs.FeatureStore({"feat": fs.Feature(tmp_path / "x.npy", cpu_cache="4MiB")})
+    monitor = fs.MemoryMonitor()
     reported, has_reported = [], threading.Event()
 
     class Own(gb.SubgraphSampler):
         def sample_subgraphs(self, seeds, seeds_timestamp):
             if seeds[0] == 20:
                 reported.append(loader.stats().held_bytes)
+                reported.append(monitor.workers()[0].memory["buffer"].current_bytes)
                 has_reported.set()
             return seeds, [torch.zeros(10_000, dtype=torch.uint8)]
 
@@ -26,4 +28,5 @@ def test_stats_report_the_batches_that_wait(tmp_path):
     for _ in loader:
         assert has_reported.wait(60)
     assert 100_000 < reported[0] < 210_000
+    assert reported[1] > 100_000
     assert loader.stats().held_bytes == 0
