@@ -53,13 +53,13 @@ class Step:
 
     def copied_to(self, device: torch.device, dtype: torch.dtype | None = None) -> Step:
         """A copy in evaluation mode. The user's modules may be training or serving meanwhile."""
-        parts = copy.deepcopy([self.layer, *self.functions])
-        for part in parts:
-            if isinstance(part, torch.nn.Module):
-                part.eval().to(device=device, dtype=dtype)
-                for module in part.modules():
-                    if hasattr(module, "_cached_edge_index"):  # PyG keeps the last graph there.
-                        vars(module)["_cached_edge_index"] = None
+        copies: dict[int, Any] = {}  # This also gets the modules behind bound methods and partials.
+        parts = copy.deepcopy([self.layer, *self.functions], copies)
+        for module in copies.values():
+            if isinstance(module, torch.nn.Module):
+                module.eval().to(device=device, dtype=dtype)
+                if hasattr(module, "_cached_edge_index"):  # PyG keeps the last graph there.
+                    vars(module)["_cached_edge_index"] = None
         return replace(self, layer=parts[0], functions=tuple(parts[1:]))
 
     def run(

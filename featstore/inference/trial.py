@@ -9,10 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from featstore.feature import Feature
 from featstore.inference.steps import Features, Resources, Step
@@ -46,9 +48,10 @@ def try_step(step: Step, graph: Topology, shapes: Shapes) -> tuple[Step, Shapes]
     everything = dict.fromkeys(small.node_counts, range(_NODES))
     try:
         tried = step.copied_to(CPU, torch.float32)
-        wholes = [tried.layer_output(small, inputs, everything, _NODE_BY_NODE)]
-        for function in tried.functions:
-            wholes.append({kind: function(rows.clone()) for kind, rows in wholes[-1].items()})
+        with _RefusingTraining():
+            wholes = [tried.layer_output(small, inputs, everything, _NODE_BY_NODE)]
+            for function in tried.functions:
+                wholes.append({kind: function(rows.clone()) for kind, rows in wholes[-1].items()})
         width = max(
             map(math.prod, [*shapes.values(), *(s for w in wholes for s in _shapes(w).values())])
         )
@@ -69,6 +72,19 @@ def try_step(step: Step, graph: Topology, shapes: Shapes) -> tuple[Step, Shapes]
         "A node's output may depend only on its own row and its in-neighbours' rows, and not on "
         "their degrees, further hops, statistics over all nodes, or chance"
     )
+
+
+class _RefusingTraining(TorchFunctionMode):
+    """Keeps the trial's random rows out of the running statistics of the user's own batch norms.
+
+    A module that a plain function refers to is not copied, so it may still be in training mode.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.batch_norm and kwargs["training"] and args[1] is not None:
+            raise RuntimeError("a function uses a batch norm in training mode; call its eval()")
+        return func(*args, **kwargs)
 
 
 def _shapes(rows: Rows) -> Shapes:

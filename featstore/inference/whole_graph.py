@@ -18,7 +18,7 @@ from featstore.inference.trial import Shapes, try_step
 from featstore.runtime.devices import CPU, HOST, DeviceLike
 from featstore.sampling.topology import Topology
 from featstore.sampling.types import Kind, as_given, by_type
-from featstore.storage.atomic import drafting, sync_path
+from featstore.storage.atomic import Draft, drafting, sync_path
 
 _LEAST_MEMORY = 1 << 20
 _MOST_SCAN_CACHE = 64 << 20  # A pass uses no cached row, but its staging comes out of the cache.
@@ -45,8 +45,8 @@ def infer(
         features: The input, as a `Feature` or a source of one. For a typed graph, a dict of them
             by node type.
         path: A `.npy` file for the result, which appears once it is complete. The layers before
-            the last use temporary files beside it. For a typed graph it is a folder, which gets
-            a file for each node type. Without a path, all outputs are held in memory.
+            the last use temporary files beside it. For a typed graph it is a folder of its own,
+            with a file for each node type. Without a path, all outputs are held in memory.
         cpu_cache: The memory to work in, as for `Feature`. A `Feature` that is given as the input
             keeps its own budget.
         device: Where the layers run. By default, where their parameters are.
@@ -57,7 +57,8 @@ def infer(
         A `Feature` with a row for each node, or for a typed graph a dict of them by node type.
 
     Raises:
-        FileExistsError: If a result's file exists, and `overwrite` is not set.
+        FileExistsError: If a result exists and `overwrite` is not set, or the path holds
+            anything else.
         ValueError: If the features do not fit the graph, or a layer would not give what it gives
             on the whole graph. Both are checked before the work begins.
 
@@ -91,8 +92,11 @@ def infer(
             step, shapes = try_step(step, graph, shapes)
             plan.append((step, shapes))
 
-        files = {} if path is None else _result_files(Path(path), shapes, overwrite)
-        scratch = stack.enter_context(drafting(min(files.values()))).scratch if files else None
+        draft = None
+        if path is not None:
+            draft = stack.enter_context(drafting(Path(path).expanduser().resolve()))
+            _check_target(draft.target, graph, overwrite)
+        scratch = draft.scratch if draft else None
 
         # An "auto" budget leaves half of the pool to the input's cache.
         memory = max(budget.most(HOST) // (2 if budget.cpu is None else 1), _LEAST_MEMORY)
@@ -118,9 +122,8 @@ def infer(
             if number < len(plan):
                 inputs = {kind: stack.enter_context(Feature(own)) for kind, own in outputs.items()}
                 ours = list(inputs.values())
-        for kind, file in files.items():
-            outputs[kind] = Path(outputs[kind]).replace(file)
-            sync_path(file.parent)
+        if draft:
+            outputs = _publish(outputs, draft)
     return as_given({kind: Feature(own, cpu_cache) for kind, own in outputs.items()})
 
 
@@ -128,7 +131,8 @@ def _resources(
     layers: list[Any], inputs: Mapping[Kind, Feature], device: DeviceLike | None, memory: int
 ) -> Resources:
     """Rows take the parameters' dtype. A model with none gets float32, or the input's float64."""
-    modules = torch.nn.ModuleList(part for part in layers if isinstance(part, torch.nn.Module))
+    owners = (getattr(part, "__self__", part) for part in layers)  # A method has its module's.
+    modules = torch.nn.ModuleList(owner for owner in owners if isinstance(owner, torch.nn.Module))
     dtype = functools.reduce(torch.promote_types, [f.dtype for f in inputs.values()], torch.float32)
     weight = next(modules.parameters(), torch.empty(0, dtype=dtype, device=CPU))
     return Resources(
@@ -171,13 +175,31 @@ def _run(
     return sources
 
 
-def _result_files(path: Path, kinds: Iterable[Kind], overwrite: bool) -> dict[Kind, Path]:
-    path = path.expanduser().resolve()
-    files = {kind: path / f"{kind}.npy" if kind else path for kind in kinds}
-    for file in files.values():
-        if file.is_dir() or (file.exists() and not overwrite):
+def _check_target(target: Path, graph: Topology, overwrite: bool) -> None:
+    """A result takes the target's place, so only an earlier result may be there."""
+    if None not in graph.node_counts and target.is_dir():
+        found, names = list(target.iterdir()), {f"{kind}.npy" for kind in graph.node_counts}
+        if os.path.ismount(target) or any(file.name not in names for file in found):
+            raise FileExistsError(f"{target} is not a result's own folder; name a new one in it")
+    elif None not in graph.node_counts and target.exists():
+        raise FileExistsError(f"{target} is a file, but a typed graph's result is a folder")
+    else:
+        found = [target] if target.exists() else []
+    for file in found:
+        if not (overwrite and file.is_file()):
             raise FileExistsError(f"{file} exists; overwrite=True replaces a file")
-    return files
+
+
+def _publish(files: Mapping[Kind, Path], draft: Draft) -> dict[Kind, Path]:
+    """Moves the files to the target together, so that no kill leaves old and new types mixed."""
+    if None in files:
+        files[None].replace(draft.target)
+        sync_path(draft.target.parent)
+        return {None: draft.target}
+    for kind, file in files.items():
+        file.rename(draft.folder / f"{kind}.npy")
+    draft.publish()
+    return {kind: draft.target / f"{kind}.npy" for kind in files}
 
 
 def _check_features(features: Mapping[Kind, Feature], graph: Topology) -> None:

@@ -1,5 +1,7 @@
 """`fs.infer` gives what the forward pass on the whole graph gives, or refuses the layer."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -207,6 +209,68 @@ def test_an_earlier_result_is_replaced_only_on_request_and_on_success(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
     check(fs.Feature(path), X.relu())
     check(infer([torch.tanh], GRAPH, X, path, overwrite=True), X.tanh())
+
+
+def test_a_typed_result_is_replaced_whole_and_spares_other_files(tmp_path, monkeypatch):
+    def interrupt(path):
+        raise KeyboardInterrupt
+
+    path = tmp_path / "out"
+    infer([torch.relu], TYPED, TYPED_X, path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            infer([torch.tanh], TYPED, TYPED_X, path, overwrite=True)
+    for kind, rows in TYPED_X.items():
+        check(fs.Feature(path / f"{kind}.npy"), rows.relu())
+
+    infer([torch.tanh], TYPED, {"user": TYPED_X["user"]}, path, overwrite=True)
+    assert list(path.iterdir()) == [path / "user.npy"]
+    for taken in (tmp_path, path / "user.npy"):
+        with pytest.raises(FileExistsError, match="folder"):
+            infer([torch.tanh], TYPED, TYPED_X, taken, overwrite=True)
+    check(fs.Feature(path / "user.npy"), TYPED_X["user"].tanh())
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(WIDTH)
+
+    def layer(self, x, edge_index):
+        return self.norm(x.index_add(0, edge_index[1], x[edge_index[0]]))
+
+
+def test_a_method_runs_on_a_copy_of_its_module():
+    model = Model().double()
+    result = infer([model.layer])
+    assert model.training
+    check(result, model.eval().layer(X.double(), EDGES))
+
+
+def test_the_trial_leaves_a_functions_batch_norm_alone():
+    model = Model()
+    with pytest.raises(ValueError, match="batch norm in training mode"):
+        infer([lambda rows: model.norm(rows)])
+    assert not model.norm.running_mean.any()
+    model.eval()
+    check(infer([lambda rows: model.norm(rows)]), model.norm(X))
+
+
+@pytest.mark.parametrize("name", ["sage", "sage max", "gcn without loops"])
+def test_layers_run_on_a_gpu(pyg, gpu, tmp_path, name):
+    def on_gpu(rows):
+        places.add(rows.device.type)
+        return rows
+
+    conv, places = randomised(PYG_LAYERS[name](pyg)), set()
+    result = infer([conv, on_gpu], GRAPH, X, tmp_path / "out.npy", device=gpu)
+    check(result, expected := conv(X, EDGES))
+    assert "cuda" in places
+
+    places.clear()
+    check(infer([conv.to(gpu), on_gpu], GRAPH, fs.Feature(X, device=gpu)), expected)
+    assert "cuda" in places
 
 
 @pytest.mark.parametrize(

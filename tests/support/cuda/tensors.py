@@ -341,7 +341,7 @@ def _to(tensor, *args, copy=False, **options):
         device = _CPU if device.type == "cuda" else device
     with _placed(_Target(there)):
         layout = {} if layout is None else {"memory_format": layout}
-        return _Base.to(tensor, device, dtype, non_blocking, copy or here != there, **layout)
+        return _Base.to(tensor, device, dtype, non_blocking, copy=copy or here != there, **layout)
 
 
 def _pin_memory(tensor):
