@@ -19,7 +19,7 @@ test-bounds: .venv/.ready
 
 # DGL needs an older torch, so these run in an environment that micromamba builds.
 test-dgl: .venv/.ready
-	"$$($(BIN)/python -m bench.environments dgl)" -m pytest -m dgl tests/interop tests/datasets/test_graphbolt.py
+	"$$($(BIN)/python -m bench.environments dgl)" -m pytest -m dgl tests/interop tests/inference tests/datasets/test_graphbolt.py
 
 test-oldest test-newest: test-%: .venv-%/.ready
 	.venv-$*/bin/python -m pytest -m "not slow and not dgl" --ignore tests/bench
