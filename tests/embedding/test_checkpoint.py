@@ -201,9 +201,9 @@ def test_a_load_that_has_begun_outlasts_another_jobs_save(saved, monkeypatch):
     (folder, rows), trainer, reader = saved, make("adam", seed=9), make("adam", seed=1)
     fill = reader._rows.fill
 
-    def save_then_fill(filler):
+    def save_then_fill(filler, **options):
         trainer.save(folder)
-        fill(filler)
+        fill(filler, **options)
 
     monkeypatch.setattr(reader._rows, "fill", save_then_fill)
     reader.load(folder)

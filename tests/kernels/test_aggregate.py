@@ -6,7 +6,6 @@ import torch
 from featstore.runtime import pages
 from featstore.runtime.devices import open_device
 from featstore_kernels.aggregate import OUTPUTS, aggregate
-from featstore_kernels.gather import SegmentTable
 from tests.support.layers import FLOATS, random_layer, random_numbers, reference, widened
 from tests.support.tables import assert_same, random_ids
 
@@ -20,7 +19,7 @@ def run(device, segments, rows, layer=(None, None), reduce="sum", dtype=None):
     padded = torch.full((count + 2, *last.shape[1:]), GUARD, dtype=dtype or OUTPUTS[last.dtype][0])
     padded, rows, *layer = (t if t is None else device.upload(t) for t in (padded, rows, *layer))
     segments = [part if isinstance(part, int) else device.upload(part) for part in segments]
-    table = SegmentTable(segments, last[0].nbytes, device.torch_device, device.backend)
+    table = device.segment_table(segments, last[0].nbytes)
     device.launch(aggregate, table, last.dtype, rows, padded[1:-1], *layer, reduce == "mean")
     device.wait()
     assert (padded[[0, -1]] == GUARD).all()

@@ -5,7 +5,7 @@ import torch
 from featstore.ids import first_outside
 from featstore.runtime import pages
 from featstore.runtime.devices import open_device
-from featstore_kernels.gather import SegmentTable, gather, scatter
+from featstore_kernels.gather import gather, scatter
 from tests.support.tables import assert_same, random_ids, random_table
 
 WIDTHS = [1, 2, 3, 4, 7, 8, 12, 16, 17, 31, 32, 33, 63, 64, 65, 128, 400, 513, 2048, 2052, 8200]
@@ -33,7 +33,7 @@ class Bench:
 
     def run(self, kernel, segments, rows, batch, positions=None):
         device = self.device
-        table = SegmentTable(segments, batch[0].nbytes, device.torch_device, device.backend)
+        table = device.segment_table(segments, batch[0].nbytes)
         positions = None if positions is None else self.upload(positions)
         device.launch(kernel, table, self.upload(rows), batch, positions)
         device.wait()
