@@ -63,15 +63,21 @@ def ways_to_say(option, columns, *names):
 
 def check(command, seed):
     rng = random.Random(seed)
-    count, style = rng.choice([5, 12, 60]), rng.randrange(len(ID_STYLES))
+    count, style = rng.choice([5, 12, 60, 60, 1500]), rng.randrange(len(ID_STYLES))
     ids = list(map(ID_STYLES[style], range(count)))
     edges = [(rng.choice(ids), rng.choice(ids)) for _ in range(rng.choice([2, 4]) * count)]
+    if rng.random() < 0.3:
+        edges.sort(key=lambda edge: ids.index(edge[0]))
     ends, has_header = rng.choice(END_NAMES), rng.random() < 0.7
     columns = dict(zip(ends, zip(*edges, strict=True), strict=True))
     extras = {
         "weight": [rng.randrange(1, 400) / 8 + 1 / 16 for _ in edges],
         "time": [1_700_000_000 + rng.randrange(10**6) for _ in edges],
+        "no": list(range(len(edges))),
+        "count": [rng.randrange(1, 4) for _ in edges],
     }
+    if count < 60:  # Among so few nodes, nothing tells small numbers from ids.
+        del extras["no"], extras["count"]
     extras = dict(rng.sample(list(extras.items()), rng.randrange(3)))
     columns = shuffled(rng, columns | extras)
     # Only names such as src can say that the destination comes first.
@@ -122,6 +128,6 @@ def test_a_few_dialects(command, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12, 150))
+@pytest.mark.parametrize("seed", [*range(12, 150), 324, 387, 648, 663, 671])
 def test_many_dialects(command, seed):
     check(command, seed)

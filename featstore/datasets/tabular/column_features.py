@@ -20,7 +20,13 @@ from featstore.datasets.spec import TIME_UNIT, FeatureSpec, TypeName
 from featstore.datasets.tabular import cells
 from featstore.datasets.tabular.column import Column
 from featstore.datasets.tabular.column_roles import ColumnRoles
-from featstore.datasets.tabular.tabular_file import Read, TabularFile, float_dtype, is_large
+from featstore.datasets.tabular.tabular_file import (
+    Read,
+    TabularFile,
+    float_dtype,
+    is_large,
+    loses_whole_digits,
+)
 
 MOST_CATEGORIES = 10_000
 RowPicker = Callable[[int, list[pa.Array]], Array | None]
@@ -148,12 +154,12 @@ class _Matrix(ColumnFeature):
         if self._may_round:
             return
         with np.errstate(over="ignore"):
-            kept = values.astype(np.float32).astype(np.float64)
-        fits = ~np.isinf(kept) | np.isinf(values)
+            fits = ~np.isinf(values.astype(np.float32)) | np.isinf(values)
         self.file.check_values(fits, start, values, "{} is too large for float32")
-        is_whole = column.kind == "whole" or values.dtype.kind in "iu"
-        is_whole = is_whole and not self.file.options.allow_rounding
-        if is_whole and (rounded := (kept != values) & (abs(values) > 2**24)).any():
+        rounded = loses_whole_digits(values)
+        if column.kind != "whole" and values.dtype.kind == "f":
+            rounded &= abs(values) < 2**53  # Beyond this every float is whole, even a measurement.
+        if rounded.any() and not self.file.options.allow_rounding:
             row, at = np.argwhere(rounded)[0]
             name = self.file.argument(column)
             choices = (

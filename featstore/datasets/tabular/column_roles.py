@@ -5,21 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 
 from featstore.datasets.lazy_array import DatasetError
 from featstore.datasets.spec import SET_NAMES, TypeName
-from featstore.datasets.tabular.column import (
-    DESTINATION_WORDS,
-    EDGE_WORDS,
-    ID_WORDS,
-    LABEL_WORDS,
-    SOURCE_WORDS,
-    TIME_WORDS,
-    Column,
-    words_of,
-)
-from featstore.datasets.tabular.edge_arrays import MOST_UNNAMED
+from featstore.datasets.tabular.column import ID_WORDS, LABEL_WORDS, TIME_WORDS, Column
+from featstore.datasets.tabular.edge_ends import find_ends
 from featstore.datasets.tabular.options import Choices
 from featstore.datasets.tabular.tabular_file import ArrayColumns, TabularFile
 from featstore.datasets.tabular.text_file import TextFile
@@ -139,9 +129,19 @@ def edge_roles(file: TabularFile, ends: tuple[TypeName, TypeName]) -> ColumnRole
     elif len(columns) < 2:
         raise file.unclear("edges need two columns, a source and a destination", {})
     else:
-        roles.ids = _named_ends(columns, ends) or _first_two(file, columns, ends[0] == ends[1])
+        roles.ids = find_ends(file, columns, ends)
+    _check_for_dicts(roles)
     _assign_values(roles)
     return roles
+
+
+def _check_for_dicts(roles: ColumnRoles) -> None:
+    """Stops at NetworkX's {'weight': 0.5}, which the spaces have cut into columns."""
+    rest = roles.free()
+    if len(rest) > 1 and rest[0].values and re.fullmatch(r"\{'\w+':", rest[0].values[0]):
+        cause = "its edges' values are Python dicts; save it with NetworkX's data=['weight']"
+        choices = {"to go without": ["--ignore-columns", *map(roles.file.argument, rest)]}
+        raise roles.file.unclear(cause, choices)
 
 
 def has_two_kinds_of_ends(roles: ColumnRoles) -> bool:
@@ -151,90 +151,10 @@ def has_two_kinds_of_ends(roles: ColumnRoles) -> bool:
     return bool(is_pair) and not any(column.holds_names for column in roles.ids)
 
 
-def _named_ends(columns: list[Column], types: tuple[TypeName, TypeName]) -> list[Column]:
-    """Returns the only pair of columns that are named like src and dst, or for the node types."""
-
-    def named(words: set[str]) -> list[Column]:
-        return [c for c in columns if c.words & words and not c.words & (EDGE_WORDS | TIME_WORDS)]
-
-    pairs = [
-        [source, destination]
-        for source in named(SOURCE_WORDS)
-        for destination in named(DESTINATION_WORDS)
-        if source.words - SOURCE_WORDS - ID_WORDS
-        == destination.words - DESTINATION_WORDS - ID_WORDS
-        and source != destination
-        and source.words != {"start"}  # Without a word such as id, start and end may be times.
-    ]
-    plainest = [pair for pair in pairs if pair[0].words <= SOURCE_WORDS | ID_WORDS] or pairs
-    if len(plainest) == 1:
-        return plainest[0]
-    sides = (words_of(types[0]), words_of(types[1]))
-    if pairs or sides[0] == sides[1]:
-        sides = (set(), set())
-    for words in (sides, (SOURCE_WORDS - {"start"}, DESTINATION_WORDS)):
-        sources, destinations = map(named, words)
-        if len(sources) == len(destinations) == 1 and sources != destinations:
-            return sources + destinations
-    return []
-
-
-def _first_two(file: TabularFile, columns: list[Column], is_one_type: bool) -> list[Column]:
-    """Returns the first two columns, unless the file gives reason to doubt that they are ends."""
-    first, second, *others = columns
-    if not others:
-        return columns
-    if not first.words and (len(columns) > MOST_UNNAMED or _is_adjacency(columns)):
-        cause = f"its {len(columns)} columns may be a matrix, which is read from .npz or .mtx"
-        raise file.unclear(cause, {"if rows are edges": ["--edge-columns", 1, 2]})
-    candidates = [
-        column
-        for column in columns[:MOST_UNNAMED]
-        if column.may_hold_ids and not _describes_edges(column, columns)
-    ]
-    pairs = sorted(combinations(candidates, 2), key=lambda pair: -_overlap(*pair))
-    if candidates[:2] == [first, second]:
-        rivals = [c for c in candidates[2:] if c.kind in (first.kind, second.kind)]
-        are_alike = first.words and (
-            first.words == second.words or "id" in first.words & second.words
-        )
-        own, best = _overlap(first, second), _overlap(*pairs[0])
-        if not rivals or are_alike or (is_one_type and own == best > 0):
-            return [first, second]
-        # By custom, a table of numbers has its ends first. Other columns can disprove that by
-        # sharing their values, as the ends of a graph do, unless they have only a few.
-        is_numbers = all(column.kind == "whole" for column in (second, *rivals))
-        is_rating = all(20 * len(set(column.sample)) < len(column.sample) for column in rivals)
-        if is_numbers and (is_rating or not is_one_type or best <= max(2 * own, 0.5)):
-            return [first, second]
-    choices = {
-        f"for {a} and {b}": ["--edge-columns", file.argument(a), file.argument(b)]
-        for a, b in pairs[:3] or [(first, second)]
-    }
-    raise file.unclear("it is unclear which columns are the ends of an edge", choices)
-
-
-def _describes_edges(column: Column, columns: list[Column]) -> bool:
-    """Whether a name is like weight or id. Of twins such as id1 and id2, neither is."""
-    known = EDGE_WORDS | TIME_WORDS | LABEL_WORDS | {"id", "index"}
-    is_twin = sum(other.words == column.words for other in columns) > 1
-    return bool(column.words) and column.words <= known and not is_twin
-
-
-def _overlap(first: Column, second: Column) -> float:
-    """Returns the share of their distinct values that two columns have in common."""
-    ours, theirs = set(first.sample), set(second.sample)
-    return len(ours & theirs) / max(len(ours | theirs), 1)
-
-
-def _is_adjacency(columns: list[Column]) -> bool:
-    return len(columns[0].sample) == len(columns) and all(c.holds_bits for c in columns)
-
-
 def feature_roles(file: TabularFile, wants_labels: bool, needs_labels: bool) -> ColumnRoles:
     """Gives roles to the columns of a file of node features, which may have labels too."""
     roles = ColumnRoles(file)
-    roles.labels = _named_labels(roles)
+    roles.labels = _named_labels(roles, wants_labels)
     roles.sets = _set_columns(roles)
     _assign_ids(roles, is_array=isinstance(file, ArrayColumns))
     free = roles.free()
@@ -255,7 +175,7 @@ def feature_roles(file: TabularFile, wants_labels: bool, needs_labels: bool) -> 
 def label_roles(file: TabularFile) -> ColumnRoles:
     """Gives roles to the columns of a file of labels."""
     roles = ColumnRoles(file)
-    roles.labels = _named_labels(roles)
+    roles.labels = _named_labels(roles, wants_labels=True)
     roles.sets = _set_columns(roles)
     is_array, others = isinstance(file, ArrayColumns), len(roles.free()) + len(roles.labels) - 1
     _assign_ids(roles, is_array=False, is_certain=others == 1 and not is_array)
@@ -303,18 +223,23 @@ def _assign_ids(roles: ColumnRoles, *, is_array: bool, is_certain: bool = False)
         return
     first = free[0]
     distinct = [column for column in free if column.may_hold_ids and column.is_distinct]
+    # A name such as id or node says the most, unless it is one of a series such as node2.
     plain = [c for c in free if c.words and c.words <= ID_WORDS and c.kind != "list"]
     plain = [c for c in plain if c is first or not re.search(r"\d", c.name or "")]
     worded = [column for column in distinct if "id" in column.words]
-    leads = first in distinct or first.name == "" or "id" in first.words or is_certain or said
-    ranked = [*plain, *[first] * bool(leads and first.kind != "whole"), *worded]
-    roles.ids = [*ranked, *[first] * bool(leads)][:1]
+    may_lead = first in distinct or first.name == "" or "id" in first.words or is_certain or said
+    if plain:
+        roles.ids = plain[:1]
+    elif may_lead and (first.kind != "whole" or not worded):
+        roles.ids = [first]
+    else:  # Beside a name such as paper_id, leading numbers may only count the rows.
+        roles.ids = worded[:1]
     is_named = bool(plain or worded)
     rivals = [c for c in distinct if not is_named or c.words & ID_WORDS or c.holds_names]
     roles.rivals = [column for column in rivals if column not in roles.ids]
 
 
-def _named_labels(roles: ColumnRoles) -> list[Column]:
+def _named_labels(roles: ColumnRoles, wants_labels: bool) -> list[Column]:
     """Returns the columns that an option, or else their own names, make labels."""
     file = roles.file
     if said := roles.named(file.options.label_column):
@@ -323,9 +248,14 @@ def _named_labels(roles: ColumnRoles) -> list[Column]:
     free = [column for column in roles.free() if column not in chosen]
     words = LABEL_WORDS | {"id", "name", "node"}
     named = [c for c in free if c.words & LABEL_WORDS and c.words <= words]
-    # After x, y is a coordinate.
+    # A category is as often a feature, so it is the label only for want of any other.
+    categories = [column for column in named if column.words & LABEL_WORDS == {"category"}]
+    named = [column for column in named if column not in categories]
+    # Beside x, y is a coordinate.
     if not named and not any(column.name == "x" and column.kind != "list" for column in free):
-        named = [column for column in free[-1:] if column.name == "y"]
+        named = [column for column in free if column.name == "y"]
+    if not named and wants_labels:
+        named = categories
     _check_one_label(file, named)
     for column in named:
         if column.kind == "text" and len(set(column.values)) == len(column.values) >= 20:
@@ -348,9 +278,22 @@ def _set_columns(roles: ColumnRoles) -> list[Column]:
     """Returns the masks, such as train_mask, or else a column whose values name the sets."""
     spoken_for = roles.spoken_for()
     free = [column for column in roles.free() if column.name and column not in spoken_for]
-    masks = [column for column in free if set_of_mask(column) and column.holds_bits]
+    flags = [column for column in free if set_of_mask(column) and column.holds_bits]
+    masks = flags if _form_a_split(flags, free) else [c for c in flags if "mask" in c.words]
     naming = [c for c in free if c.values and all(v.lower() in SETS_BY_WORD for v in c.values)]
     return masks or naming
+
+
+def _form_a_split(flags: list[Column], columns: list[Column]) -> bool:
+    """Whether columns such as is_train and is_test are sets, and not features with those names."""
+    if not {SET_NAMES[0], SET_NAMES[2]} <= set(map(set_of_mask, flags)):
+        return False
+    rows = zip(*(column.sample for column in flags), strict=True)
+    sets_per_row = {sum(cell.lower().startswith(("1", "t")) for cell in row) for row in rows}
+    # In a bag of words, two rare words never meet either, but they leave most rows out.
+    are_words = all(len(column.words) == 1 for column in flags)
+    is_bag = are_words and any(column.holds_bits for column in columns if column not in flags)
+    return sets_per_row == {1} if is_bag else sets_per_row <= {0, 1}
 
 
 def set_of_mask(column: Column) -> str | None:
@@ -409,13 +352,14 @@ def _assign_values(roles: ColumnRoles) -> None:
             roles.numbers.append(file.with_commas_settled(column))
         elif column.holds_local_dates and not chosen:
             roles.left_out[column] = "as dates are read only as ISO 8601, such as 2024-01-31"
-        elif chosen or column.is_coded or _repeats(column):
+        elif chosen or column.is_coded or _repeats(column, file):
             roles.categories.append(column)
         else:
             roles.left_out[column] = "as text is no feature; see --categorical"
 
 
-def _repeats(column: Column) -> bool:
-    """Whether text looks like a few categories."""
+def _repeats(column: Column, file: TabularFile) -> bool:
+    """Whether text looks like a few categories. A sorted file may show only the first."""
     count, distinct = len(column.values), len(set(column.values))
-    return not column.holds_bytes and 1 < distinct <= max(count // 2, min(count - 1, 20))
+    least = 2 if file.is_short else 1
+    return not column.holds_bytes and least <= distinct <= max(count // 2, min(count - 1, 20))

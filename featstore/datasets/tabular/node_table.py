@@ -18,7 +18,7 @@ from featstore.datasets.tabular.column import Column, is_number
 from featstore.datasets.tabular.column_features import Vocabulary, features_of, read_once
 from featstore.datasets.tabular.column_roles import SETS_BY_WORD, ColumnRoles, set_of_mask
 from featstore.datasets.tabular.node_ids import NodeNumbering
-from featstore.datasets.tabular.tabular_file import Read
+from featstore.datasets.tabular.tabular_file import Read, float_dtype, loses_whole_digits
 from featstore.datasets.tabular.text_file import TextFile
 
 
@@ -97,7 +97,7 @@ class NodeTable:
             self.file.check_values(
                 is_exact, 0, values, "{} is too large for a class; see --categorical"
             )
-        return _numeric_labels(values, self._regression)
+        return _numeric_labels(values, self._regression, self.file.options.allow_rounding)
 
     def notes(self) -> list[str]:
         own = (vocabulary.notes(self.file) for vocabulary in self._vocabularies.values())
@@ -169,14 +169,15 @@ def check_distinct(nodes: Array, roles: ColumnRoles) -> None:
         raise roles.file.unclear(cause, {**roles.id_choices(), **roles.file.skipping(again)}, again)
 
 
-def _numeric_labels(values: Array, regression: bool) -> Labels:
+def _numeric_labels(values: Array, regression: bool, may_round: bool) -> Labels:
     known = np.asarray(~np.isnan(values).all(axis=1))
     values = values[:, 0] if values.shape[1] == 1 else values
     present = values[known]
+    dtype = float_dtype(not may_round and bool(loses_whole_digits(present).any()))
     if regression or not np.array_equal(present, np.floor(present), equal_nan=True):
-        return Labels(values.astype(np.float32), known, {"name": "node_regression"})
+        return Labels(values.astype(dtype), known, {"name": "node_regression"})
     if np.isnan(present).any():  # A loss has to know which of a row's labels are missing.
-        return Labels(values.astype(np.float32), known, _classification(values.shape[1]))
+        return Labels(values.astype(dtype), known, _classification(values.shape[1]))
     whole = np.nan_to_num(values).astype(np.int64)
     if whole.ndim == 2:
         return Labels(whole, known, _classification(whole.shape[1]))

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from featstore.datasets.formats.sparse import SparseMatrix
 from featstore.datasets.graphs import LinkedNodes
-from featstore.datasets.lazy_array import DatasetError, LazyArray
+from featstore.datasets.lazy_array import Array, DatasetError, LazyArray
 from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.spec import DatasetSpec, FeatureSpec, TaskSpec, TypeName, end_types
 from featstore.datasets.tabular import column_roles, node_tasks
@@ -342,6 +342,8 @@ class RawFilesReader:
                 cause = f"only {linked_rows:,}" if linked_rows else "none"
                 cause += f" of its {len(rows):,} labelled nodes has an edge"
                 raise labels.file.unclear(cause, labels.roles.id_choices()).with_choices(allow)
+            if labels.roles.ids and nodes.ids is None:
+                _check_same_start(labels, nodes, np.any(marks, axis=0))
 
     def _node_features(self, node_type: TypeName) -> Iterator[FeatureSpec]:
         given, nodes = self._by_type[node_type], self.nodes[node_type]
@@ -386,6 +388,19 @@ class RawFilesReader:
                 f"{labels.file.path}: {unlabelled:,} rows have no label, and are in no set"
             )
         return node_tasks.tasks(node_type, labels, nodes, sets)
+
+
+def _check_same_start(labels: NodeTable, nodes: NodeNumbering, is_linked: Array) -> None:
+    """Stops if the edges and the labels each cover all nodes but one, at opposite ends."""
+    # A table of all nodes vouches for both, and a few nodes may fall this way by chance.
+    if nodes.table or not 4 < labels.num_rows == nodes.count - 1:
+        return
+    rows = node_tasks.nodes_of_rows(labels, nodes)
+    for lacks_edges, lacks_label, shift in ((-1, 0, "higher"), (0, nodes.count - 1, "lower")):
+        if not is_linked[lacks_edges] and is_linked[lacks_label] and lacks_label not in rows:
+            cause = f"its ids start and end one {shift} than those of the edges"
+            error = labels.file.unclear(f"{cause}; count from the same id in both files", {})
+            raise error.with_choices({"if they are the same ids": ["--allow-disconnected"]})
 
 
 def _check_types(files: FileOptions) -> None:

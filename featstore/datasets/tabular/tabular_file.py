@@ -52,6 +52,11 @@ class TabularFile(FileRows, ABC):
     def stored_batches(self, reads: Sequence[Read]) -> Iterator[list[pa.Array]]:
         """Yields these columns, in the types asked for where that is quick, or else as stored."""
 
+    @property
+    def is_short(self) -> bool:
+        """Whether the sample is surely all of the file. A full one may lack a header's lines."""
+        return 2 * len(self.columns[0].sample) < sample_rows(len(self.columns))
+
     def notes(self) -> list[str]:
         """Says what was not taken as data, once the file has been read."""
         return []
@@ -213,6 +218,12 @@ def _described(kind: pa.DataType) -> str:
 def is_large(values: Array) -> bool:
     """Whether float32 would lose whole digits. It rounds a time in seconds to two minutes."""
     return bool((abs(values) > 2**24).any())
+
+
+def loses_whole_digits(values: Array) -> Array:
+    """Marks the whole numbers that float32 would turn into others."""
+    kept = values.astype(np.float32).astype(np.float64)
+    return np.asarray((kept != values) & (values == np.floor(values)))
 
 
 def float_dtype(has_large_values: bool) -> DTypeLike:

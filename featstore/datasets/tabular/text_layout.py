@@ -355,7 +355,8 @@ class _Head:
             # In "a,b,unknown" above "b,c,1.5", the word may as well be a bad value.
             is_known = any(words_of(word) & _COLUMN_WORDS for word in words)
             are_ids = len(recurring) == len(row) - len(above_numbers) > 0
-            return None if are_ids and not is_known else True
+            is_data = any(word in column.sample for column in self._below(i) for word in words)
+            return None if (are_ids or is_data) and not is_known else True
         if _names_columns(row):
             if _are_twins(row) and recurring:
                 return False
@@ -365,24 +366,23 @@ class _Head:
         return False if len(above_numbers) == len(row) else None
 
     def _counts_columns(self, i: int, values: list[str], words: list[str]) -> bool | None:
-        """Judges a row with numbers in it. pandas names columns 0, 1, 2 and so on."""
+        """Whether a row with numbers is a header such as pandas' 0, 1, 2. None means unclear."""
         row = self._row(i)
         later = self._below(i)
+        is_named = not self._recurring(i)
         if values != list(map(str, range(len(values)))) or not later[0].sample:
-            is_named = _names_columns(row) and not self._recurring(i)
-            return None if is_named or len(words) > len(values) else False
-        is_named = any(words_of(cell) & _COLUMN_WORDS for cell in row) and not self._recurring(i)
-        if row[0] == "" or (is_named and len(values) > 1):
+            may_be_header = (is_named and _names_columns(row)) or len(words) > len(values)
+            return None if may_be_header else False
+        is_named = is_named and any(words_of(cell) & _COLUMN_WORDS for cell in row)
+        is_series = len(values) > 1  # A lone 0 counts nothing.
+        has_fractions = [all("." in cell for cell in column.sample) for column in later]
+        if row[0] == "" or (is_series and (is_named or (all(has_fractions) and not words))):
             return True
-        fractions = [all("." in cell for cell in column.sample) for column in later]
-        if all(fractions) and not words and len(values) > 1:
-            return True
-        is_odd = any(
-            fraction and cell in values for fraction, cell in zip(fractions, row, strict=False)
-        )
-        return (
-            None if is_odd or is_named or len(values) > 3 or (words and len(values) > 1) else False
-        )
+        pairs = zip(has_fractions, row, strict=False)
+        is_unlike_data = any(is_real and cell in values for is_real, cell in pairs)
+        # Edges often start with 0 1, or 0 1 2 with a weight. A longer count is rarely data.
+        is_long = len(values) > 3
+        return None if is_unlike_data or is_named or is_long or (words and is_series) else False
 
     def _header_names(self, i: int) -> list[str | None]:
         row = [""] * self._is_one_short(i) + self._row(i) + [""] * self._width
