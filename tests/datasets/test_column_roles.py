@@ -63,6 +63,7 @@ def test_ordinary_edges_need_no_option(command, header, row):
         ("", lambda i, r: (r(15_000), r(200), r(15_000)), (0, 2)),
         ("from_bank,to_bank,a1,a2", lambda i, r: (r(5), r(5), r(60), r(60)), (2, 3)),
         ("count,no,a,b", lambda i, r: (r(3), i, f"n{r(60)}", f"n{r(60)}"), (2, 3)),
+        ("step,u,v", lambda i, r: (r(50), r(60), r(60)), (1, 2)),
         ("id,parent_id,depth", lambda i, r: (i + 1, i // 2, r(5)), (0, 1)),
     ],
 )

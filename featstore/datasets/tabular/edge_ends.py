@@ -44,6 +44,8 @@ def find_ends(
     candidates = [c for c in usable if c.may_hold_ids and not _describes_edges(c, columns)]
     unnamed = [c for c in candidates[:MOST_UNNAMED] if not c.words & _SIDE_WORDS]
     first, second = columns[:2]
+    # These letters often name the ends, but mean other things too. So they only raise a doubt.
+    lettered = [pair for pair in _named_pairs(usable, {"u"}, {"v"}) if pair != [first, second]]
     # A pair such as from_bank and to_bank may only describe the ends, which two others then hold.
     if leading := [pair for pair in named if {*pair} == {first, second}]:
         if not any(_are_alike(*pair) for pair in combinations(unnamed, 2)):
@@ -53,13 +55,13 @@ def find_ends(
     elif candidates[:2] == [first, second] and not _are_one_side(first, second):
         rivals = [c for c in candidates[2:MOST_UNNAMED] if c.kind in (first.kind, second.kind)]
         later = combinations([c for c in unnamed if c not in (first, second)], 2)
-        is_doubtful = any(_casts_doubt(c, first, second, file.is_short) for c in rivals)
+        is_doubtful = lettered or any(_casts_doubt(c, first, second, file.is_short) for c in rivals)
         if not is_doubtful and not any(_outdoes(pair, first, second) for pair in later):
             return [first, second]
 
     others = sorted(map(list, combinations(usable[:MOST_UNNAMED], 2)), key=_promise, reverse=True)
     twins = [[a, b] for a, b in others if a.words and a.words == b.words]
-    likeliest = [*twins, *named, *others, [first, second]]
+    likeliest = [*twins, *lettered, *named, *others, [first, second]]
     choices = [
         (f"for {a} and {b}", ["--edge-columns", file.argument(a), file.argument(b)])
         for a, b in dict.fromkeys(map(tuple, likeliest))
