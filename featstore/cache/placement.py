@@ -76,7 +76,7 @@ class FrequencyCounter:
 
         def cells_of(rows: NDArray[Any]) -> Any:
             cells = np.minimum(self.counts[rows], batches).astype(np.int16)
-            return cells if zones is None else cells + zones[rows] * np.int16(width)
+            return cells if zones is None else cells + zones[rows].astype(np.int16) * width
 
         sizes = np.array([num_rows]) if zones is None else zone_sizes(zones)
         cells = np.bincount(cells_of(seen), minlength=len(sizes) * width).reshape(-1, width)

@@ -52,7 +52,9 @@ def read_pyg(data: Any) -> Parts:
         kind = etype_tuple_to_str(store._key) if typed else None
         if "edge_index" not in (held := store.to_dict()):
             raise ValueError(f"{kind or 'the data'} has no edge_index; adj_t is not supported")
-        ends = as_integers(held["edge_index"].as_subclass(torch.Tensor), "edge_index")
+        if type(index := held["edge_index"]) is not torch.Tensor:  # Such as PyG's EdgeIndex.
+            index = index.as_subclass(torch.Tensor)
+        ends = as_integers(index, "edge_index")
         edges[kind] = two_rows(ends, f"the edge_index of {kind or 'the data'}"), held
     counts = {store._key if typed else None: count_pyg_nodes(store) for store in data.node_stores}
     node_data = {store._key if typed else None: store.to_dict() for store in data.node_stores}
