@@ -52,9 +52,7 @@ def read_pyg(data: Any) -> Parts:
         kind = etype_tuple_to_str(store._key) if typed else None
         if "edge_index" not in (held := store.to_dict()):
             raise ValueError(f"{kind or 'the data'} has no edge_index; adj_t is not supported")
-        if type(index := held["edge_index"]) is not torch.Tensor:  # Such as PyG's EdgeIndex.
-            index = index.as_subclass(torch.Tensor)
-        ends = as_integers(index, "edge_index")
+        ends = as_integers(plain_tensor(held["edge_index"]), "edge_index")
         edges[kind] = two_rows(ends, f"the edge_index of {kind or 'the data'}"), held
     counts = {store._key if typed else None: count_pyg_nodes(store) for store in data.node_stores}
     node_data = {store._key if typed else None: store.to_dict() for store in data.node_stores}
@@ -158,3 +156,8 @@ def _collect(attributes: dict[str, Attribute], kind: Kind, data: Any, count: int
     for name, values in data.items():
         if tuple(getattr(values, "shape", ())) in ((count,), (count, 1)):
             attributes.setdefault(name, Attribute({})).values[kind] = values
+
+
+def plain_tensor(edges: torch.Tensor) -> torch.Tensor:
+    """Unwraps a subclass, such as PyG's `EdgeIndex`."""
+    return edges if type(edges) is torch.Tensor else edges.as_subclass(torch.Tensor)

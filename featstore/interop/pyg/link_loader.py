@@ -17,6 +17,7 @@ from featstore.interop.pyg.loader import Loader
 from featstore.interop.pyg.sampler import NeighborSampler
 from featstore.interop.pyg.stores import GraphStore
 from featstore.sampling.adjacency import two_rows
+from featstore.sampling.foreign import plain_tensor
 
 
 class LinkNeighborLoader(Loader):
@@ -121,7 +122,7 @@ class LinkNeighborLoader(Loader):
             links = torch.stack(GraphStore(self.link_sampler.graph).get_edge_index(kind, "coo"))
         two_rows(links, "edge_label_index")
         if isinstance(links, Tensor):
-            links = links.as_subclass(Tensor)  # It may be PyG's `EdgeIndex`.
+            links = plain_tensor(links)
         return kind, torch.from_numpy(as_integers(links, "edge_label_index").astype("int64"))
 
     def _check_inputs(self, count: int) -> None:
