@@ -35,7 +35,7 @@ class Workers:
     """
 
     def __init__(self) -> None:
-        self._idle: dict[str, list[_Inbox]] = defaultdict(list)
+        self._idle: dict[str, list[threading.Thread]] = defaultdict(list)
         self._threads: dict[threading.Thread, _Inbox] = {}
         weakref.finalize(self, _end_threads, self._threads).atexit = False
         reset_in_children(self)
@@ -44,14 +44,19 @@ class Workers:
         """Runs `task` at once, on an idle thread of that role or else on a new one."""
         idle = self._idle[role]
         try:
-            inbox = idle.pop()
+            thread = idle.pop()
         except IndexError:
-            inbox = SimpleQueue()
+            inbox: _Inbox = SimpleQueue()
             name = f"featstore-{role}"
             thread = threading.Thread(target=_serve, args=(inbox, idle), name=name, daemon=True)
             self._threads[thread] = inbox
             thread.start()
-        inbox.put((group, task))
+        try:
+            group.running.add(thread)  # So that `stop` also waits for a task that has not begun.
+            self._threads[thread].put((group, task))
+        except BaseException:  # After Ctrl-C the task may never come. If it does, it adds itself.
+            group.running.discard(thread)
+            raise
 
     def reset_after_fork(self) -> None:
         self._idle.clear()
@@ -61,7 +66,7 @@ class Workers:
         return Workers, ()
 
 
-def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
+def _serve(inbox: _Inbox, idle: list[threading.Thread]) -> None:
     while order := inbox.get():
         group, task = order
         group.running.add(threading.current_thread())
@@ -70,7 +75,7 @@ def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
                 group.raise_if_stopped()
                 task()
             del order, task  # An idle thread must keep no batch, cache or loader alive.
-            idle.append(inbox)
+            idle.append(threading.current_thread())
         finally:
             group.running.discard(threading.current_thread())
             group.notify(group.running)

@@ -44,6 +44,19 @@ def inserted(card):
         _inserted.pop()
 
 
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def uncounted():
+    """For a test's own look at the card's memory, which is no work of the product's."""
+    _thread.is_uncounted = True
+    try:
+        yield
+    finally:
+        _thread.is_uncounted = False
+
+
 class Fault(RuntimeError):
     """A mistake that a card would punish with an illegal address, or with wrong values."""
 
@@ -196,7 +209,8 @@ class Card:
         return stream.queue in (block.queue, *block.other_users)
 
     def note(self, kind, name, queue, nbytes=0):
-        self.log.append(Entry(kind, name, threading.current_thread(), queue, nbytes))
+        if not getattr(_thread, "is_uncounted", False):
+            self.log.append(Entry(kind, name, threading.current_thread(), queue, nbytes))
 
     def call_runtime(self):
         self.initialize()
