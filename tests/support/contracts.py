@@ -12,7 +12,7 @@ import torch
 from featstore.storage.files import FileShard
 from featstore.storage.source import RowSource
 from featstore_kernels import aggregate, gather, optimize
-from tests.support.cuda.card import uncounted
+from tests.support.cuda.card import unlogged
 
 
 def enforce(patch):
@@ -49,7 +49,7 @@ def _after(check, function):
 def _ids(values, stop):
     ids = values if torch.is_tensor(values) else torch.from_numpy(values)
     assert (ids.dtype, ids.dim(), ids.is_contiguous()) == (torch.int64, 1, True)
-    with uncounted():
+    with unlogged():
         ids = ids.cpu().numpy()
     assert ((ids >= 0) & (ids < stop)).all(), f"an index is outside range({stop})"
     return ids

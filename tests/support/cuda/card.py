@@ -48,13 +48,13 @@ _thread = threading.local()
 
 
 @contextlib.contextmanager
-def uncounted():
+def unlogged():
     """For a test's own look at the card's memory, which is no work of the product's."""
-    _thread.is_uncounted = True
+    _thread.is_unlogged = True
     try:
         yield
     finally:
-        _thread.is_uncounted = False
+        _thread.is_unlogged = False
 
 
 class Fault(RuntimeError):
@@ -209,7 +209,7 @@ class Card:
         return stream.queue in (block.queue, *block.other_users)
 
     def note(self, kind, name, queue, nbytes=0):
-        if not getattr(_thread, "is_uncounted", False):
+        if not getattr(_thread, "is_unlogged", False):
             self.log.append(Entry(kind, name, threading.current_thread(), queue, nbytes))
 
     def call_runtime(self):
