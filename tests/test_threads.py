@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from featstore.runtime import threads as threads_module
 from featstore.runtime.threads import Replay, ThreadGroup, Workers
 from tests.pipeline.world import background_threads as workers
 
@@ -15,16 +14,6 @@ from tests.pipeline.world import background_threads as workers
 def ordered_map(*args, **options):
     with ThreadGroup(Workers()) as threads:
         yield from threads.map("worker", *args, **options)
-
-
-def test_stopping_waits_for_a_task_that_has_not_begun(monkeypatch):
-    may_serve, serve = threading.Event(), threads_module._serve
-    monkeypatch.setattr(threads_module, "_serve", lambda *args: may_serve.wait() and serve(*args))
-    with ThreadGroup(Workers()) as group:
-        group.start("worker", lambda: None)
-        assert len(workers()) == 1
-        may_serve.set()
-    assert not workers()
 
 
 def fail_at(bad, error):

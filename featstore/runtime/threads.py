@@ -35,7 +35,7 @@ class Workers:
     """
 
     def __init__(self) -> None:
-        self._idle: dict[str, list[threading.Thread]] = defaultdict(list)
+        self._idle: dict[str, list[_Inbox]] = defaultdict(list)
         self._threads: dict[threading.Thread, _Inbox] = {}
         weakref.finalize(self, _end_threads, self._threads).atexit = False
         reset_in_children(self)
@@ -44,19 +44,14 @@ class Workers:
         """Runs `task` at once, on an idle thread of that role or else on a new one."""
         idle = self._idle[role]
         try:
-            thread = idle.pop()
+            inbox = idle.pop()
         except IndexError:
-            inbox: _Inbox = SimpleQueue()
+            inbox = SimpleQueue()
             name = f"featstore-{role}"
             thread = threading.Thread(target=_serve, args=(inbox, idle), name=name, daemon=True)
             self._threads[thread] = inbox
             thread.start()
-        try:
-            group.running.add(thread)  # So that `stop` also waits for a task that has not begun.
-            self._threads[thread].put((group, task))
-        except BaseException:  # After Ctrl-C the task may never come. If it does, it adds itself.
-            group.running.discard(thread)
-            raise
+        inbox.put((group, task))
 
     def reset_after_fork(self) -> None:
         self._idle.clear()
@@ -66,16 +61,17 @@ class Workers:
         return Workers, ()
 
 
-def _serve(inbox: _Inbox, idle: list[threading.Thread]) -> None:
+def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
     while order := inbox.get():
         group, task = order
-        group.running.add(threading.current_thread())
         try:
             with contextlib.suppress(Stopped):
+                group.raise_if_stopped()  # A task that comes after a stop never counts as running.
+                group.running.add(threading.current_thread())
                 group.raise_if_stopped()
                 task()
             del order, task  # An idle thread must keep no batch, cache or loader alive.
-            idle.append(threading.current_thread())
+            idle.append(inbox)
         finally:
             group.running.discard(threading.current_thread())
             group.notify(group.running)
