@@ -5,6 +5,7 @@ import itertools
 import queue
 import sys
 import threading
+import traceback
 
 import numpy as np
 import pytest
@@ -80,9 +81,16 @@ class Crowd:
 
 
 def wait_for_background_threads():
+    """The collector unlists a dropped loader's threads before they end, so stacks are read."""
     gc.collect()
-    for thread in world.background_threads():
-        thread.join(60)
+    for _ in range(20):
+        frames = sys._current_frames().values()
+        names = {frame.f_code.co_name for top in frames for frame, _ in traceback.walk_stack(top)}
+        del frames
+        if not names & {"keep_working", "_prefetch"}:
+            break
+        threading.Event().wait(0.25)
+        gc.collect()  # The last call did nothing if another thread was collecting.
 
 
 @pytest.mark.slow
