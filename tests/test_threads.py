@@ -7,13 +7,30 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from featstore.runtime.threads import Replay, ThreadGroup, Workers
+from featstore.runtime.threads import Replay, ThreadGroup, Workers, thread_groups
 from tests.pipeline.world import background_threads as workers
 
 
 def ordered_map(*args, **options):
     with ThreadGroup(Workers()) as threads:
         yield from threads.map("worker", *args, **options)
+
+
+def test_only_the_thread_that_collects_garbage_is_in_a_hurry():
+    groups, seen = thread_groups(), []
+
+    class Cycle:
+        def __del__(self):
+            seen.extend([groups.is_collecting, other.submit(lambda: groups.is_collecting).result()])
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(gc.collect).result()
+        cycle = Cycle()
+        cycle.itself = cycle
+        del cycle
+        gc.collect()
+    assert seen == [True, False]
+    assert not groups.is_collecting
 
 
 def fail_at(bad, error):

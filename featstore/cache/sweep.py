@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -235,7 +234,6 @@ class Sweep:
             for t in targets
         ]
         self._turn = 0
-        self._is_paused, self._pausing = False, threading.RLock()
         self._unread: set[int] = set()
         """The turns that have begun, and have not been read to their end."""
         self._forming: list[Sequence[Rows]] = []
@@ -328,23 +326,18 @@ class Sweep:
             for (group, _), lease in zip(wanted, leases, strict=True):
                 group.leases[i].append(lease)
         self._unread.difference_update(turns)
-        if self._is_paused:  # A stop by the garbage collector cannot always wait for this read.
-            self.pause()
         return max([group.stop for group in groups if group.turns.stop <= turns.stop], default=0)
 
     def pause(self) -> None:
         """Lets go of every slot. The rows stay cached until someone else needs the room."""
-        with self._pausing:
-            self._is_paused = True
-            self._forming.clear()
-            for group in self.groups:
-                self._release(group)
-            for target in self.targets:
-                target.pause()
+        self._forming.clear()
+        for group in self.groups:
+            self._release(group)
+        for target in self.targets:
+            target.pause()
 
     def resume(self) -> int:
         """Takes back what `pause` let go, and reads again whatever was evicted meanwhile."""
-        self._is_paused = False
         return self.read(range(self._turn), list(self.groups))
 
     def _choose_stripes(self, sample: Sequence[Rows], ahead: int) -> int:

@@ -230,20 +230,27 @@ class ThreadGroup:
 
 
 class _ThreadGroups(Registry[ThreadGroup]):
-    """Stops all groups at exit, and knows whether the garbage collector is running."""
+    """Stops all groups at exit, and knows whether this thread is running the garbage collector."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._phases = OrderedDict.fromkeys(["start", "stop"])
-        # The collector calls this with "start" or "stop", so the last key is its present phase.
-        # It is a C method, as a callback written in Python could swallow a Ctrl-C.
-        on_phase: Any = self._phases.move_to_end
-        gc.callbacks.append(on_phase)
+        self._phases: OrderedDict[str, object] = OrderedDict.fromkeys(["start", "stop"])
+        self._own_phases = threading.local()
+        # The collector calls each of these with "start" or "stop", and with the same new dict. So
+        # the last key is its present phase, and only its own thread has that key's value too.
+        # They are written in C, as a callback in Python could swallow a Ctrl-C.
+        on_phase: list[Any] = [
+            functools.partial(setattr, self._own_phases),
+            self._phases.__setitem__,
+            self._phases.move_to_end,
+        ]
+        gc.callbacks.extend(on_phase)
         atexit.register(self._stop_all)
 
     @property
     def is_collecting(self) -> bool:
-        return next(reversed(self._phases.copy())) == "start"
+        phase, details = self._phases.copy().popitem()
+        return phase == "start" and getattr(self._own_phases, phase, None) is details
 
     def _stop_all(self) -> None:
         for group in self.alive():

@@ -5,7 +5,7 @@ import itertools
 import queue
 import sys
 import threading
-import traceback
+import time
 
 import numpy as np
 import pytest
@@ -81,15 +81,11 @@ class Crowd:
 
 
 def wait_for_background_threads():
-    """The collector unlists a dropped loader's threads before they end, so stacks are read."""
+    """A loader's threads go idle and do not end, so they cannot be joined."""
+    deadline = time.monotonic() + 60
     gc.collect()
-    for _ in range(20):
-        frames = sys._current_frames().values()
-        names = {frame.f_code.co_name for top in frames for frame, _ in traceback.walk_stack(top)}
-        del frames
-        if not names & {"keep_working", "_prefetch"}:
-            break
-        threading.Event().wait(0.25)
+    while world.background_threads() and time.monotonic() < deadline:
+        time.sleep(0.05)
         gc.collect()  # The last call did nothing if another thread was collecting.
 
 
