@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from featstore.datasets.lazy_array import DatasetError
 from featstore.storage.atomic import drafting
-from featstore.storage.cache_folder import cache_folder
+from featstore.storage.cache_folder import cache_folder, digest
 
 FORMAT_VERSION = 1
 """Every entry's name has this. Raise it whenever the same files would give a different entry."""
@@ -22,14 +21,14 @@ BUNDLED = "derived"
 def entry_name(dataset: Path, what: str, files: Iterable[Path]) -> str:
     """Returns a name that changes with a file's size or time, but not if the dataset moves."""
     stamps = [(os.path.relpath(f, dataset), (s := f.stat()).st_size, s.st_mtime_ns) for f in files]
-    return f"{what}.v{FORMAT_VERSION}.{_digest(stamps)}"
+    return f"{what}.v{FORMAT_VERSION}.{digest(stamps)}"
 
 
 class DerivedCache:
     def __init__(self, dataset: Path, root: str | os.PathLike[str] | None = None) -> None:
         self._dataset = dataset
         real = dataset.resolve()
-        self.folder = cache_folder(root, "datasets") / f"{real.name}-{_digest(str(real))}"
+        self.folder = cache_folder(root, "datasets") / f"{real.name}-{digest(str(real))}"
 
     def get(self, what: str, files: Iterable[Path], build: Callable[[Path, Path], object]) -> Path:
         """Returns the folder of the entry `what`, which is made from `files`.
@@ -57,7 +56,3 @@ class DerivedCache:
             advice = f"{error.strerror}; set FEATSTORE_CACHE_DIR to a folder with room"
             raise OSError(error.errno, advice, str(self.folder)) from None
         return entry
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()

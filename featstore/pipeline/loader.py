@@ -234,16 +234,16 @@ class DataLoader:
             else:
                 jobs = in_parallel(partial(Job.run, stages=stages), jobs, self.num_workers)
         grouped, sampling = split_after_gpu_sampler(schedule.sampling)
+        may_wait = schedule.caches_with_misses()
         # After a transform, a job comes only once it is ready, which may wait for those before it.
         if not grouped or (prefetcher and schedule.head):
             sampling = schedule.sampling
-        elif prefetcher and schedule.caches_with_misses():
+        elif prefetcher and may_wait:
             sampler = GroupSampler(grouped, self._kept)
             jobs = sampler.one_by_one(jobs, prefetcher.wait_for, schedule.fetches)
         else:
             jobs = GroupSampler(grouped).overlapped(jobs)
         # With a thread each, all the batches under way can share a pass over a file.
-        may_wait = schedule.caches_with_misses()
         return in_parallel(sample_and_fetch, jobs, depth if may_wait else self.num_workers)
 
     def _takes_turns(self, schedule: Schedule) -> bool:

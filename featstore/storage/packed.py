@@ -9,7 +9,6 @@ the sources and their times, so a copy of rows that have changed since is never 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import shutil
 import zlib
@@ -21,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from featstore.dtypes import Ids
-from featstore.storage.cache_folder import cache_folder
+from featstore.storage.cache_folder import cache_folder, digest
 from featstore.storage.files import LARGEST_SECTOR, FileShard
 from featstore.storage.npy import Layout
 from featstore.storage.watches import OpenedFile
@@ -62,10 +61,10 @@ def folders(files: Sequence[tuple[int, FileShard]], num_rows: int) -> list[Path]
         for row, s in files
     ]
     stamps = [shard.watch.version for _, shard in files]
-    name = f"{_digest((layout, num_rows))}.v{FORMAT_VERSION}.{_digest(stamps)}"
+    name = f"{digest((layout, num_rows))}.v{FORMAT_VERSION}.{digest(stamps)}"
     parents = [first.with_name(f"{first.name}.packed")]
     with contextlib.suppress(RuntimeError):  # The user may have no home folder.
-        parents.append(cache_folder(None, "packed") / f"{first.name}-{_digest(str(first))}.packed")
+        parents.append(cache_folder(None, "packed") / f"{first.name}-{digest(str(first))}.packed")
     return [parent / name for parent in parents]
 
 
@@ -139,7 +138,3 @@ def _counts_by_block(zones: Zones) -> Ids:
 def zone_starts(sizes: Ids) -> Ids:
     """How many rows come before each zone in the copy, given each zone's number of rows."""
     return sizes.cumsum() - sizes - sizes[LEFT_OUT]  # type: ignore[no-any-return]
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
