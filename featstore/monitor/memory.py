@@ -53,13 +53,19 @@ class Meter:
 
     A read costs from microseconds to tens of milliseconds, depending on the process. So each is
     timed, and the next is put off until reading has taken at most `time_share` of the time.
-    `gauges` and `metrics` are replaced whole, so any thread may read them.
+    `gauges` and `metrics` are replaced whole, so any thread may read them. A new peak is noted
+    with the time, and with the step that `steps` gives.
     """
 
-    def __init__(self, read: Callable[[], dict[str, Reading]], time_share: float) -> None:
+    def __init__(
+        self,
+        read: Callable[[], dict[str, Reading]],
+        time_share: float,
+        steps: Callable[[], int] = int,
+    ) -> None:
         self.gauges: dict[str, Gauge] = {}
         self.metrics: dict[str, float] = {}
-        self._read = read
+        self._read, self._steps = read, steps
         self._time_share = time_share
         self._read_at = self._pause = 0.0
         self._costs: deque[float] = deque(maxlen=3)
@@ -81,13 +87,10 @@ class Meter:
             start = time.thread_time()
             gauges = {}
             metrics: dict[str, float] = {}
-            for kind, (current, true_peak) in self._read().items():
-                last = self.gauges.get(kind) or Gauge(0, 0, 0)
-                earlier_peak = 0 if reset_peaks else last.peak_bytes
-                peak = max(current, earlier_peak if true_peak is None else true_peak)
-                lifetime_peak = max(peak, last.lifetime_peak_bytes)
-                gauges[kind] = Gauge(current, peak, lifetime_peak)
-                values = current / GB, peak / GB, lifetime_peak / GB
+            for kind, reading in self._read().items():
+                gauge = gauges[kind] = self._updated(self.gauges.get(kind), reading, reset_peaks)
+                sizes = gauge.current_bytes, gauge.peak_bytes, gauge.lifetime_peak_bytes
+                values = (size / GB for size in sizes)
                 metrics.update(zip(METRIC_KEYS[kind], values, strict=True))
             self.gauges, self.metrics = gauges, metrics
             # The median cost counts, since one read may have met a garbage collection.
@@ -95,6 +98,18 @@ class Meter:
             self._read_at = time.monotonic()
             self._pause = sorted(self._costs)[(len(self._costs) - 1) // 2] / self._time_share
             self.due = self._read_at + self._pause
+
+    def _updated(self, last: Gauge | None, reading: Reading, reset_peaks: bool) -> Gauge:
+        current, true_peak = reading
+        now = time.time(), self._steps()
+        last = last or Gauge(0, 0, 0, *now, *now)
+        earlier_peak = 0 if reset_peaks else last.peak_bytes
+        peak = max(current, earlier_peak if true_peak is None else true_peak)
+        seen = now if reset_peaks or peak != last.peak_bytes else (last.peak_time, last.peak_step)
+        if peak > last.lifetime_peak_bytes:
+            return Gauge(current, peak, peak, *seen, *seen)
+        lifetime_seen = last.lifetime_peak_time, last.lifetime_peak_step
+        return Gauge(current, peak, last.lifetime_peak_bytes, *seen, *lifetime_seen)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import socket
@@ -11,16 +12,16 @@ import threading
 import time
 import traceback
 import weakref
-from collections import deque
+from collections import Counter, deque
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from featstore.monitor import memory
 from featstore.monitor.memory import Meter, Reading
 from featstore.monitor.ranks import RETRIES_KEY, RankGroup
 from featstore.monitor.records import FeatureUsage, Traffic, WorkerStats
-from featstore.monitor.traffic import traffic_metrics
+from featstore.monitor.traffic import rates_of, row_shares, traffic_metrics
 from featstore.runtime import registry
 from featstore.runtime.limits import total_memory
 from featstore.stats import LoaderStats, Stats
@@ -30,16 +31,13 @@ _TIME_SHARE = 0.0005
 """The fraction of the time that each meter may spend on its readings."""
 _SLOW_STEP_SECONDS = 0.05
 _SNAPSHOT_SECONDS = 0.5
+_UNNAMED = {"the feature": "unnamed feature", "the embedding": "unnamed embedding"}
+"""The names that error messages use for want of a better one, each with its label."""
 _LIBRARIES = (
     "<frozen ",
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]) + os.sep,
 )
-
-
-class _Snapshot(NamedTuple):
-    traffic: Traffic
-    cpu_seconds: float
 
 
 class ProcessProbe:
@@ -52,11 +50,12 @@ class ProcessProbe:
         self._capacity_bytes = total_memory()
         self._allocator = allocator = memory.CudaAllocator()
         self._usage = _UsageTotals()
-        self._process = Meter(lambda: memory.read_resident() | allocator.read(), _TIME_SHARE)
+        meter = partial(Meter, time_share=_TIME_SHARE, steps=lambda: self.steps)
+        self._process = meter(lambda: memory.read_resident() | allocator.read())
         self._lock = threading.Lock()
-        self._snapshots: deque[_Snapshot] = deque()
-        self._quick_meters = (self._process, Meter(self._read_usage, _TIME_SHARE))
-        self._proportional = Meter(self._read_proportional, _TIME_SHARE)
+        self._snapshots: deque[Traffic] = deque()
+        self._quick_meters = (self._process, meter(self._read_usage))
+        self._proportional = meter(self._read_proportional)
         self._meters = (*self._quick_meters, self._proportional)
         self._metrics: dict[str, float] = {}
         self._due = self._last_asked = 0.0
@@ -101,12 +100,9 @@ class ProcessProbe:
         self._hurry_proportional_if_stale()
         self._proportional.refresh_if_due()
         with self._lock:
-            now = self._snapshot()
-            earlier = self._start_of_recent(now)
-            total = now.traffic - self._start.traffic
+            total, recent = self._total, self._recent
             idle_seconds = self._idle_seconds(total)
-        recent = now.traffic - earlier.traffic
-        cpu_seconds = now.cpu_seconds - earlier.cpu_seconds
+        recent_rates = rates_of(recent)
         return WorkerStats(
             rank=self._ranks.rank,
             host=socket.gethostname(),
@@ -116,7 +112,7 @@ class ProcessProbe:
             idle_seconds=idle_seconds,
             location=_location(self.training_thread) if idle_seconds else None,
             collectives=self._ranks.collectives_entered(),
-            cpu_percent=100 * cpu_seconds / recent.seconds if recent.seconds > 0.1 else None,
+            cpu_percent=recent_rates.cpu_percent,
             host_capacity_bytes=self._capacity_bytes,
             memory={kind: gauge for meter in self._meters for kind, gauge in meter.gauges.items()},
             alloc_retries=self._allocator.retries,
@@ -124,6 +120,8 @@ class ProcessProbe:
             features=self._usage.features(),
             total=total,
             recent=recent,
+            total_rates=rates_of(total),
+            recent_rates=recent_rates,
         )
 
     def _read_usage(self) -> dict[str, Reading]:
@@ -134,8 +132,8 @@ class ProcessProbe:
             if not self._snapshots:
                 self._start = now
                 self._snapshots.append(now)
-            recent = now.traffic - self._start_of_recent(now).traffic
-            self._traffic_metrics = traffic_metrics(now.traffic - self._start.traffic, recent)
+            self._total, self._recent = now - self._start, now - self._start_of_recent(now)
+            self._traffic_metrics = traffic_metrics(self._total, self._recent)
         return readings
 
     def _read_proportional(self) -> dict[str, Reading]:
@@ -147,16 +145,16 @@ class ProcessProbe:
         if not math.isclose(resident, self._resident_at_last_proportional, rel_tol=0.1):
             self._proportional.hurry()
 
-    def _snapshot(self) -> _Snapshot:
-        traffic = replace(self._usage.traffic(), seconds=time.monotonic())
-        return _Snapshot(traffic, time.process_time())
+    def _snapshot(self) -> Traffic:
+        counts = self._usage.traffic()
+        return replace(counts, seconds=time.monotonic(), cpu_seconds=time.process_time())
 
-    def _start_of_recent(self, now: _Snapshot) -> _Snapshot:
+    def _start_of_recent(self, now: Traffic) -> Traffic:
         """Returns the newest snapshot that is at least `RECENT_SECONDS` old, or else the first."""
         kept = self._snapshots
-        while len(kept) > 1 and now.traffic.seconds - kept[1].traffic.seconds >= RECENT_SECONDS:
+        while len(kept) > 1 and now.seconds - kept[1].seconds >= RECENT_SECONDS:
             kept.popleft()
-        if now.traffic.seconds - kept[-1].traffic.seconds >= _SNAPSHOT_SECONDS:
+        if now.seconds - kept[-1].seconds >= _SNAPSHOT_SECONDS:
             kept.append(now)
         return kept[0]
 
@@ -219,6 +217,8 @@ class _UsageTotals:
         return sum(map(_traffic, living), retired)
 
     def features(self) -> list[FeatureUsage]:
+        features = self._features
+        labels = _distinct_labels([name for name, _ in features])
         return [
             FeatureUsage(
                 name,
@@ -226,8 +226,10 @@ class _UsageTotals:
                 budget_bytes={tier: part.budget_bytes for tier, part in stats.tiers.items()},
                 rows_served=_traffic(stats).rows_served,
                 rows_read_ahead=stats.prefetched_rows,
+                label=label,
+                row_shares=row_shares(_traffic(stats)),
             )
-            for name, stats in self._features
+            for (name, stats), label in zip(features, labels, strict=True)
         ]
 
     def _record(self, owners: list[tuple[object, Stats | LoaderStats]]) -> None:
@@ -237,6 +239,17 @@ class _UsageTotals:
                 retired += _traffic(last_stats)
         self._living = {id(owner): (weakref.ref(owner), stats) for owner, stats in owners}
         self._counts = retired, [stats for _, stats in owners]
+
+
+def _distinct_labels(names: list[str]) -> list[str]:
+    """Numbers the features that share a name in the order of their making, as each rank does."""
+    counts, labels = Counter(names), dict[str, None]()
+    for name in names:
+        base = _UNNAMED.get(name, name)
+        numbered = (f"{base} #{number}" for number in itertools.count(1))
+        free = (label for label in numbered if label not in labels and label not in counts)
+        labels[next(free) if counts[name] > 1 or name in _UNNAMED else name] = None
+    return list(labels)
 
 
 def _traffic(stats: Stats | LoaderStats) -> Traffic:

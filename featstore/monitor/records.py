@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Status = Literal["running", "stalled", "waiting", "unresponsive", "lost", "exited"]
+Status = Literal["running", "compiling", "stalled", "waiting", "unresponsive", "lost", "exited"]
 
 TIERS = ("gpu", "cpu", "disk")
+SOURCES = ("gpu", "cpu", "read_ahead", "disk")
+"""Where a requested row came from: a cache that held it anyway, or the disk, in time or late."""
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,19 @@ class Gauge:
         current_bytes: The size at the last reading.
         peak_bytes: The largest size since `MemoryMonitor.reset_peaks`.
         lifetime_peak_bytes: The largest size since the start.
+        peak_time: When the peak was first seen, in seconds since 1970.
+        peak_step: How many steps had been counted by then.
+        lifetime_peak_time: When the lifetime peak was first seen.
+        lifetime_peak_step: How many steps had been counted by then.
     """
 
     current_bytes: int
     peak_bytes: int
     lifetime_peak_bytes: int
+    peak_time: float | None = None
+    peak_step: int | None = None
+    lifetime_peak_time: float | None = None
+    lifetime_peak_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class GpuStats:
 
 @dataclass(frozen=True)
 class FeatureUsage:
-    """One feature's memory and reads. Each dict has the keys "gpu", "cpu" and "disk".
+    """One feature's memory, and its reads since it was made. Tiers are "gpu", "cpu" and "disk".
 
     Args:
         name: The feature's name.
@@ -56,6 +66,8 @@ class FeatureUsage:
         budget_bytes: What each tier may hold.
         rows_served: How many requested rows each tier has served.
         rows_read_ahead: How many rows were read from disk before they were requested.
+        label: The name, made distinct among the rank's features.
+        row_shares: Where its rows came from, as in `Rates`.
     """
 
     name: str
@@ -63,6 +75,8 @@ class FeatureUsage:
     budget_bytes: dict[str, int]
     rows_served: dict[str, int]
     rows_read_ahead: int
+    label: str
+    row_shares: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -75,7 +89,8 @@ class Traffic:
         rows_served: How many requested rows each tier served.
         disk_read_bytes: The bytes that were read from disk.
         wait_seconds: How long training waited for batches, by the stage that held them up.
-        rows_read_ahead: How many rows came from disk in time. The CPU tier serves those.
+        rows_read_ahead: How many rows were read from disk before they were requested.
+        cpu_seconds: The CPU time of all the process's threads.
     """
 
     seconds: float = 0.0
@@ -84,6 +99,7 @@ class Traffic:
     disk_read_bytes: int = 0
     wait_seconds: dict[str, float] = field(default_factory=dict)
     rows_read_ahead: int = 0
+    cpu_seconds: float = 0.0
 
     def __add__(self, other: Traffic) -> Traffic:
         return self._plus(1, other)
@@ -102,7 +118,32 @@ class Traffic:
             self.disk_read_bytes + sign * other.disk_read_bytes,
             merge(self.wait_seconds, other.wait_seconds),
             self.rows_read_ahead + sign * other.rows_read_ahead,
+            self.cpu_seconds + sign * other.cpu_seconds,
         )
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The figures of one period, as the live page, `featstore top` and the report show them.
+
+    Args:
+        seconds: The length of the period.
+        batches_per_second: How fast the loaders yielded batches.
+        disk_bytes_per_second: How fast the disk was read.
+        cpu_percent: The use of the CPU, where 100 is one core.
+        row_shares: The share of requested rows that came from "gpu", "cpu", "read_ahead" and
+            "disk". They add up to 1. It is empty if no row was requested.
+        wait_share: The share of the time that training waited for batches. None with no loader.
+        wait_shares: The parts of `wait_share`, by the stage that held the batches up.
+    """
+
+    seconds: float = 0.0
+    batches_per_second: float | None = None
+    disk_bytes_per_second: float | None = None
+    cpu_percent: float | None = None
+    row_shares: dict[str, float] = field(default_factory=dict)
+    wait_share: float | None = None
+    wait_shares: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -128,6 +169,9 @@ class WorkerStats:
         features: Its living features.
         total: Its work since the monitor was made, with that of dead features and loaders.
         recent: Its work in the last few seconds, or since the record before if that is older.
+        total_rates: The rates and shares of `total`.
+        recent_rates: The rates and shares of `recent`.
+        compiling: "Numba", "Triton" or "torch.compile", if it is idle because that is compiling.
     """
 
     rank: int
@@ -146,6 +190,9 @@ class WorkerStats:
     features: list[FeatureUsage]
     total: Traffic
     recent: Traffic
+    total_rates: Rates
+    recent_rates: Rates
+    compiling: str | None = None
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> WorkerStats:
@@ -161,7 +208,7 @@ class WorkerStats:
             "memory": {kind: Gauge(**gauge) for kind, gauge in record["memory"].items()},
             "gpus": [GpuStats(**gpu) for gpu in record["gpus"]],
             "features": [FeatureUsage(**feature) for feature in record["features"]],
-            "total": Traffic(**record["total"]),
-            "recent": Traffic(**record["recent"]),
+            **{name: Traffic(**record[name]) for name in ("total", "recent")},
+            **{name: Rates(**record[name]) for name in ("total_rates", "recent_rates")},
         }
         return cls(**(record | nested))

@@ -190,7 +190,7 @@ def test_without_a_kernel_peak_the_largest_reading_stands_in():
     meter = Meter(lambda: {"host": Reading(next(sizes))}, time_share=1)
     meter.refresh()
     meter.refresh()
-    assert dataclasses.astuple(meter.gauges["host"]) == (4, 9, 9)
+    assert dataclasses.astuple(meter.gauges["host"])[:3] == (4, 9, 9)
 
 
 @pytest.mark.parametrize(
