@@ -1,7 +1,7 @@
 """Train GraphSAGE with DDP, on features that the ranks hold once between them.
 
     python examples/distributed_node_classification.py --ranks 2 --shares 1 3 --learn-embeddings
-    torchrun --nproc-per-node 8 examples/distributed_node_classification.py --dataset DIR
+    torchrun --nproc-per-node 8 examples/distributed_node_classification.py --dataset DIR --page
 
 With no dataset it generates one, and then runs on one host only.
 """
@@ -67,7 +67,7 @@ def accuracy(model: Model, loader: fs.DataLoader, device: torch.device) -> float
 
 
 def train(
-    dataset: Dataset, embedding: fs.Embedding | None, device: torch.device, epochs: int
+    dataset: Dataset, embedding: fs.Embedding | None, device: torch.device, args: argparse.Namespace
 ) -> None:
     task = dataset.tasks[0]
     train_loader = make_loader(dataset, task.train_set, device, training=True)
@@ -80,8 +80,10 @@ def train(
     optimizers = [torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)]
     optimizers += [embedding.optimizer] if embedding else []
     monitor = fs.MemoryMonitor()
+    if args.page is not None:
+        say(f"live page: {monitor.serve(args.page)}")
 
-    for epoch in range(1, epochs + 1):
+    for epoch in range(1, args.epochs + 1):
         model.train()
         for batch in train_loader:
             F.cross_entropy(replicated(batch), batch.labels.view(-1).long()).backward()
@@ -136,7 +138,7 @@ def run_rank(rank: int, args: argparse.Namespace, scratch: str, rendezvous: str 
             nodes, optimizer = dataset.graph.total_num_nodes, fs.SparseAdam(lr=0.01)
             embedding = fs.Embedding(nodes, EMBEDDING_DIM, optimizer, std=0.01, **spread)
             closing.enter_context(embedding)
-        train(dataset, embedding, device, args.epochs)
+        train(dataset, embedding, device, args)
     dist.destroy_process_group()
 
 
@@ -154,6 +156,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="of the rows, per group member; by default by budget",
     )
     parser.add_argument("--learn-embeddings", action="store_true")
+    parser.add_argument(
+        "--page",
+        type=int,
+        nargs="?",
+        const=0,
+        metavar="PORT",
+        help="serve the live page while training; by default on a free port",
+    )
     parser.add_argument("--cpu-cache", default="auto", help="per rank, such as 8GiB")
     parser.add_argument("--gpu-cache", default="auto", help="likewise")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"

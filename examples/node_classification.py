@@ -100,6 +100,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--save", metavar="FILE", help="where to save the best epoch's weights")
     args = parser.parse_args(argv)
 
     torch.manual_seed(args.seed)  # The loaders draw their seeds from torch too.
@@ -111,7 +112,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             gpu_cache=args.gpu_cache or default_cache,
             cache_dir=None if args.dataset else f"{scratch}/derived",
         )
-        train(dataset, args.device, args.epochs)
+        model = train(dataset, args.device, args.epochs)
+    if args.save:
+        torch.save(model.state_dict(), args.save)
 
 
 if __name__ == "__main__":

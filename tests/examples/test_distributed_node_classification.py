@@ -21,7 +21,7 @@ TORCHRUN = (
     ("launcher", "options", "partition"),
     [
         ("", "--ranks 2 --shares 1 3 --learn-embeddings --cpu-cache 2MiB", "[15000, 45000]"),
-        (TORCHRUN, "--read-group-size 1", "[60000]"),
+        (TORCHRUN, "--read-group-size 1 --page", "[60000]"),
     ],
     ids=["spawn", "torchrun"],
 )
@@ -40,3 +40,4 @@ def test_it_learns_and_reports_every_rank(tmp_path, launcher, options, partition
     assert partition in output
     assert float(re.search(r"^test accuracy: (.*)$", output, re.MULTILINE)[1]) > 0.8
     assert "peak" in output
+    assert output.count("live page: http://") == options.count("--page")

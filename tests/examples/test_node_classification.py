@@ -37,12 +37,17 @@ def printed_hit_rates(output):
 def test_it_learns_a_small_generated_graph_from_disk(example, tmp_path, capsys):
     folder = example.synthetic.write_dataset(tmp_path / "data", nodes=30_000, width=32, classes=4)
 
-    example.main(["--dataset", str(folder), "--cpu-cache", "1MiB", "--epochs", "10"])
+    options = ["--cpu-cache", "1MiB", "--epochs", "10", "--save", str(tmp_path / "model.pt")]
+    example.main(["--dataset", str(folder), *options])
 
     output = capsys.readouterr().out
     assert printed_accuracy(output) > 0.8
     assert sum(printed_hit_rates(output).values()) == pytest.approx(100, abs=0.2)
     assert "peak" in output
+    model, dataset = example.GraphSAGE(32, 4), fs.open_dataset(folder)
+    model.load_state_dict(torch.load(tmp_path / "model.pt", map_location="cpu"))
+    loader = example.make_loader(dataset, dataset.tasks[0].test_set, "cpu")
+    assert example.accuracy(model, loader, "test") > 0.8
 
 
 @pytest.mark.slow
