@@ -27,6 +27,10 @@ RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=0 GLOO_
 SHELL = f"""
 python() {{ "{sys.executable}" "$@"; }}
 featstore() {{ python -m featstore "$@"; }}
+torchrun() {{  # The ranks meet on a free port of the loopback interface.
+    python -m torch.distributed.run --local-addr=127.0.0.1 --rdzv-backend=c10d \\
+        --rdzv-endpoint=127.0.0.1:0 "$@"
+}}
 curl() {{ :; }}; unzip() {{ :; }}  # What they would fetch is in the folder already.
 """
 
@@ -50,6 +54,10 @@ def write_downloads(folder):
     pa, parquet = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
     ratings = pa.table({"user": ["ann", "bob"], "film": [10, 30], "stars": [4, 5]})
     parquet.write_table(ratings, folder / "ratings.parquet")
+    own = files.toy(nodes=2000, edges=6000)  # Large enough for a batch on each of two ranks.
+    files.write(folder / "edges.csv", own.edges)
+    np.save(folder / "features.npy", own.features)
+    np.save(folder / "labels.npy", own.labels)
     (folder / "examples").symlink_to(ROOT / "examples")
 
 
