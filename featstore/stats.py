@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import astuple, dataclass, field, fields, replace
 
 from featstore.terminal import aligned
@@ -96,7 +98,7 @@ class Stats:
 class LoaderStats:
     batches: int = 0
     wait_seconds: dict[str, float] = field(default_factory=dict)
-    """How long the training loop has waited for batches, by the stage that held them up."""
+    """How long the training loop has waited for batches so far, by the stage that held them up."""
     scratch_bytes: int = 0
     """The samplers' id tables and pooled outputs. They are outside the budget."""
     held_bytes: int = 0
@@ -144,3 +146,39 @@ class Counters:
         )
         disk = TierStats(self.disk_hits, self.disk_bytes)
         return Stats(gpu, cpu, disk, self.prefetched_rows, self.disk_requests, self.disk_bytes_read)
+
+
+class WaitClock:
+    """Counts how long training waits. Any thread may read it, and sees a wait while it lasts."""
+
+    def __init__(self) -> None:
+        # The waits that have ended, and the start and stage of the present one. They are one
+        # attribute, so that another thread never counts a wait twice.
+        self._state: tuple[dict[str, float], float, Callable[[], str] | None] = {}, 0.0, None
+
+    @contextlib.contextmanager
+    def waiting(self, stage: Callable[[], str]) -> Iterator[dict[str, float]]:
+        """Counts the `with` block as a wait for whichever stage `stage()` names.
+
+        If the block puts weights in the dict that it gets, those share out the wait at its end.
+        """
+        weights: dict[str, float] = {}
+        self._state = self._state[0], time.perf_counter(), stage
+        try:
+            yield weights
+        finally:
+            self._state = self._seconds(weights), 0.0, None
+
+    def seconds(self) -> dict[str, float]:
+        return self._seconds({})
+
+    def _seconds(self, weights: Mapping[str, float]) -> dict[str, float]:
+        now = time.perf_counter()
+        ended, start, stage = self._state
+        seconds = ended.copy()
+        if stage is not None:
+            weights = weights if any(weights.values()) else {stage(): 1.0}
+            share = max(now - start, 0.0) / sum(weights.values())
+            for name, weight in weights.items():
+                seconds[name] = seconds.get(name, 0.0) + weight * share
+        return seconds

@@ -6,18 +6,14 @@ import itertools
 import math
 import os
 import socket
-import sys
-import sysconfig
 import threading
 import time
-import traceback
 import weakref
 from collections import Counter, deque
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from featstore.monitor import memory
+from featstore.monitor import memory, stacks
 from featstore.monitor.memory import Meter, Reading
 from featstore.monitor.ranks import RETRIES_KEY, RankGroup
 from featstore.monitor.records import FeatureUsage, Traffic, WorkerStats
@@ -33,11 +29,6 @@ _SLOW_STEP_SECONDS = 0.05
 _SNAPSHOT_SECONDS = 0.5
 _UNNAMED = {"the feature": "unnamed feature", "the embedding": "unnamed embedding"}
 """The names that error messages use for want of a better one, each with its label."""
-_LIBRARIES = (
-    "<frozen ",
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]) + os.sep,
-)
 
 
 class ProcessProbe:
@@ -62,6 +53,7 @@ class ProcessProbe:
 
         self._progress = _progress(self.steps, Traffic())
         self._progress_time = time.monotonic()
+        self._compiler: str | None = None
 
     def refresh(self, *, proportional: bool = True) -> None:
         """Takes readings now, due or not. The proportional size is slow, and can be left out."""
@@ -101,16 +93,16 @@ class ProcessProbe:
         self._proportional.refresh_if_due()
         with self._lock:
             total, recent = self._total, self._recent
-            idle_seconds = self._idle_seconds(total)
+            idle_seconds, compiling = self._idleness(total)
         recent_rates = rates_of(recent)
         return WorkerStats(
             rank=self._ranks.rank,
             host=socket.gethostname(),
             pid=os.getpid(),
-            status="running",
+            status="compiling" if compiling else "running",
             steps=self.steps,
             idle_seconds=idle_seconds,
-            location=_location(self.training_thread) if idle_seconds else None,
+            location=stacks.location(self.training_thread) if idle_seconds else None,
             collectives=self._ranks.collectives_entered(),
             cpu_percent=recent_rates.cpu_percent,
             host_capacity_bytes=self._capacity_bytes,
@@ -122,6 +114,7 @@ class ProcessProbe:
             recent=recent,
             total_rates=rates_of(total),
             recent_rates=recent_rates,
+            compiling=compiling,
         )
 
     def _read_usage(self) -> dict[str, Reading]:
@@ -158,27 +151,20 @@ class ProcessProbe:
             kept.append(now)
         return kept[0]
 
-    def _idle_seconds(self, total: Traffic) -> float:
+    def _idleness(self, total: Traffic) -> tuple[float, str | None]:
+        """Returns the time since the last progress, and any compiler that explains it."""
         progress, now = _progress(self.steps, total), time.monotonic()
-        if progress != self._progress:
+        has_moved = progress != self._progress
+        before, self._compiler = self._compiler, None if has_moved else stacks.busy_compiler()
+        # The end of a compilation is progress too, or a long one would turn into a stall.
+        if has_moved or (before and not self._compiler):
             self._progress, self._progress_time = progress, now
-        return now - self._progress_time
+        return now - self._progress_time, self._compiler
 
 
 def _progress(steps: int, total: Traffic) -> int:
     # Batches and reads count too, so that an evaluation loop with no step() is not called stuck.
     return steps + total.batches + sum(total.rows_served.values())
-
-
-def _location(thread: int) -> str | None:
-    """Names the thread's innermost line outside installed libraries, or else its innermost."""
-    top = sys._current_frames().get(thread)
-    if top is None:
-        return None
-    stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(top)]
-    own = (entry for entry in stack if not entry[0].co_filename.startswith(_LIBRARIES))
-    code, line = next(own, stack[0])
-    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
 
 
 class _UsageTotals:

@@ -36,7 +36,7 @@ from featstore.runtime import registry
 from featstore.runtime.limits import allowed_cores, format_bytes, within_cpu_quota
 from featstore.runtime.threads import Replay, ThreadGroup, Workers
 from featstore.sampling.minibatch import MiniBatch, tensor_bytes
-from featstore.stats import LoaderStats, Stats
+from featstore.stats import LoaderStats, Stats, WaitClock
 from featstore.store import FeatureKey
 from featstore_kernels.threads import limit_threads
 
@@ -102,7 +102,7 @@ class DataLoader:
         self._epochs_prefetched = self._batches = 0
         self._most_rows: dict[FeatureKey, int] = {}
         """The largest number of rows that one batch has read, by feature."""
-        self._wait_seconds: dict[str, float] = {}
+        self._waits = WaitClock()
         registry.loaders.add(self)
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -163,7 +163,7 @@ class DataLoader:
         scratch = sum(graph.scratch.memory_bytes for graph in graphs)
         replay = self._replay() if self._replay else None
         held = tensor_bytes([job.batch for job in replay.held()]) if replay else 0
-        return LoaderStats(self._batches, self._wait_seconds.copy(), scratch, held)
+        return LoaderStats(self._batches, self._waits.seconds(), scratch, held)
 
     def _with_epochs(self, epochs: Epochs) -> DataLoader:
         """For Lightning's ranks: a copy of this loader, over a part of the items."""
@@ -179,16 +179,27 @@ class DataLoader:
         """Yields the batches with these numbers."""
         out_of_memory = torch.cuda.OutOfMemoryError  # At exit, globals may go before this does.
         epochs = self.datapipe.epochs
+        under_way: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+
+        def track(job: Job) -> Job:
+            return under_way.setdefault(job.number, job)
+
+        def stage_of(number: int) -> str:
+            return under_way.get(number, Job).stage
+
         try:
-            prefetcher = self._prefetcher_for(schedule) if numbers else None
+            # A table that fits its cache is loaded here.
+            with self._waits.waiting(lambda: FetchFeature.name if schedule.fetches else Job.stage):
+                prefetcher = self._prefetcher_for(schedule) if numbers else None
             self._kept = self._kept_samples(schedule, numbers.start) if prefetcher else None
             with ThreadGroup(self._workers) as threads:
-                jobs = schedule.in_order(schedule.head, epochs.jobs(numbers))
+                jobs: Iterator[Job] = map(track, epochs.jobs(numbers))
+                jobs = schedule.in_order(schedule.head, jobs)
                 if prefetcher:
                     jobs = self._start_prefetcher(prefetcher, schedule, jobs, numbers, threads)
                 prepared = self._prepare(schedule, jobs, prefetcher, threads)
-                for _ in numbers:
-                    yield self._next(schedule, prepared)
+                for number in numbers:
+                    yield self._next(schedule, prepared, partial(stage_of, number))
         except out_of_memory as error:
             raise type(error)(f"{error}\n{self._memory_advice()}") from error
         self._paused = prefetcher
@@ -222,9 +233,9 @@ class DataLoader:
                 job.run(sampling)
             if prefetcher is None:
                 return job.run(schedule.fetching)
-            start = time.perf_counter()
+            job.stage, start = "disk", time.perf_counter()
             prefetcher.wait_for(job.number)
-            job.spend("disk", start)
+            job.spend(job.stage, start)
             prefetcher.finish(job.run(schedule.fetching).number)
             return job
 
@@ -335,15 +346,15 @@ class DataLoader:
         prefetcher.start(threads, numbers.start, upcoming, schedule.device)
         return replay.take_from(numbers.start, prefetcher.wait_for) if replay else jobs
 
-    def _next(self, schedule: Schedule, prepared: Iterator[Job]) -> Any:
-        start = time.perf_counter()
-        job = next(prepared)
-        # A wait is shared out among the stages by the time that each spent on this batch.
-        share = (time.perf_counter() - start) / (sum(job.seconds.values()) or 1)
-        for name, seconds in job.seconds.items():
-            self._wait_seconds[name] = self._wait_seconds.get(name, 0.0) + seconds * share
-        job.seconds = self._wait_seconds  # Later stages run here, so all their time is waiting.
-        batch = schedule.deliver(job)
+    def _next(self, schedule: Schedule, prepared: Iterator[Job], stage: Callable[[], str]) -> Any:
+        with self._waits.waiting(stage) as blame:
+            start = time.perf_counter()
+            job = next(prepared)
+            # A wait is shared out among the stages by the time that each spent on this batch.
+            share = (time.perf_counter() - start) / (sum(job.seconds.values()) or 1)
+            blame.update((name, seconds * share) for name, seconds in job.seconds.items())
+            job.seconds = blame  # Later stages run here, so all their time is waiting.
+            batch = schedule.deliver(job)
         self._batches += 1
         self.datapipe.epochs.mark_delivered(job.number)
         return batch

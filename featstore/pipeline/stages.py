@@ -54,6 +54,8 @@ class Job:
     transforms: int = 0
     """How many transforms have run, which gives each its own random keys."""
     seconds: dict[str, float] = field(default_factory=dict)
+    stage: str = "other"
+    """The name of the stage that began last, which is what training waits for meanwhile."""
     versions: dict[object, object] = field(default_factory=dict)
     """For each fetch, what the features' versions were."""
     ready: dict[int, Tensor] = field(default_factory=dict)
@@ -78,7 +80,7 @@ class Job:
 
     def run(self, stages: Iterable[Stage]) -> Job:
         for stage in stages:
-            start = time.perf_counter()
+            self.stage, start = stage.name, time.perf_counter()
             stage(self)
             self.spend(stage.name, start)
         return self
