@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from featstore.aggregation import check_indptr
+from featstore.dtypes import Ids
 from featstore.ids import MOST_ROWS, as_integers, first_outside, index_dtype
 from featstore.runtime.pages import is_cut_short, memmap_of
 from featstore.sampling.sorting import copied, merged_columns, sort_by_column
@@ -89,6 +90,16 @@ class Adjacency:
             merged(self.indices, added.indices, num_sources),
             merged(ids, new_ids, max(first_id + len(new_ids), -int(ids.min(initial=0)))),
         )
+
+    def degrees(self, nodes: Ids) -> Ids:
+        return (self.indptr[nodes + 1] - self.indptr[nodes]).astype(np.int64)
+
+    def positions_into(self, nodes: Ids, starts: Integers | None = None) -> Ids:
+        """Where the edges into `nodes` are, or would be if their columns began at `starts`."""
+        starts, degrees = self.indptr[nodes] if starts is None else starts, self.degrees(nodes)
+        shifts = starts.astype(np.int64) + degrees - degrees.cumsum()
+        positions: Ids = np.repeat(shifts, degrees) + np.arange(degrees.sum())
+        return positions
 
     def only(self, positions: Integers) -> Adjacency:
         """The edges at these ascending positions, under the ids that they have here."""

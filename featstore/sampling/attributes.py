@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.dtypes import Ids
 from featstore.sampling.fused import FusedLayout
 from featstore.sampling.types import Kind, by_type
 from featstore.sampling.weights import check_entry_per_id, checksum_of, version_of
+from featstore_kernels.intrinsics import Integers
 
 ORIGINAL_EDGE_ID = "_ORIGINAL_EDGE_ID"
 
@@ -23,6 +25,8 @@ class Attribute(NamedTuple):
 
     values: dict[Kind, Any]
     by_position: bool = False
+    filled: frozenset[Kind] = frozenset()
+    """The types whose values were computed from the filler. They are weights, but not times."""
 
 
 class _Joined(NamedTuple):
@@ -32,6 +36,8 @@ class _Joined(NamedTuple):
     tensor_version: object
     tensor_checksum: int
     parts_version: object
+    original: Tensor | None
+    """A copy, if the tensor could be times that some types lack."""
 
 
 class Attributes(MutableMapping[str, Tensor]):
@@ -70,9 +76,15 @@ class Attributes(MutableMapping[str, Tensor]):
             self._split(name, joined.tensor)
         return self._stored[name]
 
+    def all_stored(self) -> dict[str, Attribute]:
+        """Every attribute, with the writes that only `recheck` notices. It is for copies."""
+        for name in list(self._joined):
+            self.recheck(name)
+        return {name: self.stored(name) for name in self._stored}
+
     def typed(self, name: str) -> dict[Kind, Tensor]:
         """A CPU tensor for each type that has values. Edges' are in the order of its `indices`."""
-        typed, by_position = self.stored(name)
+        typed, by_position, _ = self.stored(name)
         tensors = {kind: _as_tensor(values).cpu() for kind, values in typed.items()}
         for kind, values in tensors.items():
             if not by_position and (ids := self._ids(kind)) is not None:
@@ -156,13 +168,38 @@ class Attributes(MutableMapping[str, Tensor]):
         counts = self._counts()
         self._check_length(name, tensor, sum(counts.values()))
         parts = {kind: tensor[self._positions(kind)] for kind in counts}
-        if before := self._stored.get(self._shown_as(tensor) or name):
-            # A type that had no values must not acquire the filler, which would count as a time.
-            for kind in counts.keys() - before.values.keys():
-                if (parts[kind] == self.filler).all():
-                    del parts[kind]
+        filled = self._still_filled(name, tensor, parts)
+        before = self._stored.get(self._shown_as(tensor) or name, Attribute(parts))
+        absent = filled | (counts.keys() - before.values.keys())
+        # A type that had no values must not acquire the filler, which would count as a time.
+        parts = {
+            k: own for k, own in parts.items() if k not in absent or (own != self.filler).any()
+        }
         self.add(name, parts, by_position=True)
+        self._stored[name] = self._stored[name]._replace(filled=frozenset(filled & parts.keys()))
         self._remember(name, tensor)
+
+    def _still_filled(self, name: str, tensor: Tensor, parts: Mapping[Kind, Tensor]) -> set[Kind]:
+        """The types whose part of `tensor` only stems from the filler in a joined attribute.
+
+        A shift or a change of unit moves the filler along with the times, and keeps their order.
+        An edit of a type's own entries alone gives it times.
+        """
+        found: set[Kind] = set()
+        for source, (*_, old) in self._joined.items():
+            if old is None or old.shape != tensor.shape or not _could_be_times(tensor):
+                continue
+            lacking = self._without_own_values(source)
+            changed = {k for k in parts if (parts[k].cpu() != old[self._positions(k)]).any()}
+            if changed - lacking and _keeps_order(old, tensor.cpu()):
+                found |= lacking
+            elif source == name or changed <= lacking:
+                found |= lacking - changed
+        return found
+
+    def _without_own_values(self, name: str) -> set[Kind]:
+        typed, _, filled = self._stored[name]
+        return {k for k, count in self._counts().items() if count and k not in typed} | filled
 
     def _recheck_parts(self, name: str) -> None:
         parts = self._stored[name].values.values()
@@ -172,8 +209,10 @@ class Attributes(MutableMapping[str, Tensor]):
 
     def _remember(self, name: str, tensor: Tensor) -> _Joined:
         self._recheck_parts(name)
-        joined = _Joined(tensor, version_of(tensor), checksum_of(tensor), self.version(name))
-        self._joined[name] = joined
+        is_partial = _could_be_times(tensor) and self._without_own_values(name)
+        original = tensor.to("cpu", copy=True) if is_partial else None
+        versions = version_of(tensor), checksum_of(tensor), self.version(name)
+        self._joined[name] = joined = _Joined(tensor, *versions, original)
         return joined
 
     def _join(self, name: str) -> Tensor:
@@ -249,6 +288,16 @@ class EdgeAttributes(Attributes):
         has_ids = any(edges.edge_ids is not None for edges in self._layout.relations.values())
         return iter(self.names + [ORIGINAL_EDGE_ID] * (has_ids or self._layout.is_typed))
 
+    def values_into(self, name: str, kind: Kind, nodes: Ids) -> Iterator[Tensor]:
+        """The values of the edges into `nodes`, from each tensor that a user can write to."""
+        (typed, by_position, _), edges = self.stored(name), self._layout.relations[kind]
+        if isinstance(given := typed.get(kind), Tensor):
+            at: Integers = edges.positions_into(nodes)
+            at = at if by_position or edges.edge_ids is None else edges.edge_ids[at]
+            yield given[torch.from_numpy(at)]
+        if (joined := self._joined.get(name)) and joined.parts_version == self.version(name):
+            yield joined.tensor[self._layout.positions_into(kind, nodes)]
+
     def _is_ambiguous(self, values: Any) -> bool:
         """Whether the values could mean one thing by edge id, and another by position."""
         if not self.is_listed or self._shown_as(values):
@@ -268,6 +317,18 @@ class EdgeAttributes(Attributes):
 
     def _ids(self, kind: Kind) -> Any:
         return self._layout.relations[kind].edge_ids
+
+
+def _could_be_times(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.dtype == torch.bool)
+
+
+def _keeps_order(old: Tensor, new: Tensor) -> bool:
+    """Whether `new` is a rising function of `old`, and not one value throughout."""
+    old, order = old.flatten().sort()
+    new = new.flatten()[order]
+    is_kept = torch.where(old[1:] == old[:-1], new[1:] == new[:-1], new[1:] >= new[:-1])
+    return bool(is_kept.all() and new[0] < new[-1])
 
 
 def _as_tensor(values: Any) -> Tensor:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.dtypes import Ids
 from featstore.ids import index_dtype
 from featstore.sampling.adjacency import Adjacency
 from featstore.sampling.types import Kind, endpoints
@@ -41,16 +42,23 @@ class FusedLayout:
     def edge_positions(self, kind: Kind) -> slice | Tensor:
         if not self.is_typed:
             return slice(None)
+        return self.positions_into(kind, np.arange(self.node_counts[endpoints(kind)[1]]))
+
+    def positions_into(self, kind: Kind, nodes: Ids) -> Tensor:
+        """Where a relation's edges into `nodes` lie in the fused order."""
+        own, target = self.relations[kind], endpoints(kind)[1]
+        if not self.is_typed:
+            return torch.from_numpy(own.positions_into(nodes))
         if self.given_positions:
-            return torch.from_numpy(self.given_positions[kind].astype(np.int64))
-        own, target = self.relations[kind].indptr, endpoints(kind)[1]
-        starts = self._indptr[self.node_positions(target)].astype(np.int64)
+            positions = self.given_positions[kind][own.positions_into(nodes)]
+            return torch.from_numpy(positions.astype(np.int64))
+        starts = self._indptr[self.node_positions(target)][nodes].astype(np.int64)
         for other, edges in self.relations.items():
             if other == kind:
                 break
             if endpoints(other)[1] == target:
-                starts += np.diff(edges.indptr)
-        return torch.from_numpy(np.repeat(starts - own[:-1], np.diff(own)) + np.arange(own[-1]))
+                starts += edges.degrees(nodes)
+        return torch.from_numpy(own.positions_into(nodes, starts))
 
     @property
     def total_edges(self) -> int:

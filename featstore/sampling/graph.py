@@ -12,7 +12,7 @@ from featstore.sampling.attributes import ORIGINAL_EDGE_ID
 from featstore.sampling.extending import extended_attributes
 from featstore.sampling.foreign import read_dgl, read_fused, read_pyg
 from featstore.sampling.keys import next_key
-from featstore.sampling.neighbor import Picker, sample_edges
+from featstore.sampling.neighbor import sample_edges
 from featstore.sampling.subgraph import SampledSubgraph
 from featstore.sampling.topology import Topology
 from featstore.sampling.types import Kind, by_type, endpoints
@@ -269,8 +269,7 @@ class Graph(Topology):
             >>> graph.sample_neighbors(torch.tensor([0, 1]), 1).sampled_csc.indptr
             tensor([0, 1, 2])
         """
-        picker = Picker(self, replace, probs_name, recheck=False)
-        return sample_edges(picker, seeds, fanouts, next_key())
+        return sample_edges(self, seeds, fanouts, next_key(), replace=replace, prob_name=probs_name)
 
     def sample_layer_neighbors(
         self, seeds: Any, fanouts: Any, replace: bool = False, probs_name: str | None = None
@@ -286,8 +285,9 @@ class Graph(Topology):
         Returns:
             A layer like that of `sample_neighbors`.
         """
-        picker = Picker(self, replace, probs_name, by_source=True, recheck=False)
-        return sample_edges(picker, seeds, fanouts, next_key())
+        return sample_edges(
+            self, seeds, fanouts, next_key(), replace=replace, prob_name=probs_name, by_source=True
+        )
 
     def in_subgraph(self, nodes: Any) -> SampledSubgraph:
         """Find every edge into some nodes.
@@ -303,7 +303,7 @@ class Graph(Topology):
             >>> graph.in_subgraph(torch.tensor([1, 0])).sampled_csc
             CSCFormatBase(indptr=tensor([0, 1, 3]), indices=tensor([3, 1, 2]))
         """
-        return sample_edges(Picker(self), nodes, -1, key=0)
+        return sample_edges(self, nodes, -1, key=0)
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"

@@ -110,7 +110,8 @@ class Picker:
 
     Picks are positions in `relations`, which are the graph's without its edges of weight zero.
     With `by_source` (LABOR), all edges from one node share their random number, so that
-    destinations tend to pick the same sources.
+    destinations tend to pick the same sources. A picker for just one hop is told its `targets`, so
+    that it need not read every weight.
     """
 
     def __init__(
@@ -120,16 +121,14 @@ class Picker:
         prob_name: str | None = None,
         by_source: bool = False,
         lifetime: int = 1,
-        recheck: bool = True,
+        targets: Mapping[Kind, Ids] | None = None,
     ) -> None:
         if not isinstance(graph, Topology):
             raise TypeError(f"expected an fs.Graph, not {type(graph).__name__}")
         self.graph, self._replace, self._by_source = graph, replace, by_source
         self.lifetime, self.step = max(operator.index(lifetime), 0), 0
         """For how many steps a source keeps its LABOR number under one key. 0 is for ever."""
-        if recheck:  # It reads every weight, which would cost more than the picks of one hop.
-            graph.edge_attributes.recheck(prob_name)
-        weighted = graph.weighted(prob_name)
+        weighted = graph.weighted(prob_name, targets)
         self.relations = {kind: own.edges for kind, own in weighted.items()}
         self.ends = {kind: endpoints(kind) for kind in weighted}
         self._weights = {k: own.weights for k, own in weighted.items() if own.weights is not None}
@@ -218,9 +217,12 @@ class Picker:
         return race.Relation(*arrays, source_key, self.step, self.lifetime)
 
 
-def sample_edges(picker: Picker, seeds: Any, fanout: Any, key: int) -> SampledSubgraph:
-    """One hop, whose sources keep the graph's ids."""
-    targets = checked_seeds(picker.graph, seeds)
+def sample_edges(
+    graph: Topology, seeds: Any, fanout: Any, key: int, **options: Any
+) -> SampledSubgraph:
+    """One hop, whose sources keep the graph's ids. The `options` are those of `Picker`."""
+    targets = checked_seeds(graph, seeds)
+    picker = Picker(graph, targets=targets, **options)
     picks = picker.pick(picker.draws(fanout), targets, key)
     return SampledSubgraph(
         _columns(picker, picks, targets), original_edge_ids=_edge_ids(picker, picks)

@@ -68,7 +68,8 @@ def timelines(
 def times_by_type(attributes: Attributes, name: str | None) -> dict[Kind, Ids]:
     if name is None:
         return {}
-    return {kind: as_times(values, name) for kind, values in attributes.typed(name).items()}
+    typed, filled = attributes.typed(name), attributes.stored(name).filled
+    return {kind: as_times(values, name) for kind, values in typed.items() if kind not in filled}
 
 
 def as_times(values: Any, name: str) -> Ids:

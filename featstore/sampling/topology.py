@@ -9,12 +9,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from featstore.dtypes import Ids
 from featstore.sampling.adjacency import Adjacency
 from featstore.sampling.attributes import Attribute, Attributes, EdgeAttributes, NodeAttributes
 from featstore.sampling.fused import FusedLayout
 from featstore.sampling.scratch import Scratch
-from featstore.sampling.types import Kind, as_given
-from featstore.sampling.weights import Weighted, weigh
+from featstore.sampling.types import Kind, as_given, endpoints
+from featstore.sampling.weights import Weighted, is_current, weigh
 from featstore_kernels.intrinsics import Integers
 
 Self = TypeVar("Self", bound="Topology")
@@ -83,11 +84,15 @@ class Topology:
         for file in self.files:
             file.check()
 
-    def weighted(self, name: str | None) -> dict[Kind, Weighted]:
+    def weighted(
+        self, name: str | None, nodes: Mapping[Kind, Ids] | None = None
+    ) -> dict[Kind, Weighted]:
         """Return the relations in the form that samplers draw from.
 
         Args:
             name: The name of edge weights, or None for equal weights.
+            nodes: If only these nodes will draw, their ids by type. Writes that torch does not
+                count, such as NumPy's, are then looked for among their edges alone.
 
         Returns:
             For each edge type, the edges whose weight is not zero, and their weights.
@@ -104,14 +109,29 @@ class Topology:
         attributes = self._edge_attributes
         if name not in attributes.names:
             raise ValueError(f"no edge weights {name!r}; the graph has {attributes.names}")
-        (typed, by_position), version = attributes.stored(name), attributes.version(name)
-        if version != self._weight_versions.get(name):
-            self._weighted[name] = {
-                kind: weigh(self.relations[kind], values, by_position, name)
-                for kind, values in typed.items()
-            }
-            self._weight_versions[name] = version
+        if nodes is None or not self._has_current_weights(name, nodes):
+            attributes.recheck(name)
+            (typed, by_position, _), version = attributes.stored(name), attributes.version(name)
+            if version != self._weight_versions.get(name):
+                self._weighted[name] = {
+                    kind: weigh(self.relations[kind], values, by_position, name)
+                    for kind, values in typed.items()
+                }
+                self._weight_versions[name] = version
         return plain | self._weighted[name]
+
+    def _has_current_weights(self, name: str, nodes: Mapping[Kind, Ids]) -> bool:
+        if self._edge_attributes.version(name) != self._weight_versions.get(name):
+            return False
+        for kind, edges in self.relations.items():
+            weighted, own = (
+                self._weighted[name].get(kind, Weighted(edges)),
+                nodes[endpoints(kind)[1]],
+            )
+            for values in self._edge_attributes.values_into(name, kind, own):
+                if not is_current(weighted, edges, own, values):
+                    return False
+        return True
 
     def to(self: Self, device: torch.device | str | int) -> Self:
         """Choose where a GPU that samples will keep the edges.
@@ -284,10 +304,7 @@ class Topology:
             raise ValueError(f'order is "id" or "csc", not {order!r}')
 
     def __reduce__(self) -> tuple[Any, ...]:
-        edges, nodes = (
-            {name: attributes.stored(name) for name in attributes.names}
-            for attributes in (self._edge_attributes, self._node_attributes)
-        )
+        edges, nodes = self._edge_attributes.all_stored(), self._node_attributes.all_stored()
         rest = edges, self.gpu_memory, nodes, self._layout.given_positions
         return type(self), (
             self.relations,

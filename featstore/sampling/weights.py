@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from featstore.dtypes import Ids
 from featstore.ids import checked_ids, first_outside
 from featstore.sampling.adjacency import Adjacency
 from featstore.sampling.sorting import copied, taken
@@ -39,6 +40,22 @@ def weigh(edges: Adjacency, values: Any, by_position: bool, name: str) -> Weight
         edges, weights = edges.only(kept), taken(weights, kept)
     is_mask = not len(weights) or (weights[0] == 1 and (weights == 1).all())
     return Weighted(edges, None if is_mask else weights)
+
+
+def is_current(weighted: Weighted, edges: Adjacency, nodes: Ids, values: Any) -> bool:
+    """Whether `weigh` would still give this for `nodes`, whose edges now have these `values`."""
+    numbers, kept = _as_array(values).reshape(-1), weighted.edges.positions_into(nodes)
+    is_kept = numbers != 0
+    if weighted.edges is edges:
+        is_same = is_kept.all()
+    else:  # An edge and its added reverse share an id, but not a source.
+        now, before = edges.positions_into(nodes)[is_kept], weighted.edges
+        ids = now if edges.edge_ids is None else edges.edge_ids[now]
+        is_same = np.array_equal(
+            [ids, edges.indices[now]], [np.asarray(before.edge_ids)[kept], before.indices[kept]]
+        )
+    weights = 1 if weighted.weights is None else weighted.weights[kept]
+    return bool(is_same and (numbers[is_kept].astype(np.float32) == weights).all())
 
 
 def check_entry_per_id(ids: Any, length: int, name: str) -> None:

@@ -115,3 +115,109 @@ def test_a_users_negatives_have_the_time_of_their_own_pair():
 
     with pytest.raises(ValueError, match="need `indexes`"):
         list(KeepsTimes(pipe.transform(forget)))
+
+
+@pytest.mark.parametrize("method", ["sample_neighbors", "sample_layer_neighbors"])
+@pytest.mark.parametrize("through", ["given", "shown"])
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_one_hop_notices_writes_through_numpy(method, through, is_typed, monkeypatch):
+    edges, given, seeds = ([1, 2, 3], [4, 0, 0]), torch.ones(3), [0]
+    graph = fs.Graph.from_edges(*edges).add_edge_weights("w", given)
+    if is_typed:
+        graph = fs.Graph.from_edges({"a:s:a": ([4], [0]), "a:r:a": edges}, num_nodes={"a": 5})
+        graph, seeds = graph.add_edge_weights("w", {"a:r:a": given}), {"a": seeds}
+    weights = (given if through == "given" else graph.edge_attributes["w"]).numpy()
+    sources = np.array(edges[0]) if through == "given" else graph.indices.numpy()
+
+    def picked():
+        csc = getattr(graph, method)(seeds, T([1] * (1 + is_typed)), probs_name="w").sampled_csc
+        return (csc["a:r:a"] if is_typed else csc).indices.tolist()
+
+    for two, three, expected in [(0, 1, [3]), (1, 0, [2]), (1e-20, 1, [3]), (1, 1e-20, [2])]:
+        weights[sources == 2], weights[sources == 3] = two, three
+        assert picked() == expected
+        with monkeypatch.context() as patch:  # With no write, a hop must not read every weight.
+            patch.setattr("featstore.sampling.attributes.checksum_of", None)
+            assert picked() == expected
+    weights[sources == 2] = -1
+    with pytest.raises(ValueError, match="not negative"):
+        picked()
+
+
+@pytest.mark.parametrize("copy", ["pickled", "extended"])
+def test_a_copy_of_a_graph_has_the_writes_through_numpy(copy):
+    graph = unsorted()
+    graph.add_edge_attribute("t", T([20, 20, 20]), order="id")
+    graph.edge_attributes["t"].numpy()[0] = 99
+    if copy == "pickled":
+        graph = pickle.loads(pickle.dumps(graph))
+    else:
+        graph = graph.extended([2], [1], edge_attributes={"t": T([5])})
+    assert seen(graph, 30) == [3]
+
+
+def partly_timed():
+    """The edges from 1 and 2 have times, and those from 3 and 4 have none."""
+    edges = {"a:r:a": ([1, 2], [0, 0]), "a:s:a": ([3, 4], [0, 0])}
+    graph = fs.Graph.from_edges(edges, num_nodes={"a": 5})
+    graph.add_edge_attribute("t", {"a:r:a": T([10, 45])})
+    return graph
+
+
+@pytest.mark.parametrize("way", ["in place", "numpy", "replaced", "renamed", "twice"])
+def test_arithmetic_gives_no_times_to_a_relation_without_any(way):
+    graph = partly_timed()
+    attributes = graph.edge_attributes
+    if way == "in place":
+        attributes["t"] *= 2
+    elif way == "numpy":
+        attributes["t"].numpy()[:] *= 2
+    elif way == "replaced":
+        graph.add_edge_attribute("t", (attributes["t"] * 2.0).long(), order="csc")
+    elif way == "renamed":
+        graph.add_edge_attribute("u", attributes["t"] * 2, order="csc")
+        del attributes["t"]
+        attributes["t"] = attributes["u"]
+    else:
+        attributes["t"] += 20
+        attributes["t"] += 25
+    more = {"a:r:a": ([1], [2]), "a:s:a": ([1], [2])}
+    longer = graph.extended(
+        more, edge_attributes={name: {"a:r:a": T([7])} for name in attributes.names}
+    )
+    for own in (graph, pickle.loads(pickle.dumps(graph)), longer):
+        assert seen(own, 95, time_window=10) == [2, 3, 4]
+        assert seen(own, 0) == [3, 4]
+
+
+def test_a_relation_can_still_be_given_one_time_for_all_its_edges():
+    graph = partly_timed()
+    graph.edge_attributes["t"] += 5
+    graph.edge_attributes["t"][2:] = 7
+    assert seen(graph, 7) == []
+    graph = partly_timed()
+    assert graph.edge_attributes["t"].tolist() == [10, 45, 1, 1]
+    graph.add_edge_attribute("t", T([11, 46, 30, 30]), order="csc")
+    assert seen(graph, 30) == [1]
+
+
+def test_arithmetic_reaches_the_weights_of_a_relation_without_any():
+    graph = partly_timed()
+    graph.edge_attributes["t"] -= 1
+    hop = graph.sample_neighbors({"a": [0]}, -1, probs_name="t").sampled_csc
+    assert {kind: own.indices.tolist() for kind, own in hop.items()} == {
+        "a:r:a": [1, 2],
+        "a:s:a": [],
+    }
+
+
+def test_arithmetic_gives_no_times_to_a_node_type_without_any():
+    edges = {"a:r:a": ([1], [0]), "b:s:a": ([0], [0])}
+    graph = fs.Graph.from_edges(edges, num_nodes={"a": 2, "b": 1})
+    graph.add_node_attribute("t", {"a": T([10, 20])})
+    graph.node_attributes["t"] += 100
+    pipe = fs.ItemSampler(
+        fs.HeteroItemSet({"a": fs.ItemSet(([0], [50]), ("seeds", "timestamp"))}), 1
+    )
+    (batch,) = pipe.temporal_sample_neighbor(graph, [5], node_timestamp_attr_name="t")
+    assert {kind: ids.tolist() for kind, ids in batch.input_nodes.items()} == {"a": [0], "b": [0]}
