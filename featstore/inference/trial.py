@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from featstore.feature import Feature
@@ -48,7 +49,7 @@ def try_step(step: Step, graph: Topology, shapes: Shapes) -> tuple[Step, Shapes]
     everything = dict.fromkeys(small.node_counts, range(_NODES))
     try:
         tried = step.copied_to(CPU, torch.float32)
-        with _RefusingTraining():
+        with _RefusingUnreadyModules():
             wholes = [tried.layer_output(small, inputs, everything, _NODE_BY_NODE)]
             for function in tried.functions:
                 wholes.append({kind: function(rows.clone()) for kind, rows in wholes[-1].items()})
@@ -74,16 +75,19 @@ def try_step(step: Step, graph: Topology, shapes: Shapes) -> tuple[Step, Shapes]
     )
 
 
-class _RefusingTraining(TorchFunctionMode):
-    """Keeps the trial's random rows out of the running statistics of the user's own batch norms.
+class _RefusingUnreadyModules(TorchFunctionMode):
+    """Stops a lazy layer before it draws random weights, and a batch norm that is still training.
 
-    A module that a plain function refers to is not copied, so it may still be in training mode.
+    A module that a plain function refers to is not copied, so the trial would change it.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.nn.functional.batch_norm and kwargs["training"] and args[1] is not None:
             raise RuntimeError("a function uses a batch norm in training mode; call its eval()")
+        # A lazy layer begins by giving its parameter new `data`. One that is never called is fine.
+        if getattr(func, "__name__", "") == "__set__" and is_lazy(args[0]):
+            raise RuntimeError("a lazy layer is uninitialized; train it, or load its state dict")
         return func(*args, **kwargs)
 
 

@@ -257,6 +257,31 @@ def test_the_trial_leaves_a_functions_batch_norm_alone():
     check(infer([lambda rows: model.norm(rows)]), model.norm(X))
 
 
+@pytest.mark.parametrize("name", ["sage", "gat", "linear", "norm"])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_lazy_layer_is_refused_until_it_has_weights(pyg, name, is_wrapped):
+    make, edges = {
+        "sage": (lambda: pyg.SAGEConv(-1, 4), [EDGES]),
+        "gat": (lambda: pyg.GATConv(-1, 4), [EDGES]),
+        "linear": (lambda: torch.nn.LazyLinear(4), []),
+        "norm": (lambda: torch.nn.LazyBatchNorm1d(affine=False), []),
+    }[name]
+    layer, trained = make().eval(), make().eval()
+    wrapped = (lambda x, edge_index: layer(x, edge_index)) if edges else (lambda x: layer(x))
+    with pytest.raises(ValueError, match="uninitialized"):
+        infer([wrapped if is_wrapped else layer])
+    assert any(map(torch.nn.parameter.is_lazy, [*layer.parameters(), *layer.buffers()]))
+    expected = trained(X, *edges)
+    layer.load_state_dict(trained.state_dict())
+    check(infer([wrapped if is_wrapped else layer]), expected)
+
+
+def test_a_lazy_layer_that_is_never_called_does_no_harm():
+    layer = torch.nn.Linear(WIDTH, 4)
+    layer.unused = torch.nn.LazyLinear(4)
+    check(infer([layer]), layer(X))
+
+
 @pytest.mark.parametrize("name", ["sage", "sage max", "gcn without loops"])
 def test_layers_run_on_a_gpu(pyg, gpu, tmp_path, name):
     def on_gpu(rows):
