@@ -1,4 +1,4 @@
-# The minimums of pyproject.toml. conda-forge skipped torch 2.2, so the release before it stands in.
+# The oldest releases that pyproject.toml allows. tests/test_versions.py keeps the two in step.
 channels: [conda-forge]
 dependencies:
   - python=3.10
@@ -16,6 +16,6 @@ dependencies:
       - torch_geometric==2.5.0
       - hypothesis
       - pytest
-      - scipy
-      - matplotlib
+      - scipy==1.12.0
+      - matplotlib==3.7.0
       - setuptools

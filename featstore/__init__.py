@@ -24,7 +24,7 @@ from featstore.stats import Stats
 from featstore.storage.files import RawFile
 from featstore.store import FeatureStore
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Aggregated",
     "CSCFormatBase",

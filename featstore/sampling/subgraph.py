@@ -21,7 +21,7 @@ from featstore_kernels.sample.pairs import drop_pairs
 
 TypedIds = Tensor | dict[str, Tensor]
 _FORMATS = ["coo", "csr", "csc"]
-# torch 2.2 has only the private name.
+# Before 2.3, torch has only the private name.
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
