@@ -41,6 +41,8 @@ class Stats:
         output_bytes: Host buffers of returned rows, in use or idle. They are outside the budget.
         remote_bytes_read: The rows that other ranks sent. Rows that were read from their shared
             memory do not count.
+        prefetch_hits: The hits that were the first use of a row that was read ahead. The hottest
+            rows, which are loaded once and stay, do not count.
     """
 
     gpu: TierStats = TierStats()
@@ -53,6 +55,7 @@ class Stats:
     staging_floor_bytes: int = 0
     output_bytes: int = 0
     remote_bytes_read: int = 0
+    prefetch_hits: int = 0
 
     @property
     def tiers(self) -> dict[str, TierStats]:
@@ -119,6 +122,8 @@ class Counters:
         self.gpu_hits = self.cpu_hits = self.disk_hits = 0
         self.gpu_bytes = self.cpu_bytes = self.disk_bytes = 0
         self.prefetched_rows = self.disk_requests = self.disk_bytes_read = 0
+        self.prefetch_hits = 0
+        """Only the cache's clock adds to this, under its own lock."""
 
     def count_read(self, rows: int, row_bytes: int, on_gpu: int, on_disk: int) -> None:
         on_cpu = rows - on_gpu - on_disk
@@ -145,7 +150,11 @@ class Counters:
             TierStats(self.cpu_hits, self.cpu_bytes),
         )
         disk = TierStats(self.disk_hits, self.disk_bytes)
-        return Stats(gpu, cpu, disk, self.prefetched_rows, self.disk_requests, self.disk_bytes_read)
+        traffic = self.prefetched_rows, self.disk_requests, self.disk_bytes_read
+        # An embedding also caches the rows that it writes, without reading them ahead.
+        return Stats(
+            gpu, cpu, disk, *traffic, prefetch_hits=min(self.prefetch_hits, self.prefetched_rows)
+        )
 
 
 class WaitClock:

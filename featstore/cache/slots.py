@@ -13,6 +13,7 @@ from torch import Tensor
 from featstore.dtypes import Ids
 from featstore.ids import index_dtype
 from featstore.runtime import pages
+from featstore.stats import Counters
 from featstore_kernels.slots import numba_kernel as kernels
 from featstore_kernels.slots.numba_kernel import Slots
 
@@ -53,10 +54,11 @@ class SlotIndex:
         cpu_slots: int,
         hot_rows: Ids,
         shared: SharedRows | None,
+        counters: Counters,
     ) -> None:
         self._num_rows, self._gpu_slots, self._size = num_rows, gpu_slots, gpu_slots + cpu_slots
         self.num_hot = len(hot_rows)
-        self.clock = ClockCache(num_rows, self._size - self.num_hot)
+        self.clock = ClockCache(num_rows, self._size - self.num_hot, counters)
         self.prefetchers: set[object] = set()
         """The prefetchers that divide the clock's slots among them just now."""
         # In the file's order within a tier, so that loading them writes pages one after another.
@@ -202,8 +204,9 @@ class ClockCache:
     slots, a negative one stands for none.
     """
 
-    def __init__(self, num_rows: int, size: int) -> None:
+    def __init__(self, num_rows: int, size: int, counters: Counters) -> None:
         self.size = self.never_used = size
+        self._counters = counters
         self._lock = threading.Lock()
         self._entries = pages.zeros(size, kernels.ENTRY)
         self._scores = pages.zeros(size, np.uint8)
@@ -222,7 +225,7 @@ class ClockCache:
             found = _present(slots := self._find(rows))
             kernels.add_leases(self._entries, self._clock, found, 1)
             if used:
-                kernels.record_use(self._scores, self._clock, found)
+                self._record_use(found)
         return slots, found
 
     def find(self, rows: Ids, used: bool) -> Slots:
@@ -230,7 +233,7 @@ class ClockCache:
         with self._lock:
             slots = self._find(rows)
             if used:
-                kernels.record_use(self._scores, self._clock, _present(slots))
+                self._record_use(_present(slots))
         return slots
 
     def reserve(self, count: int, urgent: bool) -> Slots:
@@ -255,6 +258,10 @@ class ClockCache:
     def end_all_leases(self) -> None:
         with self._lock:
             self._entries["leases"] = self._clock["leased"] = 0
+
+    def _record_use(self, slots: Slots) -> None:
+        # A row that is cached before its first use was read ahead.
+        self._counters.prefetch_hits += kernels.record_use(self._scores, self._clock, slots)
 
     def _find(self, rows: Ids) -> Slots:
         slots = np.empty(len(rows), np.int32)

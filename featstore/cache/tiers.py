@@ -223,7 +223,7 @@ class Tiers:
         self.slot_index: SlotIndex | None = None
         if self.fetcher or capacity.gpu_slots:
             sizes = source.num_rows, capacity.gpu_slots, capacity.cpu_slots
-            self.slot_index = SlotIndex(*sizes, hot_rows, access.shared)
+            self.slot_index = SlotIndex(*sizes, hot_rows, access.shared, counters)
 
     def grow(self, count: int) -> None:
         """Follows an append of `count` rows, and keeps every copy. Nothing else may use it now."""

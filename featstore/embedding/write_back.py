@@ -60,7 +60,7 @@ class WriteBackCache:
         self.tables = {name: pages.zeros((size, *row), np.float32) for name, row in shapes.items()}
         for table in self.tables.values():
             torch.from_numpy(table).zero_()  # So that later "auto" budgets see it as taken.
-        self._clock = ClockCache(num_rows, size)
+        self._clock = ClockCache(num_rows, size, self.counters)
         self._dirty = np.full(size, _CLEAN)
         """Each slot's row if that has changed since it was read, and otherwise `_CLEAN`."""
         self.room_ahead = size // 2

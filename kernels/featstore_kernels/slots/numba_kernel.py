@@ -121,13 +121,15 @@ def add_leases(entries: NDArray[Any], clock: NDArray[Any], slots: Slots, amount:
 
 
 @kernel
-def record_use(scores: NDArray[np.uint8], clock: NDArray[Any], slots: Slots) -> None:
-    """Raises each slot's score by one."""
-    promoted = 0
+def record_use(scores: NDArray[np.uint8], clock: NDArray[Any], slots: Slots) -> int:
+    """Raises each slot's score by one. Returns how many of the rows had never been used."""
+    promoted = first_uses = 0
     for slot in slots:
+        first_uses += scores[slot] == UNUSED
         promoted += scores[slot] == USED_ONCE
         scores[slot] = min(scores[slot] + 1, TOP_SCORE)
     clock[0].protected += promoted
+    return first_uses
 
 
 @kernel
