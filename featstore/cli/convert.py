@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="split in the order of time: by the shares, or where validation and test begin",
     )
-    add("--seed", type=int, default=0, help="for the split (default: %(default)s)")
+    add("--seed", type=int, help="for the split (default: 0)")
     add("--memory-limit", metavar="SIZE", help="for the whole process, such as 2GB")
 
     files = parser.add_argument_group(
@@ -132,15 +132,15 @@ def run(args: argparse.Namespace) -> None:
         memory_limit=args.memory_limit and parse_bytes(args.memory_limit, "--memory-limit"),
         overwrite=args.overwrite,
     )
-    if bool(args.dataset) == bool(args.edges):
+    if args.dataset and args.append:
+        raise ValueError("--append takes files, and not a dataset")
+    if bool(args.dataset) == bool(args.edges) and not args.append:
         raise ValueError("name either a dataset's folder or --edges FILE")
-    if not 0 <= args.seed < 2**63:
+    if not 0 <= (args.seed or 0) < 2**63:
         raise ValueError("--seed must be from 0 to 2**63 - 1")
     files = _files(args)
     if args.dataset and files != FileOptions({}):
         raise ValueError("the options that describe files go with --edges, not with a dataset")
-    if args.dataset and args.append:
-        raise ValueError("--append takes files, and not a dataset")
     try:
         write = append if args.append else convert
         write(args.dataset or files, args.out, options, lambda line: print(printable(line)))

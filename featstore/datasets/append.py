@@ -19,7 +19,7 @@ import yaml
 
 from featstore.datasets import graphs
 from featstore.datasets.array_files import ArrayFile, JoinedFiles, write_npy
-from featstore.datasets.convert import MIRRORS, RECIPE, Options, Writer, bundle_csc
+from featstore.datasets.convert import MIRRORS, RECIPE, SPLIT_TYPES, Options, Writer, bundle_csc
 from featstore.datasets.derived import BUNDLED, DerivedCache
 from featstore.datasets.formats import ondisk
 from featstore.datasets.implied_edges import without_implied
@@ -34,6 +34,7 @@ from featstore.datasets.spec import (
     FeatureSpec,
     TaskSpec,
     TypeName,
+    end_types,
 )
 from featstore.datasets.splits import split
 from featstore.datasets.tabular.added_files import AddedFilesReader
@@ -97,7 +98,7 @@ def _as_before(options: Options, old: DatasetSpec, out: Path) -> Options:
         raise DatasetError("give either --append or --overwrite, not both")
     before = {name: old.recipe[name] for name in RECIPE if name in old.recipe}
     for name, value in options.recipe().items():
-        if (value or None) != (before.get(name) or None):
+        if value != ({"undirected": False, "seed": 0} | before).get(name):
             flag = f"--{name.replace('_', '-')}"
             raise DatasetError(f"{out}: was converted with another {flag}; leave that out")
     return replace(options, **before)
@@ -117,8 +118,12 @@ def _added_spec(
     known = {feature.key: feature for feature in old.features}
     features = [_like(known.get(f.key), f, options) for f in spec.features]
     spec = replace(spec, num_nodes=old.num_nodes | spec.num_nodes, features=features)
+    if not options.asks_for_split:
+        _check_sets_are_given(spec.tasks, old)
     splits_edges = options.asks_for_split and [*map(_name, old.tasks)] == ["link_prediction"]
-    if any(UNSPLIT in task.sets for task in spec.tasks) or (splits_edges and not spec.tasks):
+    if any(UNSPLIT in task.sets for task in spec.tasks) or (
+        splits_edges and spec.edges and not spec.tasks
+    ):
         spec = _split(spec, reader, known, options, scratch)
     if mirrors := (old.recipe or {}).get(MIRRORS):
         for edge_type in spec.edges.keys() & mirrors:
@@ -133,7 +138,25 @@ def _added_spec(
     for key in known.keys() - {feature.key for feature in spec.features}:
         if key[1] in {"node": grown, "edge": spec.edges}.get(key[0], ()):
             raise DatasetError(f"the new {key[0]}s lack the dataset's feature {key[2]!r}")
+    if options.self_loops:  # New nodes get their loops even where no edge of a type is listed.
+        none = MemoryArray(np.empty((0, 2), np.int64), scratch)
+        looped = [name for name in old.edges for own in grown if end_types(name) == (own, own)]
+        spec = replace(spec, edges=dict.fromkeys(looped, none) | spec.edges)
     return replace(spec, tasks=_like_tasks(old, spec.tasks))
+
+
+def _check_sets_are_given(tasks: list[TaskSpec], old: DatasetSpec) -> None:
+    """Keeps new nodes from being dealt at random into sets that the user chose."""
+    labelled = {name for task in old.tasks for by_type in task.sets.values() for name in by_type}
+    chosen = labelled - set((old.recipe or {}).get(SPLIT_TYPES, ()))
+    for task in tasks:
+        for node_type, [(_, seeds), *_] in task.sets.get(UNSPLIT, {}).items():
+            if node_type in chosen and seeds.count_rows():
+                raise DatasetError(
+                    f"{seeds}: the dataset's sets were given and not drawn at random, so these "
+                    "labelled nodes need theirs too; give --train, --valid or --test, or a column "
+                    "that names each row's set"
+                )
 
 
 def _split(

@@ -41,10 +41,13 @@ from featstore.ids import index_dtype
 from featstore.storage.atomic import Draft, drafting
 
 DEFAULT_SPLIT = (0.6, 0.2, 0.2)
-RECIPE = "undirected", "self_loops", "dtype", "split", "split_by_time", "seed"
+_SPLIT_OPTIONS = "split", "split_by_time", "seed"
+RECIPE = "undirected", "self_loops", "dtype", *_SPLIT_OPTIONS
 """The options that a dataset records, so that an append can follow them."""
 MIRRORS = "reverse_relations"
 """The key under which it records the relations that --undirected made."""
+SPLIT_TYPES = "split_node_types"
+"""The key for the node types that came with labels but no sets, and so were split at random."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Options:
     dtype: str | None = None
     split: SplitFractions | None = None
     split_by_time: Sequence[str] | None = None
-    seed: int = 0
+    seed: int | None = None
     memory_limit: int | None = None
     overwrite: bool = False
 
@@ -65,10 +68,10 @@ class Options:
         return self.split is not None or self.split_by_time is not None
 
     def split_rule(self) -> SplitRule:
-        return SplitRule(self.split or DEFAULT_SPLIT, self.seed, self.split_by_time)
+        return SplitRule(self.split or DEFAULT_SPLIT, self.seed or 0, self.split_by_time)
 
     def recipe(self) -> dict[str, Any]:
-        """Returns those of `RECIPE` that are not at their defaults."""
+        """Returns those of `RECIPE` that were given."""
         values = {n: value for n in RECIPE if (value := getattr(self, n)) != getattr(Options, n)}
         return {
             n: list(value) if isinstance(value, tuple) else value for n, value in values.items()
@@ -111,6 +114,10 @@ def convert(
             # Holding edges out moves the rows of the others.
             unmoved = [name for name in whole.implied if spec.edges[name] is whole.edges[name]]
             spec = replace(spec, implied={name: whole.implied[name] for name in unmoved})
+            # An earlier conversion's rule no longer describes the sets.
+            recipe = {k: v for k, v in (spec.recipe or {}).items() if k not in _SPLIT_OPTIONS}
+            unsplit = [name for task in whole.tasks for name in task.sets.get(UNSPLIT, ())]
+            spec = replace(spec, recipe=recipe | {SPLIT_TYPES: unsplit})
         if options.undirected:
             listed, spec = spec.edges, graphs.with_reverse_relations(spec)
             if mirrors := [name for name in spec.edges if name not in listed]:

@@ -233,3 +233,119 @@ def test_only_a_relation_that_undirected_made_is_mirrored(capsys):
     assert convert(f"{saw} --undirected --out made") == 0
     assert convert(f"{seen} --out made --append") == 1
     assert "--undirected makes the edges of 'film:rev_saw:user'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "status"),
+    [
+        ("--seed 3", "--seed 0", 1),
+        ("", "--seed 0", 0),
+        ("--seed 0", "--seed 3", 1),
+        ("", "--split-by-time", 1),
+    ],
+)
+@pytest.mark.slow
+def test_an_option_that_looks_like_nothing_is_compared_too(first, then, status, capsys):
+    write_days(NAMES["names"])
+    assert convert(f"--edges e0.csv --features n0.csv --out grown {first}") == 0
+    assert convert(f"--edges e1.csv --features n1.csv --out grown --append {then}") == status
+    assert (f"another {then.split()[0]}" in capsys.readouterr().err) == status
+
+
+@pytest.mark.slow
+def test_an_append_follows_the_latest_split():
+    write_days(NAMES["names"])
+    assert convert("--edges e0.csv --features n0.csv --seed 3 --out first") == 0
+    assert convert("first --split 0.4 0.3 0.3 --out grown") == 0
+    assert convert("--edges e1.csv --features n1.csv --out grown --append") == 0
+    assert convert("--edges e[01].csv --features n[01].csv --split 0.4 0.3 0.3 --out whole") == 0
+    assert contents("grown") == contents("whole")
+
+
+@pytest.mark.parametrize(
+    ("edges", "options"),
+    [
+        ("", ""),
+        ("", "--self-loops --undirected"),
+        ("--edges header.csv", "--categorical weight"),
+        ("--edges blank.csv --for blank.csv --header", ""),
+        ("--edges none.npy", ""),
+    ],
+)
+@pytest.mark.slow
+def test_a_day_may_have_nodes_and_no_edges(edges, options):
+    write_days(NAMES["names"], has_weights="loops" not in options)
+    Path("header.csv").write_text("src,dst,weight\n")
+    Path("blank.csv").touch()
+    np.save("none.npy", np.empty((0, 2), np.int64))
+    assert convert(f"--edges e[02].csv --features n*.csv {options} --out whole") == 0
+    assert convert(f"--edges e0.csv --features n0.csv {options} --out grown") == 0
+    assert convert(f"{options} --features n1.csv --out grown --append {edges}") == 0
+    assert fs.open_dataset("grown").graph.num_nodes == 55
+    assert convert(f"--edges e2.csv --features n2.csv {options} --out grown --append") == 0
+    assert contents("grown") == contents("whole")
+
+
+@pytest.mark.slow
+def test_a_day_may_have_no_new_nodes_or_nothing_at_all(capsys):
+    write_days(NAMES["names"])
+    Path("none.csv").write_text("id,x,y,colour,label\n")
+    Path("e.csv").write_text("src,dst,weight\nn1,n2,0.5\n")
+    assert convert("--edges e0.csv e.csv --features n0.csv --out whole") == 0
+    assert convert("--edges e0.csv --features n0.csv --out grown") == 0
+    for edges in ("--edges e.csv", ""):
+        assert (
+            convert(f"{edges} --features none.csv --label-column label --out grown --append") == 0
+        )
+        assert contents("grown") == contents("whole")
+    assert convert("--out grown --append") == 1
+    assert "--append needs --edges, --features" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("edges", "prefix", "counts"),
+    [
+        ("user:saw:film=e.csv --ignore-columns how --undirected", "user=", {"user": 3, "film": 2}),
+        ("e.csv --relation-column how --split 0.5 0.25 0.25", "", {"node": 3}),
+    ],
+)
+@pytest.mark.slow
+def test_a_typed_dataset_gains_nodes_with_no_edges(edges, prefix, counts):
+    Path("e.csv").write_text("src,dst,how\nann,bob,saw\nbob,ann,saw")
+    Path("a.csv").write_text("id,x\nann,0.5\nbob,1.5")
+    Path("b.csv").write_text("id,x\ncy,2.5")
+    assert convert(f"--edges {edges} --features {prefix}a.csv --out grown") == 0
+    assert convert(f"--features {prefix}b.csv --out grown --append") == 0
+    dataset, kind = fs.open_dataset("grown"), next(iter(counts))
+    assert dataset.graph.num_nodes == counts
+    assert dataset.feature.read("node", kind, "feat", dataset.node_numbers(["cy"], kind)) == 2.5
+
+
+@pytest.mark.parametrize("by", ["files", "column"])
+def test_sets_that_the_user_gave_get_no_nodes_at_random(by, capsys):
+    Path("e.csv").write_text("src,dst\nann,bob\nbob,ann")
+    Path("a.csv").write_text("id,x,label,split\nann,0.5,p,train\nbob,1.5,q,test")
+    Path("b.csv").write_text("id,x,label\ncy,2.5,p\ndee,3.5,q")
+    for name, ids in {"train": "ann", "test": "bob", "new": "cy\ndee"}.items():
+        Path(f"{name}.csv").write_text(f"id\n{ids}")
+    sets = "--train train.csv --test test.csv" * (by == "files")
+    assert convert(f"--edges e.csv --features a.csv {sets} --out grown") == 0
+    assert convert("--edges e.csv --features b.csv --out grown --append") == 1
+    assert "b.csv: the dataset's sets were given" in capsys.readouterr().err
+    assert convert("--edges e.csv --features b.csv --test new.csv --out grown --append") == 0
+    (task,) = fs.open_dataset("grown").tasks
+    assert task.train_set.take(range(len(task.train_set)))["seeds"].tolist() == [0]
+    assert task.test_set.take(range(len(task.test_set)))["seeds"].tolist() == [1, 2, 3]
+
+
+def test_a_day_may_bring_only_labels_or_only_a_count():
+    Path("e.csv").write_text("src,dst\n0,1\n1,2\n2,0")
+    Path("a.csv").write_text("id,label\n0,p\n1,q")
+    Path("b.csv").write_text("id,label\n2,q\n4,p")
+    assert convert("--edges e.csv --labels a.csv --split 1 0 0 --out grown") == 0
+    assert convert("--num-nodes 5 --out grown --append") == 0
+    assert convert("--labels b.csv --out grown --append") == 0
+    dataset = fs.open_dataset("grown")
+    items = dataset.tasks[0].train_set.take(range(4))
+    assert (items["seeds"].tolist(), items["labels"].tolist()) == ([0, 1, 2, 4], [0, 1, 1, 0])
+    assert (dataset.graph.num_nodes, dataset.graph.num_edges) == (5, 3)

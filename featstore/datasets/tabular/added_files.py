@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from featstore.datasets.formats.sparse import SparseMatrix
 from featstore.datasets.lazy_array import DatasetError, MemoryArray
 from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.original_ids import index_of, read_ids
-from featstore.datasets.spec import DatasetSpec, FeatureSpec, TaskSpec, TypeName
+from featstore.datasets.spec import DatasetSpec, FeatureSpec, TaskSpec, TypeName, end_types
 from featstore.datasets.tabular.edge_table import EdgeTable
-from featstore.datasets.tabular.input_file import Source
+from featstore.datasets.tabular.input_file import InputFile, Role, Source
 from featstore.datasets.tabular.node_ids import NodeNumbering
 from featstore.datasets.tabular.node_table import NodeTable
 from featstore.datasets.tabular.options import ReadOptions
-from featstore.datasets.tabular.raw_files import RawFilesReader
+from featstore.datasets.tabular.raw_files import (
+    DEFAULT_TYPE,
+    FileOptions,
+    InputsByType,
+    RawFilesReader,
+)
 from featstore.datasets.tabular.tabular_file import TabularFile
 
 
@@ -54,7 +61,7 @@ class GrownNumbering(NodeNumbering):
         self.ids.rows(pa.array(np.arange(first, first + count)), add=True)
         self.is_open = False
 
-    def close(self, edges: TabularFile) -> None:
+    def close(self, edges: TabularFile | None = None) -> None:
         if self.is_open and self._ids_were_rows:
             self._keep_dense_ids()
         self.is_open = False
@@ -74,9 +81,40 @@ class AddedFilesReader(RawFilesReader):
 
     nodes: dict[TypeName, GrownNumbering]  # type: ignore[assignment]
 
-    def __init__(self, old: DatasetSpec, *arguments: Any) -> None:
-        self._old = old
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        old: DatasetSpec,
+        files: FileOptions,
+        dtype: str | None,
+        scratch: Path,
+        limit: MemoryLimit,
+        report: Callable[[str], None],
+    ) -> None:
+        if not (files.inputs() or files.num_nodes):
+            raise DatasetError("--append needs --edges, --features, --labels or --num-nodes")
+        filled = _without_empty_files(files, limit, report)
+        if not filled.edges and list(old.num_nodes) == [DEFAULT_TYPE]:
+            filled = filled.with_type(DEFAULT_TYPE)
+        self._old, self._is_partial = old, filled.inputs() != files.inputs() or not filled.edges
+        super().__init__(filled, dtype, scratch, limit, report)
+
+    def _node_types(self) -> list[TypeName]:
+        """A type may gain nodes, or labels, and no edges."""
+        files = self._files
+        ends = map(end_types, files.edges)
+        return list(dict.fromkeys(chain(*ends, *files.by_node_type(), files.num_nodes)))
+
+    def _options_that_need_columns(self) -> Sequence[str]:
+        """A daily command may name the columns of a file that has no rows today.
+
+        The features are compared with the dataset's anyway, so only these could go wrong unseen.
+        """
+        if not self._is_partial:
+            return super()._options_that_need_columns()
+        return ("id_column", "label_column") if self._files.features or self._files.labels else ()
+
+    def _close(self, node_type: TypeName) -> None:
+        self.nodes[node_type].close()
 
     def _table(self, source: Source, options: ReadOptions) -> TabularFile:
         """A few rows may not show that a column holds categories, but the dataset knows it."""
@@ -131,3 +169,36 @@ class AddedFilesReader(RawFilesReader):
                     raise DatasetError(f"{table.file.path}: {cause}")
                 table.nodes = np.arange(nodes.first_new, nodes.count)
         return super()._tasks(node_type, labels, uses_set_columns)
+
+
+def _without_empty_files(
+    files: FileOptions, limit: MemoryLimit, report: Callable[[str], None]
+) -> FileOptions:
+    """Leaves out the tables with no rows, as a daily export writes one for a quiet day."""
+    for_file = dict(files.for_file)
+
+    def has_rows(given: InputFile, role: Role) -> bool:
+        source = given.open(role, files.options_for(given, role), limit)
+        if isinstance(source, SparseMatrix) or (
+            source.columns if isinstance(source, TabularFile) else any(map(len, source.chunks()))
+        ):
+            return True
+        report(f"{given.path}: has no rows")
+        for path in given.paths:
+            for_file.pop(path, None)
+        return False
+
+    def kept(by_type: InputsByType, role: Role) -> InputsByType:
+        return {name: given for name, given in by_type.items() if has_rows(given, role)}
+
+    features, labels = kept(files.features, "features"), kept(files.labels, "labels")
+    return replace(
+        files,
+        edges=kept(files.edges, "edges"),
+        features=features,
+        labels=labels,
+        node_ids=kept(files.node_ids, "ids"),
+        sets={name: kept(by_type, "ids") for name, by_type in files.sets.items()},
+        regression=files.regression and bool(features or labels),
+        for_file=for_file,
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -29,7 +29,7 @@ from featstore.datasets.tabular.tabular_file import TabularFile
 from featstore.datasets.tabular.text_file import TextFile
 
 InputsByType = dict[TypeName, InputFile]
-_DEFAULT_TYPE = "node"
+DEFAULT_TYPE = "node"
 """The type of all nodes, where a column of relations gives types to the edges alone."""
 _COLUMN_OPTIONS = (
     *("relation_column", "id_column", "label_column", "time_column"),
@@ -71,14 +71,20 @@ class FileOptions(ReadOptions):
         source = self.edges.get(None)
         if not source or self.options_for(source, "edges").relation_column is None:
             return self
+        return replace(
+            self.with_type(DEFAULT_TYPE), edges={f"{DEFAULT_TYPE}::{DEFAULT_TYPE}": source}
+        )
+
+    def with_type(self, node_type: str) -> FileOptions:
+        """Gives this type to the files of nodes that have none."""
 
         def typed(by_type: dict[TypeName, Any]) -> dict[TypeName, Any]:
-            return {name or _DEFAULT_TYPE: value for name, value in by_type.items()}
+            return {name or node_type: value for name, value in by_type.items()}
 
         own = ("features", "labels", "node_ids", "num_nodes")
         changes: dict[str, Any] = {name: typed(getattr(self, name)) for name in own}
         changes["sets"] = {name: typed(by_type) for name, by_type in self.sets.items()}
-        return replace(self, edges={f"{_DEFAULT_TYPE}::{_DEFAULT_TYPE}": source}, **changes)
+        return replace(self, **changes)
 
 
 @dataclass
@@ -116,12 +122,7 @@ class RawFilesReader:
         self._dtype, self._scratch, self._limit, self._report = dtype, scratch, limit, report
         self._opened: list[TabularFile] = []
         self._matrix_sizes: dict[TypeName, tuple[int, str]] = {}
-        node_types = dict.fromkeys(end for edge_type in files.edges for end in end_types(edge_type))
-        for name in chain(*files.by_node_type(), files.num_nodes):
-            if name not in node_types:
-                which = f"the type {name!r}" if name else "nodes with no type; write TYPE=FILE"
-                raise DatasetError(f"no edge file has {which}")
-
+        node_types = self._node_types()
         self._edges = [self._open_edges(*typed) for typed in files.edges.items()]
         self._by_type = {node_type: self._open_nodes(node_type) for node_type in node_types}
         self._check_options()
@@ -133,8 +134,8 @@ class RawFilesReader:
         self.nodes = {node_type: self._read_nodes(node_type) for node_type in node_types}
         for edges in self._edges:
             edges.read([self.nodes[end] for end in end_types(edges.type)], scratch)
-        for node_type, nodes in self.nodes.items():
-            nodes.close(self._edges_of(node_type)[0].file)
+        for node_type in node_types:
+            self._close(node_type)
         self._check_whole()
         for line in chain(
             *(each.notes() for each in tables), *(n.notes() for n in self.nodes.values())
@@ -165,6 +166,15 @@ class RawFilesReader:
             if isinstance(table, NodeTable)
         }
         return {name: zlib.crc32(repr(own).encode()) for name, own in names.items() if any(own)}
+
+    def _node_types(self) -> list[TypeName]:
+        files = self._files
+        node_types = dict.fromkeys(end for edge_type in files.edges for end in end_types(edge_type))
+        for name in chain(*files.by_node_type(), files.num_nodes):
+            if name not in node_types:
+                which = f"the type {name!r}" if name else "nodes with no type; write TYPE=FILE"
+                raise DatasetError(f"no edge file has {which}")
+        return list(node_types)
 
     def _open(self, source: InputFile, role: Role) -> tuple[Source, ReadOptions]:
         options = self._files.options_for(source, role)
@@ -239,7 +249,9 @@ class RawFilesReader:
         known = [*(file.paths for file in files.inputs()), *(file.files for file in self._opened)]
         for path in files.for_file.keys() - set(chain(*known)):
             raise DatasetError(f"--for {shlex.quote(str(path))}: no such file is among the inputs")
-        for option, file in ((o, f) for o in _COLUMN_OPTIONS for f in self._opened):
+        for option, file in (
+            (o, f) for o in self._options_that_need_columns() for f in self._opened
+        ):
             for name in _names(getattr(file.options, option)):
                 reached = self._opened if name in _names(getattr(files, option)) else [file]
                 if not any(other.find(name) for other in reached):
@@ -252,6 +264,9 @@ class RawFilesReader:
                 raise file.unclear(
                     "--header reaches this file too, which starts with data", choices
                 )
+
+    def _options_that_need_columns(self) -> Sequence[str]:
+        return _COLUMN_OPTIONS
 
     def _edges_of(self, node_type: TypeName) -> list[EdgeTable]:
         return [edges for edges in self._edges if node_type in end_types(edges.type)]
@@ -302,6 +317,9 @@ class RawFilesReader:
             if table is not main:
                 table.read(nodes, False, self._scratch, self._limit)
         return nodes
+
+    def _close(self, node_type: TypeName) -> None:
+        self.nodes[node_type].close(self._edges_of(node_type)[0].file)
 
     def _check_whole(self) -> None:
         """Checks that the ids of each file meet those of the others."""
