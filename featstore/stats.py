@@ -111,7 +111,7 @@ class LoaderStats:
 def without_hits(stats: Stats) -> Stats:
     """Memory and disk traffic alone, to add to a cache that has counted the same rows already."""
     gpu, cpu, disk = (replace(tier, hits=0, bytes_served=0) for tier in stats.tiers.values())
-    return replace(stats, gpu=gpu, cpu=cpu, disk=disk)
+    return replace(stats, gpu=gpu, cpu=cpu, disk=disk, prefetch_hits=0)
 
 
 class Counters:

@@ -102,6 +102,7 @@ def test_a_loader_reads_ahead_from_owners_within_the_budget(
         assert partitions == [[9000, 0, 7000, 4000], [5000] * 4]
         assert stats.cpu.memory_bytes <= cpu_cache
         assert stats.prefetched_rows > 0
+        assert stats.prefetch_hits <= stats.cpu.hits
         if host_size == 1:
             assert stats.hit_rates["disk"] < 0.1
         else:  # In a pool it is the owners that read ahead.
