@@ -114,7 +114,7 @@ def _stand_in(tree: str | None) -> Iterator[tuple[Any, Any]]:
         card = stack.enter_context(cuda.simulated_cuda(count_calls=True, host_offset=0))
         # A batch of the usual size has its ids sorted, and a turn of the disk's sweep to itself.
         stack.enter_context(mock.patch.object(sweep, "_ROWS_PER_TURN", 1))
-        stack.enter_context(mock.patch.multiple(gather, _SMALLEST_SORTED_TABLE=0, _FEWEST_SORTED=0))
+        stack.enter_context(mock.patch.multiple(gather, SMALLEST_SORTED_TABLE=0, FEWEST_SORTED=0))
         if tree:
             cuda.kernels.CachedLauncher = lambda kernel: kernel  # 0.2.0 uses Triton's own dispatch.
             for name in [name for name in sys.modules if name.startswith("featstore")]:

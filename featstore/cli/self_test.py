@@ -23,6 +23,7 @@ from featstore.pipeline.pipe import ItemSampler, Pipe
 from featstore.sampling.graph import Graph
 from featstore.sampling.items import HeteroItemSet, ItemSet
 from featstore.store import FeatureStore
+from featstore_kernels import gather
 
 ROWS, WIDTH = 20_000, 32
 _EDGES_PER_NODE, _FANOUTS, _BATCHES = 6, [4, 3], 3
@@ -77,6 +78,16 @@ def unaligned_rows_in_mixed_shards(trial: Trial) -> None:
     table = trial.table.view(torch.uint8)[:, :33].contiguous()
     with Feature(trial.shards(table), 0, 0, trial.device) as feature:
         trial.check_reads(feature, table)
+
+
+def sorted_reads_of_a_large_table(trial: Trial) -> None:
+    """A GPU sorts many ids for a large table on the host. A repeated shard saves memory."""
+    shard = trial.table.pin_memory() if trial.device.type == "cuda" else trial.table
+    count = gather.SMALLEST_SORTED_TABLE // shard.nbytes + 1
+    ids = trial.random_ids(gather.FEWEST_SORTED, count * ROWS)
+    with Feature([shard] * count, 0, 0, trial.device) as feature:
+        for own in (ids, ids.to(trial.device)):
+            _check_equal(feature.read(own), trial.table[ids % ROWS], trial.device)
 
 
 def updates_of_cached_rows(trial: Trial) -> None:
@@ -198,6 +209,7 @@ def _layers_beside(batches: Any, expected: list[Any]) -> Iterator[tuple[Any, Any
 CHECKS: list[Callable[[Trial], None]] = [
     reads_from_each_tier,
     unaligned_rows_in_mixed_shards,
+    sorted_reads_of_a_large_table,
     updates_of_cached_rows,
     narrow_rows,
     fused_reads,

@@ -9,6 +9,7 @@ import pytest
 import featstore_kernels
 from featstore.cache import row_cache
 from featstore.cli import main, self_test
+from featstore_kernels import gather
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +40,8 @@ def test_on_a_gpu_it_launches_every_kernel_in_a_form_that_compiles(cuda, monkeyp
     from tests.support.triton_compile import compile_forms
 
     monkeypatch.setattr(self_test, "ROWS", 400)
+    monkeypatch.setattr(gather, "SMALLEST_SORTED_TABLE", 1 << 20)
+    monkeypatch.setattr(gather, "FEWEST_SORTED", 100)
     assert main(["doctor", "--self-test"]) == 0
     sources = Path(featstore_kernels.__file__).parent.rglob("triton_kernel.py")
     kernels = re.findall(r"@gpu_kernel[^@]*?def (\w+)", "".join(map(Path.read_text, sources)))
@@ -46,6 +49,27 @@ def test_on_a_gpu_it_launches_every_kernel_in_a_form_that_compiles(cuda, monkeyp
     compiled = compile_forms(cuda.forms.values(), 90)
     assert all("ld.global" in kernel.ptx for kernel in compiled)
     assert len(compiled) <= 45, "a first self-test on a card would spend too long compiling"
+
+
+@pytest.mark.slow
+def test_on_a_gpu_it_sorts_ids_on_the_host_and_on_the_device(cuda, monkeypatch):
+    from featstore_kernels.gather import triton_kernel
+
+    kernel, launches = triton_kernel.move_rows, []
+
+    class Spy:
+        def __getitem__(self, grid):
+            def launch(entries, num_segments, rows, *others, **constants):
+                launches.append((rows, constants["HAS_POSITIONS"]))
+                kernel[grid](entries, num_segments, rows, *others, **constants)
+
+            return launch
+
+    monkeypatch.setattr(triton_kernel, "move_rows", Spy())
+    monkeypatch.setattr(self_test, "CHECKS", [self_test.sorted_reads_of_a_large_table])
+    assert main(["doctor", "--self-test"]) == 0
+    assert [(len(rows), is_moved) for rows, is_moved in launches] == [(1 << 14, True)] * 2
+    assert (launches[1][0].cpu().diff() >= 0).all()
 
 
 def test_a_wrong_row_fails_it(monkeypatch, capsys):

@@ -76,8 +76,8 @@ def test_only_the_capped_programs_touch_the_host_and_none_of_them_the_gpus_rows(
 def test_many_rows_of_a_large_pinned_table_are_sorted(card, monkeypatch, kernel, with_positions):
     from featstore_kernels.gather import triton_kernel
 
-    monkeypatch.setattr(launcher, "_SMALLEST_SORTED_TABLE", 1000 * 16)
-    monkeypatch.setattr(launcher, "_FEWEST_SORTED", 40)
+    monkeypatch.setattr(launcher, "SMALLEST_SORTED_TABLE", 1000 * 16)
+    monkeypatch.setattr(launcher, "FEWEST_SORTED", 40)
     real, seen = triton_kernel.move_rows, []
 
     class Spy:
@@ -95,8 +95,8 @@ def test_many_rows_of_a_large_pinned_table_are_sorted(card, monkeypatch, kernel,
 
 
 def test_ids_on_the_host_are_put_in_order_there(cuda, monkeypatch):
-    monkeypatch.setattr(launcher, "_SMALLEST_SORTED_TABLE", 0)
-    monkeypatch.setattr(launcher, "_FEWEST_SORTED", 0)
+    monkeypatch.setattr(launcher, "SMALLEST_SORTED_TABLE", 0)
+    monkeypatch.setattr(launcher, "FEWEST_SORTED", 0)
     table, ids = torch.arange(8192.0), torch.tensor([8191, 0, 4096, 5, 8191, 4095, 100])
     feature = fs.Feature(table, gpu_cache=0, device="cuda")
     feature.read(ids)

@@ -34,8 +34,8 @@ _SCANNED_TILES = 8
 # A GPU is slow to translate scattered host addresses, and sorted ones share their pages. As in
 # WholeGraph, only narrow rows are sorted. The other two bounds spare small reads the launches.
 _WIDEST_SORTED = 512
-_SMALLEST_SORTED_TABLE = 1 << 30
-_FEWEST_SORTED = 1 << 14
+SMALLEST_SORTED_TABLE = 1 << 30
+FEWEST_SORTED = 1 << 14
 _BUCKET_BITS = 11  # The ends of so many buckets fit the processor's second cache.
 _WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -87,9 +87,9 @@ class SegmentTable:
 
     def gains_from_order(self, count: int) -> bool:
         """Whether a GPU should move so many rows in the order of their addresses."""
-        is_large = self.host_rows * self.row_bytes >= _SMALLEST_SORTED_TABLE
+        is_large = self.host_rows * self.row_bytes >= SMALLEST_SORTED_TABLE
         is_narrow = self.row_bytes <= _WIDEST_SORTED
-        return self.backend == "triton" and is_large and is_narrow and count >= _FEWEST_SORTED
+        return self.backend == "triton" and is_large and is_narrow and count >= FEWEST_SORTED
 
 
 def roughly_sorted(table: SegmentTable, rows: Ids) -> tuple[Ids, Ids]:
