@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import copy
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from featstore.feature import Feature
-from featstore.inference.neighbor_sums import EDGE_BYTES, read_spans, sum_neighbors
+from featstore.inference.neighbor_sums import EDGE_BYTES, NeighborSums, in_spans, read_spans
 from featstore.inference.sum_forms import SumForm, averaged, sum_form
 from featstore.sampling.neighbor import NeighborSampler, Picker
 from featstore.sampling.topology import Topology
@@ -118,24 +117,21 @@ class Step:
         device, dtype, memory = resources
         wide = torch.promote_types(dtype, torch.float32)
         relations = {k: own for k, own in form.relations.items() if endpoints(k)[1] == kind}
-        sources = {k: inputs[endpoints(k)[0]] for k in relations}
         chunk_bytes = min(memory // _CHUNKS_PER_BUDGET, _MOST_CHUNK_BYTES)
         piece_bytes = min(chunk_bytes // 2, _MOST_PIECE_BYTES)
         piece = max(piece_bytes // max(self.width * wide.itemsize, 1), 1)
-        sum_bytes = sum(math.prod(own.size()) for own in sources.values()) * wide.itemsize
+        neighbors = {}
+        for k, own in relations.items():
+            ends = inputs[endpoints(k)[0]], inputs[kind]
+            neighbors[k] = NeighborSums(graph.relations[k], own, *ends, device, dtype, chunk_bytes)
+        sum_bytes = sum(own.node_bytes for own in neighbors.values())
 
         def one_pass(block: range) -> Pieces:
             graph.check_files()
-            sums = {
-                k: sum_neighbors(
-                    graph.relations[k], block, sources[k], own.source_scales, wide, chunk_bytes
-                )
-                for k, own in relations.items()
-            }
-            spans = [block[first : first + piece] for first in range(0, len(block), piece)]
+            sums, spans = {k: own.of(block) for k, own in neighbors.items()}, in_spans(block, piece)
             for span, read in zip(spans, read_spans(inputs[kind], spans), strict=True):
                 own, nodes, outputs = read.to(device, dtype), slice(span.start, span.stop), []
-                for k, (finish, mean, _) in relations.items():
+                for k, (finish, mean, *_) in relations.items():
                     rows = sums[k][span.start - block.start : span.stop - block.start]
                     rows = averaged(rows, graph.relations[k], nodes) if mean else rows
                     outputs.append(finish(own, rows.to(device, dtype), nodes))

@@ -1,4 +1,4 @@
-"""The layers of PyG and DGL that need only the sum of a node's neighbours, written in that form.
+"""The layers of PyG and DGL that need only a weighted sum of neighbours, written in that form.
 
 Only these very classes count, as a subclass or a hook may do anything.
 """
@@ -21,6 +21,22 @@ from featstore_kernels.csc import count_keys
 
 _PYG, _DGL = "torch_geometric.nn.", "dgl.nn.pytorch."
 _IS_MEAN = {f"{_PYG}aggr.basic.MeanAggregation": True, f"{_PYG}aggr.basic.SumAggregation": False}
+_LINEAR = {f"{_PYG}dense.linear.Linear", "torch.nn.modules.linear.Linear"}
+_WIDEST_EARLY_PRODUCT = 256  # Beyond it, a product in each pass costs more than it saves.
+RowFunction = Callable[[Tensor], Tensor]
+
+
+class Attention(NamedTuple):
+    """GAT's weights: for each head, a softmax over the leaky ReLU of the two ends' scores.
+
+    A score is the product of a vector and a projected row, which is `[heads, width]`.
+    """
+
+    project_target: RowFunction
+    source_vector: Tensor
+    target_vector: Tensor
+    slope: float
+    adds_loops: bool = False
 
 
 class RelationForm(NamedTuple):
@@ -31,6 +47,9 @@ class RelationForm(NamedTuple):
     mean: bool = False
     source_scales: Tensor | None = None
     """A factor for each source's row, before it is added."""
+    project: RowFunction | None = None
+    """What is applied to each source's row before that."""
+    attention: Attention | None = None
 
 
 class SumForm(NamedTuple):
@@ -79,28 +98,52 @@ def _exact_class(module: Any) -> str:
     """The full name of a module's class, or "" if the module has hooks or methods of its own."""
     own = getattr(module, "__dict__", {})
     has_hooks = any(value for name, value in own.items() if name.endswith("_hooks"))
-    is_patched = own.keys() & {"forward", "message", "aggregate", "update"}
+    is_patched = own.keys() & {"forward", "message", "aggregate", "update", "edge_update"}
     return "" if has_hooks or is_patched else f"{type(module).__module__}.{type(module).__name__}"
 
 
-def _pyg_form(conv: Any, finish: Callable[[Tensor, Tensor, slice], Tensor]) -> RelationForm | None:
+def _around_sum(weight: Tensor, bias: Tensor | None) -> tuple[RowFunction | None, RowFunction]:
+    """Divides a linear map into what comes before a sum, and what after.
+
+    A product that narrows the rows comes first. More sums then fit in memory, for fewer passes.
+    """
+    outputs, inputs = weight.shape
+    if outputs > min(inputs // 2, _WIDEST_EARLY_PRODUCT):
+        return None, lambda rows: F.linear(rows, weight, bias)
+    return lambda rows: F.linear(rows, weight), lambda rows: _plus(rows, bias)
+
+
+def _linear_around_sum(linear: Any) -> tuple[RowFunction | None, RowFunction]:
+    is_plain = _exact_class(linear) in _LINEAR
+    return _around_sum(linear.weight, linear.bias) if is_plain else (None, linear)
+
+
+def _by_head(linear: Any, heads: int) -> RowFunction:
+    return lambda rows: linear(rows).unflatten(-1, (heads, -1))
+
+
+def _pyg_form(
+    conv: Any, finish: Callable[[Tensor, Tensor, slice], Tensor], project: RowFunction | None = None
+) -> RelationForm | None:
     mean = _IS_MEAN.get(_exact_class(conv.aggr_module))
     is_plain = conv.flow == "source_to_target" and conv.node_dim == -2 and not conv.explain
-    return RelationForm(finish, mean) if is_plain and mean is not None else None
+    return RelationForm(finish, mean, project=project) if is_plain and mean is not None else None
 
 
 def _pyg_sage(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
     def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
-        out: Tensor = conv.lin_l(neighbors)
+        out = after(neighbors)
         if conv.root_weight:
             out += conv.lin_r(own)
         return F.normalize(out, dim=-1) if conv.normalize else out
 
-    return None if conv.project else _pyg_form(conv, finish)
+    before, after = _linear_around_sum(conv.lin_l)
+    return None if conv.project else _pyg_form(conv, finish, before)
 
 
 def _pyg_graph_conv(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
-    return _pyg_form(conv, lambda own, neighbors, _: conv.lin_rel(neighbors) + conv.lin_root(own))
+    before, after = _linear_around_sum(conv.lin_rel)
+    return _pyg_form(conv, lambda own, neighbors, _: after(neighbors) + conv.lin_root(own), before)
 
 
 def _pyg_gin(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
@@ -110,10 +153,11 @@ def _pyg_gin(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | No
 def _pyg_gcn(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
     def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
         scale = _per_row(scales[nodes], own)
-        out: Tensor = conv.lin(scale * (neighbors + _per_row(added[nodes], own) * scale * own))
-        return out if conv.bias is None else out + conv.bias
+        loop = _per_row(added[nodes], own) * scale * _through(own, before)
+        return _plus(after(scale * (neighbors + loop)), conv.bias)
 
-    form = _pyg_form(conv, finish)
+    before, after = _linear_around_sum(conv.lin)
+    form = _pyg_form(conv, finish, before)
     if not form or form.mean or conv.improved or not conv.normalize:
         return None
     added = torch.zeros(num_sources, dtype=torch.int32)
@@ -124,11 +168,26 @@ def _pyg_gcn(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | No
     return form._replace(source_scales=scales)
 
 
+def _pyg_gat(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
+        out = neighbors.flatten(1) if conv.concat else neighbors.mean(1)
+        residual = getattr(conv, "res", None)  # PyG 2.6 added it.
+        return _plus(out if residual is None else out + residual(own), conv.bias)
+
+    shared = getattr(conv, "lin", None)
+    source, target = (_by_head(shared or own, conv.heads) for own in (conv.lin_src, conv.lin_dst))
+    slope, sums = float(conv.negative_slope), _IS_MEAN.get(_exact_class(conv.aggr_module)) is False
+    attention = Attention(target, conv.att_src, conv.att_dst, slope, conv.add_self_loops)
+    is_plain = sums and conv.flow == "source_to_target" and not conv.explain
+    return RelationForm(finish, project=source, attention=attention) if is_plain else None
+
+
 def _dgl_sage(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
     def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
-        return _through(conv.fc_self(own) + conv.fc_neigh(neighbors), conv.activation, conv.norm)
+        return _through(conv.fc_self(own) + after(neighbors), conv.activation, conv.norm)
 
-    return RelationForm(finish, mean=True) if conv._aggre_type == "mean" else None
+    before, after = _linear_around_sum(conv.fc_neigh)
+    return RelationForm(finish, mean=True, project=before) if conv._aggre_type == "mean" else None
 
 
 def _dgl_gin(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
@@ -141,17 +200,35 @@ def _dgl_gin(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | No
 
 def _dgl_gcn(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
     def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
-        out = neighbors if conv.weight is None else neighbors @ conv.weight
+        out = _through(neighbors, after)
         if conv._norm == "both":
             out = out * _per_row(_in_degrees(edges, nodes).clamp_(min=1).rsqrt_(), out)
-        return _through(out if conv.bias is None else out + conv.bias, conv._activation)
+        return _through(_plus(out, conv.bias), conv._activation)
 
+    before, after = (None, None) if conv.weight is None else _around_sum(conv.weight.T, None)
     scales = None
     if power := {"both": -0.5, "left": -1.0}.get(conv._norm):
         out_degrees = np.zeros(num_sources, np.int64)
         count_keys(np.asarray(edges.indices), 0, 0, out_degrees)
         scales = torch.from_numpy(out_degrees.clip(min=1) ** power)
-    return RelationForm(finish, conv._norm == "right", scales)
+    return RelationForm(finish, conv._norm == "right", scales, before)
+
+
+def _dgl_gat(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
+        out, width = neighbors, neighbors.size(-1)
+        if conv.res_fc is not None:
+            out = out + conv.res_fc(own).unflatten(-1, (-1, width))
+        if conv.has_explicit_bias:
+            out = out + conv.bias.view(-1, width)
+        return _through(out, conv.activation)
+
+    linears = (conv.fc_src, conv.fc_dst) if hasattr(conv, "fc_src") else (conv.fc, conv.fc)
+    source, target = (_by_head(linear, conv._num_heads) for linear in linears)
+    if _exact_class(conv.leaky_relu) != "torch.nn.modules.activation.LeakyReLU":
+        return None
+    attention = Attention(target, conv.attn_l, conv.attn_r, float(conv.leaky_relu.negative_slope))
+    return RelationForm(finish, project=source, attention=attention)
 
 
 _FORMS = {
@@ -159,9 +236,11 @@ _FORMS = {
     f"{_PYG}conv.graph_conv.GraphConv": _pyg_graph_conv,
     f"{_PYG}conv.gin_conv.GINConv": _pyg_gin,
     f"{_PYG}conv.gcn_conv.GCNConv": _pyg_gcn,
+    f"{_PYG}conv.gat_conv.GATConv": _pyg_gat,
     f"{_DGL}conv.sageconv.SAGEConv": _dgl_sage,
     f"{_DGL}conv.ginconv.GINConv": _dgl_gin,
     f"{_DGL}conv.graphconv.GraphConv": _dgl_gcn,
+    f"{_DGL}conv.gatconv.GATConv": _dgl_gat,
 }
 
 
@@ -179,7 +258,11 @@ def _per_row(values: Tensor, rows: Tensor) -> Tensor:
     return values.to(rows).view(-1, *[1] * (rows.dim() - 1))
 
 
-def _through(rows: Tensor, *functions: Callable[[Tensor], Tensor] | None) -> Tensor:
+def _plus(rows: Tensor, bias: Tensor | None) -> Tensor:
+    return rows if bias is None else rows + bias
+
+
+def _through(rows: Tensor, *functions: RowFunction | None) -> Tensor:
     for function in functions:
         rows = rows if function is None else function(rows)
     return rows

@@ -81,7 +81,9 @@ PYG_LAYERS = {
     "gcn": lambda nn: nn.GCNConv(WIDTH, 8),
     "gcn without loops": lambda nn: nn.GCNConv(WIDTH, 8, add_self_loops=False, cached=True),
     "gcn unnormalised": lambda nn: nn.GCNConv(WIDTH, 8, normalize=False),
+    "gcn that widens": lambda nn: nn.GCNConv(WIDTH, 64),
     "gat": lambda nn: nn.GATConv(WIDTH, 4, heads=2, dropout=0.5),
+    "gat with two weights": lambda nn: nn.GATConv((WIDTH, WIDTH), 4, 2, negative_slope=0.5),
 }
 
 
@@ -97,7 +99,7 @@ def test_a_pyg_layer_gives_its_forward_pass(pyg, name):
 def test_a_model_from_disk_leaves_only_its_result(pyg, tmp_path, dtype):
     np.save(tmp_path / "x.npy", X.half())
     first, norm = torch.nn.Linear(WIDTH, 64).to(dtype), torch.nn.BatchNorm1d(32).to(dtype)
-    sage, gat = pyg.SAGEConv(64, 32).to(dtype), pyg.GATConv(32, 4).to(dtype)
+    sage, gat = pyg.SAGEConv(64, 32).to(dtype), pyg.GATv2Conv(32, 4).to(dtype)
     layers = [first, sage, norm, torch.relu, torch.nn.Dropout(), gat]
     result = infer(layers, GRAPH, tmp_path / "x.npy", tmp_path / "out.npy", cpu_cache="1MiB")
 
@@ -107,14 +109,34 @@ def test_a_model_from_disk_leaves_only_its_result(pyg, tmp_path, dtype):
     assert {file.name for file in tmp_path.iterdir()} == {"x.npy", "out.npy"}
 
 
-@pytest.mark.parametrize(("memory", "passes"), [("1.5MiB", 2), ("8MiB", 1)])
-def test_sums_pass_over_the_file_once_for_each_block_that_fits(pyg, tmp_path, memory, passes):
+@pytest.mark.parametrize(
+    ("memory", "outputs", "passes"), [("1.5MiB", 80, 2), ("8MiB", 80, 1), ("1.5MiB", 8, 1)]
+)
+def test_sums_pass_over_the_file_once_for_each_block_that_fits(
+    pyg, tmp_path, memory, outputs, passes
+):
     x = X.repeat(1, 3)
     np.save(tmp_path / "x.npy", x)
-    feature, conv = fs.Feature(tmp_path / "x.npy", cpu_cache=0), pyg.SAGEConv(3 * WIDTH, 8)
+    feature, conv = fs.Feature(tmp_path / "x.npy", cpu_cache=0), pyg.SAGEConv(3 * WIDTH, outputs)
     check(infer([conv], GRAPH, feature, cpu_cache=memory), conv(x, EDGES))
     # One more pass reads the nodes' own rows.
     assert round(feature.stats().rows_requested / NODES) == passes + 1
+
+
+@pytest.mark.parametrize("loops", [False, True])
+def test_attention_passes_over_the_rows_and_takes_any_logits(pyg, loops):
+    """A wrong sum form would fail its trial and go batch by batch, so the reads are counted."""
+    conv = randomised(pyg.GATConv(WIDTH, 4, 3, concat=loops, add_self_loops=loops)).double()
+    edges, feature = EDGES.repeat(1, 10), fs.Feature(x := 300 * X.double())
+    result = infer([conv], fs.Graph.from_edges(*edges, NODES), feature, cpu_cache="4MiB")
+    check(result, conv(x, edges))
+    assert round(feature.stats().rows_requested / NODES) == 3
+
+
+def test_typed_attention(pyg):
+    convs = {k: pyg.GATConv((WIDTH, WIDTH), 4, 2, add_self_loops=k[0] == k[2]) for k in RELATIONS}
+    conv = randomised(pyg.HeteroConv(convs))
+    check(infer([conv], TYPED, TYPED_X), conv(TYPED_X, RELATIONS))
 
 
 @pytest.mark.parametrize("nodes", [0, 5])
@@ -192,6 +214,17 @@ def test_a_dgl_layer_gives_its_forward_pass(name, is_typed):
         conv, whole, ours = make(), dgl.graph((*EDGES,), num_nodes=NODES), GRAPH
     x = TYPED_X if is_typed else X
     check(infer([randomised(conv)], ours, x, cpu_cache="1MiB"), conv.eval()(whole, x))
+
+
+@pytest.mark.dgl
+@pytest.mark.parametrize("outputs", [4, WIDTH // 2])
+def test_dgl_attention_passes_over_the_rows(outputs):
+    dgl = pytest.importorskip("dgl")
+    torch.manual_seed(0)
+    options = {"residual": True, "activation": torch.tanh, "allow_zero_in_degree": True}
+    conv, feature = randomised(dgl.nn.GATConv(WIDTH, outputs, 2, **options)), fs.Feature(X)
+    check(infer([conv], GRAPH, feature), conv(dgl.graph((*EDGES,), num_nodes=NODES), X))
+    assert round(feature.stats().rows_requested / NODES) == 3
 
 
 def test_an_earlier_result_is_replaced_only_on_request_and_on_success(tmp_path):
@@ -282,13 +315,13 @@ def test_a_lazy_layer_that_is_never_called_does_no_harm():
     check(infer([layer]), layer(X))
 
 
-@pytest.mark.parametrize("name", ["sage", "sage max", "gcn without loops"])
+@pytest.mark.parametrize("name", ["sage", "sage max", "gcn without loops", "gat"])
 def test_layers_run_on_a_gpu(pyg, gpu, tmp_path, name):
     def on_gpu(rows):
         places.add(rows.device.type)
         return rows
 
-    conv, places = randomised(PYG_LAYERS[name](pyg)), set()
+    conv, places = randomised(PYG_LAYERS[name](pyg)).eval(), set()
     result = infer([conv, on_gpu], GRAPH, X, tmp_path / "out.npy", device=gpu)
     check(result, expected := conv(X, EDGES))
     assert "cuda" in places
