@@ -84,6 +84,12 @@ def as_rows(lists: pa.Array, width: int) -> Array:
     return rows
 
 
+def _cast_or_fail_fast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Tries a few cells first, as Arrow writes a message for every bad cell before it raises."""
+    array.drop_null()[:16].cast(kind)
+    return array.cast(kind)
+
+
 def convert(
     array: pa.Array, kind: pa.DataType, missing: Collection[str], comma: str | None
 ) -> pa.Array:
@@ -104,14 +110,14 @@ def convert(
     if kind == TIME:
         array = pc.replace_substring(array, "/", "-") if is_string(array.type) else array
         with suppress(*BAD_CELL):
-            return array.cast(TIME)
+            return _cast_or_fail_fast(array, TIME)
         return array.cast(pa.timestamp("ns")).cast(TIME)  # A time with no zone is taken as UTC.
     if pa.types.is_temporal(array.type):  # A duration or a time of day is a count of its unit.
         array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
     if is_string(array.type):
         array = without_commas(array, comma) if comma else array
         with suppress(*BAD_CELL):
-            return array.cast(kind)
+            return _cast_or_fail_fast(array, kind)
         for pattern, plain in _SPELLINGS.items():
             array = pc.replace_substring_regex(array, pattern, plain)
         array = array.cast(pa.float64())

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from featstore.datasets.lazy_array import Array
 from featstore.datasets.memory_limit import MemoryLimit
-from featstore_kernels.intrinsics import inlined, kernel, prefetch
+from featstore_kernels.intrinsics import address, inlined, kernel, prefetch
 from featstore_kernels.random import random_bits
 
-_PREFETCH_DISTANCE = 16
+_PREFETCH_DISTANCE = 8
 
 
 def id_keys(ids: pa.Array) -> tuple[Array, Array, Array]:
@@ -113,6 +113,11 @@ def _first_slot(key: int, slots: Array) -> int:
     return int(np.int64(random_bits(key, 1) & np.uint64(len(slots) - 1)))
 
 
+@inlined
+def _slot_ahead(keys: Array, i: int, steps: int, slots: Array) -> int:
+    return _first_slot(keys[min(i + steps * _PREFETCH_DISTANCE, len(keys) - 1)], slots)
+
+
 @kernel
 def _find(
     keys: Array,
@@ -128,8 +133,12 @@ def _find(
     """Fills `rows` by linear probing, and returns the new count. For numbers, `ends` is empty."""
     is_text = len(ends) > 0
     for i in range(len(keys)):
-        soon = _first_slot(keys[min(i + _PREFETCH_DISTANCE, len(keys) - 1)], slots)
-        prefetch(np.int64(slots.ctypes.data) + soon * slots.strides[0])
+        prefetch(address(slots) + _slot_ahead(keys, i, 3, slots) * slots.strides[0])
+        if is_text:  # A slot leads to a name's start, and that to its bytes. Each may miss.
+            row = max(slots[_slot_ahead(keys, i, 2, slots), 1], 0)
+            prefetch(address(known_ends) + row * known_ends.itemsize)
+            row = max(slots[_slot_ahead(keys, i, 1, slots), 1], 0)
+            prefetch(address(known_data) + known_ends[row])
         slot = _first_slot(keys[i], slots)
         row = slots[slot, 1]
         while row >= 0:
