@@ -28,6 +28,7 @@ from featstore.pipeline.stages import (
     Job,
     Sampling,
     Schedule,
+    reads_its_tiers,
     split_after_gpu_sampler,
     split_at_transforms,
     wanted_ids,
@@ -265,7 +266,7 @@ class DataLoader:
         other than the CPU: a GPU, a disk, or code of the user's that we know nothing about.
         """
         caches = [cache for cache, _ in schedule.caches().values()]
-        are_ours = len(caches) == len({key for fetch in schedule.fetches for key in fetch.keys})
+        are_ours = all(reads_its_tiers(f.store[key]) for f in schedule.fetches for key in f.keys)
         in_memory = are_ours and all(cache.tiers and not cache.tiers.fetcher for cache in caches)
         uses_gpu = schedule.gpus or torch.cuda.is_initialized()
         fills_cores = self._cores >= min(self._allowed_cores, self._cpu_quota)

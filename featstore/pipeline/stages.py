@@ -319,7 +319,7 @@ class FetchFeature(Stage):
         """Begins to look up a batch that `queue` has sampled. Wait for that before the fetch."""
         for key in self.keys:
             with contextlib.suppress(KeyError, ValueError):  # The fetch raises it in its turn.
-                if _reads_its_tiers(feature := self.store[key]):
+                if reads_its_tiers(feature := self.store[key]):
                     for ids in _ids_by_layer(job.batch, key):
                         # An earlier fetch's lookup must live until its kernel has run.
                         if (key, id(ids)) not in job.lookups:
@@ -333,7 +333,7 @@ class FetchFeature(Stage):
 
     def _read(self, job: Job, key: FeatureKey, ids: Tensor) -> Tensor:
         feature = self.store[key]
-        if _reads_its_tiers(feature):
+        if reads_its_tiers(feature):
             rows = feature.read(_as_ready_ids(job, key, ids), device=self.device, dtype=self.dtype)
             job.mark_ready(rows)
             return rows
@@ -343,7 +343,7 @@ class FetchFeature(Stage):
     def _aggregate(self, job: Job, key: FeatureKey, reduce: Reduction) -> Aggregated:
         batch = self.minibatch(job)
         feature, ids = self.store[key], _node_ids(batch, key)
-        if not _reads_its_tiers(feature):
+        if not reads_its_tiers(feature):
             raise TypeError(
                 f"aggregate= needs an fs.Feature, but {key.name!r} is read by "
                 f"{type(feature).__name__}.read; fetch it in a fetch_feature of its own"
@@ -364,7 +364,7 @@ def _as_ready_ids(job: Job, key: FeatureKey, ids: Tensor, *edges: Tensor) -> Ten
     return ReadyGpuIds(ids, stop, job.lookups.pop((key, id(ids)), None))
 
 
-def _reads_its_tiers(feature: object) -> TypeGuard[Feature]:
+def reads_its_tiers(feature: object) -> TypeGuard[Feature]:
     """False for a user's own feature, and for a subclass with a `read` of its own."""
     return isinstance(feature, Feature) and type(feature).read is Feature.read
 

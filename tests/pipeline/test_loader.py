@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -251,3 +252,21 @@ def test_blocks_without_dgl_point_to_pyg(monkeypatch):
     monkeypatch.setitem(sys.modules, "dgl", None)
     with pytest.raises(ModuleNotFoundError, match="to_pyg"):
         _ = next(iter(world.sampled())).blocks
+
+
+def test_a_features_own_read_runs_beside_training(monkeypatch):
+    """It may wait for something other than the CPU, so the workers must not take turns."""
+    has_read_ahead = threading.Event()
+
+    class Remote(fs.Feature):
+        def read(self, ids):
+            if ids[0] == 1:
+                has_read_ahead.set()
+            return super().read(ids)
+
+    monkeypatch.setattr(torch, "get_num_threads", os.cpu_count)
+    store = fs.FeatureStore({"feat": Remote(torch.eye(4))})
+    pipe = fs.ItemSampler(fs.ItemSet(4), 1).sample_neighbor(fs.Graph.from_edges([3], [3]), [1])
+    batches = iter(fs.DataLoader(pipe.fetch_feature(store, ["feat"])))
+    next(batches)
+    assert has_read_ahead.wait(20)
