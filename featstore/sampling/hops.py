@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featstore.dtypes import Ids
-from featstore.sampling.neighbor import Picker, Picks, checked_seeds, no_picks, number_sources
+from featstore.sampling.neighbor import Picker, Picks, checked_seeds, number_sources
 from featstore.sampling.scratch import Scratch
 from featstore.sampling.topology import Topology
-from featstore.sampling.types import Kind
+from featstore.sampling.types import Kind, endpoints
 from featstore_kernels.csc import expand_columns
 from featstore_kernels.random import derive_key
-from featstore_kernels.sample.numba_kernel import append_hop, load_neighbors, number_in_trees
+from featstore_kernels.sample.numba_kernel import (
+    append_hop,
+    find_spans,
+    load_neighbors,
+    number_in_trees,
+)
 
 
 class Edges(NamedTuple):
@@ -125,16 +130,18 @@ class HopSampler:
 
 def induced_edges(graph: Topology, nodes: dict[Kind, Ids]) -> dict[Kind, Edges]:
     """Every edge of the graph between two of `nodes`. They belong to no hop."""
-    picker, induced = Picker(graph), {}
-    picks = picker.pick(picker.draws(-1), nodes, 0)
+    graph.check_files()
+    empty, induced = graph.scratch.empty, {}
     with graph.scratch.numberings() as numberings:
         for kind, ids in nodes.items():
             numberings[kind].start(ids)
-        number_sources(picker, picks, numberings)
-    for kind, (source, target) in picker.ends.items():
-        offsets, edges, sources = picks.get(kind) or no_picks(len(nodes[target]))
-        kept = np.flatnonzero(sources < len(nodes[source]))  # Other nodes got the later numbers.
-        expand_columns(offsets, 0, columns := np.empty(len(edges), np.int64))
-        ends = np.stack([sources[kept], columns[kept]])
-        induced[kind] = Edges(ends, picker.edge_ids(kind, edges[kept]), [])
+        for kind, own in graph.relations.items():
+            source, target = endpoints(kind)
+            find_spans(own.indptr, nodes[target], spans := empty(len(nodes[target]), 2))
+            offsets, edges = numberings[source].edges_from_known(own.indices, spans)
+            load_neighbors(own.indices, edges, sources := empty(len(edges)))
+            numberings[source].extend(sources)
+            ends, ids = empty(2, len(edges)), empty(len(edges))
+            append_hop(offsets, edges, sources, own.edge_ids, 0, 0, ends, ids)
+            induced[kind] = Edges(ends, ids, [])
     return induced

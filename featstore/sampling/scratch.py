@@ -11,7 +11,8 @@ from featstore.dtypes import Ids
 from featstore.runtime import pages
 from featstore.runtime.pages import BufferPool
 from featstore.sampling.types import Kind
-from featstore_kernels.sample.numba_kernel import number_nodes, number_seeds
+from featstore_kernels.intrinsics import Integers
+from featstore_kernels.sample.numba_kernel import keep_known_sources, number_nodes, number_seeds
 
 _IDLE_BUFFERS = 48
 _INT64 = np.dtype(np.int64)
@@ -46,6 +47,13 @@ class Numbering:
         for ids in parts:
             known = number_nodes(ids, self._numbers, self._base, nodes, known)
         self.nodes = nodes[:known]
+
+    def edges_from_known(self, indices: Integers, spans: Ids) -> tuple[Ids, Ids]:
+        """The offsets and positions of those edges in `spans` whose sources are in `nodes`."""
+        # Pages that are never written take no memory, so the pool is not asked for these.
+        offsets, edges = np.empty(len(spans) + 1, np.int64), np.empty(spans[:, 1].sum(), np.int64)
+        count = keep_known_sources(indices, spans, self._numbers, self._base, offsets, edges)
+        return offsets, edges[:count]
 
     def finish(self) -> None:
         self._base += len(self.nodes)

@@ -12,7 +12,7 @@ from featstore_kernels.csc import expand_columns
 from featstore_kernels.intrinsics import Integers, address_of, inlined, kernel, prefetch
 from featstore_kernels.random import random_below, random_bits
 
-_AHEAD, _HASHES_AHEAD = 64, 16
+_AHEAD, _HASHES_AHEAD, _SPANS_AHEAD = 64, 16, 8
 _MASK_BITS = 64
 LONGEST_SCAN = 48
 
@@ -161,6 +161,30 @@ def number_nodes(
         nodes[uint64(count)] = node
         ids[i] = position
         count -= is_new
+    return count
+
+
+@kernel
+def keep_known_sources(
+    indices: Integers,
+    spans: Integers,
+    numbers: NDArray[np.uint32],
+    base: int,
+    offsets: Integers,
+    edges: Integers,
+) -> int:
+    """Lists the edges in `spans` `[n, 2]` whose sources have a number; see `number_nodes`.
+
+    It fills `offsets` `[n + 1]` and the start of `edges`, which needs room for every edge of the
+    spans. Returns how many it kept.
+    """
+    count = offsets[0] = 0
+    for i in range(len(spans)):
+        prefetch(address_of(indices, spans[uint64(min(i + _SPANS_AHEAD, len(spans) - 1)), 0]))
+        for edge in range(spans[i, 0], spans[i, 0] + spans[i, 1]):
+            edges[uint64(count)] = edge
+            count += numbers[uint64(indices[uint64(edge)])] >= base
+        offsets[i + 1] = count
     return count
 
 
