@@ -119,6 +119,16 @@ def test_a_later_run_finds_the_copy_and_reads_fewer_bytes_within_its_budget(path
     assert slots - fewer_slots >= NODES // (2 * world.ROW_BYTES)
 
 
+def test_batches_that_each_read_the_whole_file_go_without_the_copy(path):
+    """A run of hot rows shortens their passes more than the zones do."""
+    with fs.FeatureStore({"feat": path}, TENTH) as store:
+        world.check(fs.DataLoader(fetched(store, np.arange(NODES), 2000)))
+        assert not uses_a_copy(store["feat"])
+        assert world.share_cached(store["feat"], torch.arange(NODES // 20)) == 1
+        world.assert_at_rest(store)
+    assert len(copies(path.parent)) == 1
+
+
 def test_on_each_device(path, device):
     with fs.FeatureStore({"feat": path}, TENTH, TENTH // 10, device) as store:
         assert world.check(fs.DataLoader(fetched(store, SEEDS[::20], 5))) == 8

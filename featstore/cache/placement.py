@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,11 @@ class Profile:
 
     def misses_by_zone(self, hot: Any) -> Any:
         return np.stack([np.interp(hot, self.hot_counts, own) for own in self.miss_counts.T], -1)
+
+    def unpacked(self) -> Profile:
+        """The same, for reads from the table's own files."""
+        misses = self.miss_counts.sum(1, keepdims=True)
+        return replace(self, miss_counts=misses, zone_sizes=np.array([self.num_rows]))
 
 
 class FrequencyCounter:
@@ -138,7 +143,10 @@ class Placement(NamedTuple):
     disk_seconds: float
     """Per batch."""
     holds_a_run: bool = False
-    """Whether the CPU's hot rows are the table's first, and not its most frequent."""
+    """Whether the CPU's hot rows are the table's first, and not its most frequent.
+
+    They are a run only in the table's own files, so a packed copy is then not read.
+    """
 
     @property
     def windows(self) -> Windows:
@@ -171,11 +179,12 @@ def place(profile: Profile, capacity: Capacity, row_bytes: int, cost: DiskCost) 
     seconds = passes.seconds(misses, windows).sum(1)
     i = int(np.argmin(seconds))
     best = Placement(int(hot[i]), misses[i], windows[i], float(seconds[i]))
-    if profile.is_scattered and len(profile.zone_sizes) == 1 and not stripes[i]:
+    if profile.is_scattered and not stripes[i]:
         # If each batch passes over the whole file, only a run of hot rows makes that pass shorter.
         left = 1 - max(hot[0] - capacity.gpu_slots, 0) / profile.num_rows
-        others, alone = profile.misses_by_zone(min(capacity.gpu_slots, hot[0])), np.ones(1)
-        run_seconds = float(left * passes.seconds(others, alone)[0])
+        unpacked, alone = profile.unpacked(), np.ones(1)
+        others = unpacked.misses_by_zone(min(capacity.gpu_slots, hot[0]))
+        run_seconds = float(left * ZonePasses(unpacked, row_bytes, cost).seconds(others, alone)[0])
         if run_seconds < best.disk_seconds:
             return Placement(int(hot[0]), left * others, alone, run_seconds, holds_a_run=True)
     return best

@@ -734,6 +734,8 @@ class RowCache:
             )
             hot_rows = hot_rows[: capacity.gpu_slots] if access.shared else hot_rows
             capacity = capacity.with_hot(len(hot_rows))
+            if placement.holds_a_run:
+                capacity = dataclasses.replace(capacity, reads_packed=False)
             if capacity.whole_on_cpu and len(hot_rows):
                 # With a single clock slot left, every read would ask the host about its far ids.
                 hot_rows = _filled_up(hot_rows, capacity.gpu_slots, access.cacheable)

@@ -152,11 +152,12 @@ class SlotTarget(SweepTarget):
         hot_rows = self.slots.awaited_hot_rows(passed.start, passed.stop).astype(requested.dtype)
         rows = sorted_distinct(np.concatenate([requested, hot_rows]))
         held = self.load(self.slots, rows.astype(np.int64))
-        slots, _ = self.slots.clock.lease(requested.astype(np.int64), used=False)
+        slots, leased = self.slots.clock.lease(requested.astype(np.int64), used=False)
         self.slots.release(held)
-        stops = itertools.accumulate(map(len, requests), initial=0)
-        parts = [slots[start:stop] for start, stop in itertools.pairwise(stops)]
-        return [part[part >= 0] for part in parts]
+        stops = np.cumsum([0, *map(len, requests)])
+        stops -= np.flatnonzero(slots < 0).searchsorted(stops)  # Some rows may have found no room.
+        # A view would keep the leases of all the requests in memory until the last had ended.
+        return [leased[start:stop].copy() for start, stop in itertools.pairwise(stops.tolist())]
 
     def release(self, leases: list[Rows]) -> None:
         if leases:
@@ -203,6 +204,8 @@ class BatchGroup(NamedTuple):
     """By target and stripe."""
     leases: list[list[Rows]]
     """By target."""
+    lease_counts: list[int]
+    """By target. They only size later groups, so the threads that add to them need no lock."""
 
 
 class Sweep:
@@ -271,7 +274,8 @@ class Sweep:
         self.announced += len(self._forming)
         self._forming.clear()
         turns = range(self._turn, self._turn + self.stripes)
-        self.groups.append(BatchGroup(self.announced, turns, stripes, [[] for _ in self.targets]))
+        leases: list[list[Rows]] = [[] for _ in self.targets]
+        self.groups.append(BatchGroup(self.announced, turns, stripes, leases, [0] * len(leases)))
 
     def release(self, unfinished: int) -> None:
         """Lets go of the groups whose batches all come before number `unfinished`."""
@@ -325,6 +329,7 @@ class Sweep:
             leases = target.hold([rows for _, rows in wanted], passed)
             for (group, _), lease in zip(wanted, leases, strict=True):
                 group.leases[i].append(lease)
+                group.lease_counts[i] += len(lease)
         self._unread.difference_update(turns)
         return max([group.stop for group in groups if group.turns.stop <= turns.stop], default=0)
 
@@ -356,20 +361,24 @@ class Sweep:
         target = self.targets[i]
         if target.zones is None or len(target.windows.by_zone) == 1:
             return _cut(rows, rows.searchsorted(self._edges[i][1:-1].astype(rows.dtype)))
-        cycles = np.ceil(target.windows.by_zone * self.stripes).astype(np.int64)[target.zones[rows]]
-        own_stripes = (rows - target.span.start) * cycles // len(target.span)
+        cycles = np.ceil(target.windows.by_zone * self.stripes).astype(np.int64)
         last_turn = self._turn + self.stripes - 1
-        stripes = ((last_turn - (last_turn - own_stripes) % cycles) % self.stripes).astype(np.int16)
+        # By zone and by the zone's own stripe, the last of the group's turns that reads it.
+        turns = last_turn - (last_turn - np.arange(self.stripes)) % cycles[:, None]
+        zones = target.zones.take(rows).astype(np.int64)
+        own_stripes = (rows - target.span.start) * cycles.take(zones) // len(target.span)
+        stripes = (turns % self.stripes).astype(np.int16).take(zones * self.stripes + own_stripes)
         stops = np.bincount(stripes, minlength=self.stripes).cumsum()
-        return _cut(rows[np.argsort(stripes, kind="stable")], stops[:-1])
+        return _cut(rows.take(np.argsort(stripes, kind="stable")), stops[:-1])
 
     def _release(self, group: BatchGroup) -> None:
         for target, leases in zip(self.targets, group.leases, strict=True):
             target.release(leases)
+        group.lease_counts[:] = [0] * len(self.targets)
 
     def _quota(self, i: int) -> float:
         """The rows per group that fill the room. Groups that want the same row share its slot."""
-        leases = sum(map(len, itertools.chain(*[group.leases[i] for group in self.groups])))
+        leases = sum([group.lease_counts[i] for group in self.groups])
         sharing = max(leases / max(self.targets[i].usage()[0], 1), 1)
         stripes = self.stripes * self.targets[i].windows.mean
         return float(sharing * group_rows(self.targets[i].room, stripes))

@@ -167,6 +167,7 @@ def _forecast(tables: list[PlannedTable], budget: int, batches: int, sharing: in
             continue
         placement = place(profile, capacity, table.row_bytes, table.cost)
         hot, cold = placement.hot_rows, placement.misses
+        profile = profile.unpacked() if placement.holds_a_run else profile
         misses, reuse = _estimate_misses(profile, hot, int(capacity.slots_with(hot)) - hot)
         passes, part = ZonePasses(profile, table.row_bytes, table.cost), 1.0
         if placement.holds_a_run:
