@@ -294,9 +294,9 @@ class EdgeAttributes(Attributes):
         if isinstance(given := typed.get(kind), Tensor):
             at: Integers = edges.positions_into(nodes)
             at = at if by_position or edges.edge_ids is None else edges.edge_ids[at]
-            yield given[torch.from_numpy(at)]
+            yield _rows_at(given, torch.from_numpy(at))
         if (joined := self._joined.get(name)) and joined.parts_version == self.version(name):
-            yield joined.tensor[self._layout.positions_into(kind, nodes)]
+            yield _rows_at(joined.tensor, self._layout.positions_into(kind, nodes))
 
     def _is_ambiguous(self, values: Any) -> bool:
         """Whether the values could mean one thing by edge id, and another by position."""
@@ -317,6 +317,10 @@ class EdgeAttributes(Attributes):
 
     def _ids(self, kind: Kind) -> Any:
         return self._layout.relations[kind].edge_ids
+
+
+def _rows_at(tensor: Tensor, positions: Tensor) -> Tensor:
+    return tensor.detach().index_select(0, positions.to(tensor.device))
 
 
 def _could_be_times(tensor: Tensor) -> bool:

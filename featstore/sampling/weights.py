@@ -45,17 +45,17 @@ def weigh(edges: Adjacency, values: Any, by_position: bool, name: str) -> Weight
 def is_current(weighted: Weighted, edges: Adjacency, nodes: Ids, values: Any) -> bool:
     """Whether `weigh` would still give this for `nodes`, whose edges now have these `values`."""
     numbers, kept = _as_array(values).reshape(-1), weighted.edges.positions_into(nodes)
-    is_kept = numbers != 0
+    nonzero = np.flatnonzero(numbers != 0)
     if weighted.edges is edges:
-        is_same = is_kept.all()
+        is_same = len(nonzero) == len(numbers)
     else:  # An edge and its added reverse share an id, but not a source.
-        now, before = edges.positions_into(nodes)[is_kept], weighted.edges
+        now, before = edges.positions_into(nodes)[nonzero], weighted.edges
         ids = now if edges.edge_ids is None else edges.edge_ids[now]
         is_same = np.array_equal(
             [ids, edges.indices[now]], [np.asarray(before.edge_ids)[kept], before.indices[kept]]
         )
     weights = 1 if weighted.weights is None else weighted.weights[kept]
-    return bool(is_same and (numbers[is_kept].astype(np.float32) == weights).all())
+    return bool(is_same and (numbers[nonzero].astype(np.float32) == weights).all())
 
 
 def check_entry_per_id(ids: Any, length: int, name: str) -> None:

@@ -267,6 +267,9 @@ def test_a_features_own_read_runs_beside_training(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", os.cpu_count)
     store = fs.FeatureStore({"feat": Remote(torch.eye(4))})
     pipe = fs.ItemSampler(fs.ItemSet(4), 1).sample_neighbor(fs.Graph.from_edges([3], [3]), [1])
-    batches = iter(fs.DataLoader(pipe.fetch_feature(store, ["feat"])))
+    loader = fs.DataLoader(pipe.fetch_feature(store, ["feat"]))
+    assert len(list(loader)) == 4  # Only now is the feature known to be in memory.
+    has_read_ahead.clear()
+    batches = iter(loader)
     next(batches)
     assert has_read_ahead.wait(20)
