@@ -106,6 +106,8 @@ class LoaderStats:
     """The samplers' id tables and pooled outputs. They are outside the budget."""
     held_bytes: int = 0
     """The tensors of batches that a user's code made early, and that wait. Outside it too."""
+    gpu_scratch_bytes: int = 0
+    """The most scratch that the samplers have needed at once on a GPU. Outside the budget too."""
 
 
 def without_hits(stats: Stats) -> Stats:

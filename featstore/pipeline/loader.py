@@ -162,9 +162,10 @@ class DataLoader:
         """Return the batches so far, how long training has waited, and the samplers' memory."""
         graphs = {s.graph for s in self.datapipe.stages if isinstance(s, Sampling)}
         scratch = sum(graph.scratch.memory_bytes for graph in graphs)
+        on_gpu = sum(graph.scratch.most_gpu_bytes for graph in graphs)
         replay = self._replay() if self._replay else None
         held = tensor_bytes([job.batch for job in replay.held()]) if replay else 0
-        return LoaderStats(self._batches, self._waits.seconds(), scratch, held)
+        return LoaderStats(self._batches, self._waits.seconds(), scratch, held, on_gpu)
 
     def _with_epochs(self, epochs: Epochs) -> DataLoader:
         """For Lightning's ranks: a copy of this loader, over a part of the items."""

@@ -7,6 +7,7 @@ with one set of launches, and the host learns only afterwards where to cut them.
 from __future__ import annotations
 
 import functools
+import math
 import mmap
 import threading
 from collections.abc import Mapping, Sequence
@@ -149,6 +150,7 @@ class PaddedSamples:
         self, owner: GpuNeighborSampler, seeds: Sequence[Seeds], keys: Sequence[int], device: Gpu
     ) -> None:
         self._owner, self._device, self._batches = owner, device, len(seeds)
+        self._matrix_bytes = self._passing_bytes = 0
         sampler, kinds = owner.sampler, list(owner.graph.node_counts)
         plans = [list(sampler.outwards(key)) for key in keys]
         draw_keys = [
@@ -172,6 +174,12 @@ class PaddedSamples:
             self._nodes.append(dict(self._nodes[-1]))
             self._edges.append({kind: self._number(kind, picks[kind]) for kind in owner.relations})
         self._counts = device.download(self._counts)
+        owner.graph.scratch.count_on_gpu(self)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The padded matrices, and the largest of the tables that number a layer's nodes."""
+        return self._matrix_bytes + self._passing_bytes
 
     def cut(self) -> list[Sample]:
         """Queues the copying of each batch's lists to tensors of their own."""
@@ -238,9 +246,11 @@ class PaddedSamples:
         numbers, (row, counts) = self._empty(*ids.shape), self._take_counts(1)
         arguments = known, ids, owner.sampler.deduplicate, longer, numbers, counts
         self._device.launch(kernels.number_nodes, *arguments)
+        self._passing_bytes = max(self._passing_bytes, kernels.numbering_bytes(*arguments[:4]))
         nodes[source], edges = _Padded(longer, row), picks.edges
         if owner.loads_edge_ids:
             edges = owner.load_edge_ids(self._device, kind, edges)
+            self._matrix_bytes += 0 if edges is picks.edges else edges.nbytes
         return _PaddedEdges(picks.indptr, _Padded(numbers, edge_counts), edges)
 
     def _take_counts(self, lists: int) -> tuple[int, Tensor]:
@@ -265,9 +275,11 @@ class PaddedSamples:
         padded = np.full((len(seeds), max(map(len, seeds))), -1)
         for row, ids in zip(padded, seeds, strict=True):
             row[: ids.size] = ids
+        self._matrix_bytes += padded.nbytes
         return self._device.to_device(padded)
 
     def _empty(self, *shape: int) -> Tensor:
+        self._matrix_bytes += 8 * math.prod(shape)
         return self._device.empty(shape, torch.int64)
 
 

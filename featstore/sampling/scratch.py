@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from featstore.dtypes import Ids
 from featstore.runtime import pages
 from featstore.runtime.pages import BufferPool
+from featstore.runtime.registry import Registry
 from featstore.sampling.types import Kind
 from featstore_kernels.intrinsics import Integers
 from featstore_kernels.sample.numba_kernel import keep_known_sources, number_nodes, number_seeds
@@ -86,10 +88,18 @@ class Scratch:
         self._pool = BufferPool(_IDLE_BUFFERS)
         self._idle: list[dict[Kind, Numbering]] = []
         self._made = 0
+        self._on_gpu: Registry[Any] = Registry()
+        self.most_gpu_bytes = 0
 
     @property
     def memory_bytes(self) -> int:
         return self._pool.memory_bytes + 4 * self._made * sum(self._node_counts.values())
+
+    def count_on_gpu(self, samples: Any) -> None:
+        """Counts the `scratch_bytes` of `samples` in `most_gpu_bytes` for as long as they live."""
+        self._on_gpu.add(samples)
+        now = sum(own.scratch_bytes for own in self._on_gpu.alive())
+        self.most_gpu_bytes = max(self.most_gpu_bytes, now)
 
     def empty(self, *shape: int) -> Ids:
         return self._pool.empty(shape, _INT64)

@@ -196,6 +196,24 @@ def test_a_loaders_groups_of_batches_are_the_cpus(gpu, cpu_picks, is_typed):
     assert all(t.untyped_storage().nbytes() <= max(t.nbytes, 1) for t in tensors_of(batches))
 
 
+@pytest.mark.slow
+def test_stats_has_the_scratch_on_the_gpu(cuda):
+    def gpu_scratch(device, batches, epochs=1):
+        items = fs.ItemSampler(fs.ItemSet(4 * batches), 4).copy_to(device)
+        loader = fs.DataLoader(items.sample_neighbor(small_graph(), [3]))
+        assert loader.stats().gpu_scratch_bytes == 0
+        assert sum(1 for _ in range(epochs) for _ in loader) == epochs * batches
+        return loader.stats().gpu_scratch_bytes
+
+    # A batch has 4 seeds, room for 12 edges and so for 16 nodes, and a hash table of 33 cells.
+    per_seed, per_edge, per_node, sizes = 1 + 3 + 2, 3, 1, 2 + 2
+    lists = 8 * (4 * per_seed + 12 * per_edge + 16 * per_node + sizes)
+    numbering = 4 * (16 + 17) + 8 * 33
+    assert gpu_scratch("cuda", 1, epochs=2) == lists + numbering
+    assert gpu_scratch("cuda", 3) == 3 * (lists + numbering)
+    assert gpu_scratch("cpu", 3) == 0
+
+
 def test_a_bad_seed_in_a_group_is_raised_in_its_turn(gpu):
     pipe = fs.ItemSampler(fs.ItemSet(torch.tensor([1, 2, 40, 3])), 1).copy_to(gpu)
     batches = iter(fs.DataLoader(pipe.sample_neighbor(small_graph(), [2])))

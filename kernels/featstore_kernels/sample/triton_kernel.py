@@ -131,6 +131,12 @@ def number_nodes(
     _renumber[grid](*listed, firsts, ranks, nodes, room, numbers, counts, TILE=_TILE)
 
 
+def numbering_bytes(known: Tensor, ids: Tensor, deduplicate: bool, nodes: Tensor) -> int:
+    """The memory that `number_nodes` takes for itself, and frees when it returns."""
+    cells = 2 * nodes.numel() + len(nodes) if deduplicate else 0
+    return 4 * (2 * (known.numel() + ids.numel()) + len(nodes)) + ids.element_size() * cells
+
+
 def load_edge_ids(edge_ids: Tensor, edges: Tensor, out: Tensor) -> None:
     """`out[:] = edge_ids[edges]`, for `edges` of any shape. Padding is left as it is."""
     if programs := programs_for(_tiles(count := edges.numel()), edge_ids.is_cpu):
