@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from featstore.feature import Feature
@@ -23,15 +22,14 @@ from featstore_kernels.threads import run_together, team_size
 EDGE_BYTES = 8
 """What a pass keeps for each edge of its block."""
 _EDGES_PER_THREAD = 1 << 16
-_SOFTMAX_VALUES = 3  # For each head of a destination; see `attend_chunk`.
 _NO_LOOP = 1 << 40  # No two places in a pass are so far apart.
 
 
 class _Chunk(NamedTuple):
-    """Consecutive sources, their messages, and their edges into each thread's destinations."""
+    """Consecutive sources, their rows, and their edges into each thread's destinations."""
 
     sources: range
-    messages: Tensor
+    rows: Tensor
     shares: list[tuple[np.ndarray, slice]]
 
 
@@ -55,21 +53,23 @@ class NeighborSums:
         self._device, self._dtype = device, dtype
         self._wide = torch.promote_types(dtype, torch.float32)
         one_row = torch.zeros(1, *sources.size(), device="cpu")
-        self._shape = self._projected(one_row, form.project).shape[1:]
-        widest = max(map(math.prod, [self._shape, sources.size(), targets.size(), [1]]))
+        self._shape, self._softmax_shape = self._messages(one_row).shape[1:], (0, 0)
+        if form.attention:
+            messages, keys = self._messages_and_keys(one_row, form.attention)
+            self._shape = messages.shape[1:]
+            self._softmax_shape = keys.size(1), 2 + keys.size(2)  # See `attend_chunk`.
+        sent = math.prod(self._shape) + math.prod(self._softmax_shape)
+        widest = max(sent, math.prod(sources.size()), math.prod(targets.size()), 1)
         self._shift = max(chunk_bytes // (widest * self._wide.itemsize), 1).bit_length() - 1
 
     @property
     def node_bytes(self) -> int:
         """What a pass keeps for each node of its block."""
-        softmax = self._shape[0] * _SOFTMAX_VALUES if self._form.attention else 0
-        return (math.prod(self._shape) + softmax) * self._wide.itemsize
+        return (math.prod(self._shape) + math.prod(self._softmax_shape)) * self._wide.itemsize
 
     def of(self, block: range) -> Tensor:
         """A row for each node of `block`: the weighted sum of its sources' messages."""
-        # NumPy asks for huge pages, which scattered additions need.
-        dtype = torch.empty(0, dtype=self._wide, device="cpu").numpy().dtype
-        sums = torch.from_numpy(np.zeros((len(block), *self._shape), dtype))
+        sums = self._zeros(len(block), *self._shape)
         if self._form.attention:
             self._attend(block, self._form.attention, sums)
         else:
@@ -77,38 +77,38 @@ class NeighborSums:
         return sums
 
     def _add(self, block: range, sums: np.ndarray) -> None:
-        for sources, messages, shares in self._chunks(block):
-            rows = messages.view(len(sources), -1)
+        for sources, read, shares in self._chunks(block):
+            rows = self._messages(read).view(len(sources), -1)
             if (scales := self._form.source_scales) is not None:
                 rows *= scales[sources.start : sources.stop, None]
             _on_threads([partial(add_chunk, own, rows.numpy(), sums[at]) for own, at in shares])
 
     def _attend(self, block: range, attention: Attention, sums: Tensor) -> None:
-        softmax = self._begin_softmax(block, attention, sums)
-        for sources, messages, shares in self._chunks(block):
-            given = messages.numpy(), _scores(messages, attention.source_vector).numpy()
-            calls = []
-            for edges, at in shares:
-                loop = block.start + at.start - sources.start if attention.adds_loops else _NO_LOOP
-                kept = sums[at].numpy(), softmax[at].numpy()
-                calls.append(partial(attend_chunk, edges, *given, attention.slope, loop, *kept))
-            _on_threads(calls)
-        sums /= softmax[:, :, 2:].clamp_(min=1)  # Only a node with no edge has a total below 1.
+        softmax = self._zeros(len(block), *self._softmax_shape)
+        softmax[:, :, 0] = -math.inf
+        vector = self._zeros(0, 0) if attention.vector is None else self._on_host(attention.vector)
 
-    def _begin_softmax(self, block: range, attention: Attention, sums: Tensor) -> Tensor:
-        """Scores the destinations. A layer's own loops go in now, and replace the graph's."""
-        softmax = sums.new_zeros(*sums.shape[:2], _SOFTMAX_VALUES)
-        softmax[:, :, 1] = -math.inf
+        def attend(rows: Tensor, shares: list[tuple[np.ndarray, slice]], first: int | None) -> None:
+            """Skips the graph's loops if it is told the number of the `first` row's node."""
+            sent = *self._messages_and_keys(rows, attention), vector.detach()
+            given, calls = [*(own.numpy() for own in sent), attention.slope], []
+            for edges, at in shares:
+                loop = _NO_LOOP if first is None else block.start + at.start - first
+                kept = sums[at].numpy(), softmax[at].numpy()
+                calls.append(partial(attend_chunk, edges, *given, loop, *kept))
+            _on_threads(calls)
+
         spans = in_spans(block, 1 << self._shift)
-        for span, read in zip(spans, read_spans(self._targets, spans), strict=True):
+        for span, own in zip(spans, read_spans(self._targets, spans), strict=True):
             at = slice(span.start - block.start, span.stop - block.start)
-            own = self._projected(read, attention.project_target)
-            softmax[at, :, 0] = _scores(own, attention.target_vector)
-            if attention.adds_loops:
-                logits = softmax[at, :, 0] + _scores(own, attention.source_vector)
-                softmax[at, :, 1], softmax[at, :, 2] = F.leaky_relu(logits, attention.slope), 1
-                sums[at] = own
-        return softmax
+            queries = attention.queries(own.to(self._device, self._dtype))
+            softmax[at, :, 2:] = self._on_host(queries)
+            if attention.adds_loops:  # They replace the graph's.
+                loops = np.arange(len(span), dtype=np.int32).repeat(2).reshape(-1, 2)
+                attend(own, [(loops, at)], None)
+        for sources, rows, shares in self._chunks(block):
+            attend(rows, shares, sources.start if attention.adds_loops else None)
+        sums /= softmax[:, :, 1:2].clamp_(min=1)  # Only a node with no edge has a total below 1.
 
     def _chunks(self, block: range) -> Iterator[_Chunk]:
         """Reads, in their order, the chunks of sources that have an edge into `block`."""
@@ -126,15 +126,23 @@ class NeighborSums:
         spans = [range(count)[chunk << shift : chunk + 1 << shift] for chunk in wanted]
         for span, read in zip(spans, read_spans(self._sources, spans), strict=True):
             shares = [(part.edges_from(span.start >> shift), part.targets) for part in parts]
-            yield _Chunk(span, self._projected(read, self._form.project), shares)
+            yield _Chunk(span, read, shares)
 
-    def _projected(self, rows: Tensor, project: Callable[[Tensor], Tensor] | None) -> Tensor:
-        rows = project(rows.to(self._device, self._dtype)) if project else rows
+    def _messages(self, rows: Tensor) -> Tensor:
+        project = self._form.project
+        return self._on_host(project(rows.to(self._device, self._dtype)) if project else rows)
+
+    def _messages_and_keys(self, rows: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+        messages, keys = attention.messages_and_keys(rows.to(self._device, self._dtype))
+        return self._on_host(messages), self._on_host(keys)
+
+    def _on_host(self, rows: Tensor) -> Tensor:
         return rows.to("cpu", self._wide).contiguous()
 
-
-def _scores(messages: Tensor, vector: Tensor) -> Tensor:
-    return (messages * vector.to(messages)).sum(-1)
+    def _zeros(self, *shape: int) -> Tensor:
+        """NumPy asks for huge pages, which scattered additions need."""
+        dtype = torch.empty(0, dtype=self._wide, device="cpu").numpy().dtype
+        return torch.from_numpy(np.zeros(shape, dtype))
 
 
 def in_spans(nodes: range, length: int) -> list[range]:

@@ -24,25 +24,26 @@ _IS_MEAN = {f"{_PYG}aggr.basic.MeanAggregation": True, f"{_PYG}aggr.basic.SumAgg
 _LINEAR = {f"{_PYG}dense.linear.Linear", "torch.nn.modules.linear.Linear"}
 _WIDEST_EARLY_PRODUCT = 256  # Beyond it, a product in each pass costs more than it saves.
 RowFunction = Callable[[Tensor], Tensor]
+Finish = Callable[[Tensor, Tensor, slice], Tensor]
 
 
 class Attention(NamedTuple):
-    """GAT's weights: for each head, a softmax over the leaky ReLU of the two ends' scores.
+    """Weights from a softmax over a node's edges. Messages, keys and queries are `[n, heads, k]`.
 
-    A score is the product of a vector and a projected row, which is `[heads, width]`.
+    An edge's logit is `vector @ leaky_relu(key + query, slope)`, or with no vector `key @ query`.
     """
 
-    project_target: RowFunction
-    source_vector: Tensor
-    target_vector: Tensor
-    slope: float
+    messages_and_keys: Callable[[Tensor], tuple[Tensor, Tensor]]
+    queries: RowFunction
+    vector: Tensor | None = None
+    slope: float = 0.0
     adds_loops: bool = False
 
 
 class RelationForm(NamedTuple):
     """A layer on one relation."""
 
-    finish: Callable[[Tensor, Tensor, slice], Tensor]
+    finish: Finish
     """The output, from some nodes' own rows, their neighbours' sum or mean, and their numbers."""
     mean: bool = False
     source_scales: Tensor | None = None
@@ -118,13 +119,37 @@ def _linear_around_sum(linear: Any) -> tuple[RowFunction | None, RowFunction]:
     return _around_sum(linear.weight, linear.bias) if is_plain else (None, linear)
 
 
-def _by_head(linear: Any, heads: int) -> RowFunction:
-    return lambda rows: linear(rows).unflatten(-1, (heads, -1))
+def _by_head(rows: Tensor, heads: int) -> Tensor:
+    return rows.unflatten(-1, (heads, -1))
 
 
-def _pyg_form(
-    conv: Any, finish: Callable[[Tensor, Tensor, slice], Tensor], project: RowFunction | None = None
-) -> RelationForm | None:
+def _gat(source: Any, target: Any, source_vector: Tensor, target_vector: Tensor) -> Attention:
+    """GAT's keys and queries are single numbers."""
+    heads = source_vector.size(1)
+
+    def messages_and_keys(rows: Tensor) -> tuple[Tensor, Tensor]:
+        messages = _by_head(source(rows), heads)
+        return messages, (messages * source_vector).sum(-1, keepdim=True)
+
+    def queries(rows: Tensor) -> Tensor:
+        return (_by_head(target(rows), heads) * target_vector).sum(-1, keepdim=True)
+
+    return Attention(messages_and_keys, queries, torch.ones(heads, 1, device="cpu"))
+
+
+def _gat_v2(source: Any, target: Any, vector: Tensor) -> Attention:
+    """GATv2's keys are its messages."""
+
+    def messages_and_keys(rows: Tensor) -> tuple[Tensor, Tensor]:
+        messages = _by_head(source(rows), vector.size(1))
+        return messages, messages
+
+    return Attention(
+        messages_and_keys, lambda own: _by_head(target(own), vector.size(1)), vector[0]
+    )
+
+
+def _pyg_form(conv: Any, finish: Finish, project: RowFunction | None = None) -> RelationForm | None:
     mean = _IS_MEAN.get(_exact_class(conv.aggr_module))
     is_plain = conv.flow == "source_to_target" and conv.node_dim == -2 and not conv.explain
     return RelationForm(finish, mean, project=project) if is_plain and mean is not None else None
@@ -174,12 +199,36 @@ def _pyg_gat(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | No
         residual = getattr(conv, "res", None)  # PyG 2.6 added it.
         return _plus(out if residual is None else out + residual(own), conv.bias)
 
-    shared = getattr(conv, "lin", None)
-    source, target = (_by_head(shared or own, conv.heads) for own in (conv.lin_src, conv.lin_dst))
-    slope, sums = float(conv.negative_slope), _IS_MEAN.get(_exact_class(conv.aggr_module)) is False
-    attention = Attention(target, conv.att_src, conv.att_dst, slope, conv.add_self_loops)
+    if hasattr(conv, "att"):
+        attention = _gat_v2(conv.lin_l, conv.lin_r, conv.att)
+    else:
+        shared = getattr(conv, "lin", None)
+        attention = _gat(shared or conv.lin_src, shared or conv.lin_dst, conv.att_src, conv.att_dst)
+    attention = attention._replace(slope=float(conv.negative_slope), adds_loops=conv.add_self_loops)
+    return _pyg_attention(conv, finish, attention)
+
+
+def _pyg_transformer(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
+    def finish(own: Tensor, neighbors: Tensor, nodes: slice) -> Tensor:
+        out = neighbors.flatten(1) if conv.concat else neighbors.mean(1)
+        skip = conv.lin_skip(own) if conv.root_weight else None
+        if skip is None or conv.lin_beta is None:
+            return _plus(out, skip)
+        return out.lerp(skip, conv.lin_beta(torch.cat([out, skip, out - skip], -1)).sigmoid())
+
+    def messages_and_keys(rows: Tensor) -> tuple[Tensor, Tensor]:
+        return _by_head(conv.lin_value(rows), conv.heads), _by_head(conv.lin_key(rows), conv.heads)
+
+    def queries(rows: Tensor) -> Tensor:
+        return _by_head(conv.lin_query(rows) / conv.out_channels**0.5, conv.heads)
+
+    return _pyg_attention(conv, finish, Attention(messages_and_keys, queries))
+
+
+def _pyg_attention(conv: Any, finish: Finish, attention: Attention) -> RelationForm | None:
+    sums = _IS_MEAN.get(_exact_class(conv.aggr_module)) is False
     is_plain = sums and conv.flow == "source_to_target" and not conv.explain
-    return RelationForm(finish, project=source, attention=attention) if is_plain else None
+    return RelationForm(finish, attention=attention) if is_plain else None
 
 
 def _dgl_sage(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | None:
@@ -219,16 +268,17 @@ def _dgl_gat(conv: Any, edges: Adjacency, num_sources: int) -> RelationForm | No
         out, width = neighbors, neighbors.size(-1)
         if conv.res_fc is not None:
             out = out + conv.res_fc(own).unflatten(-1, (-1, width))
-        if conv.has_explicit_bias:
+        if getattr(conv, "has_explicit_bias", False):
             out = out + conv.bias.view(-1, width)
         return _through(out, conv.activation)
 
     linears = (conv.fc_src, conv.fc_dst) if hasattr(conv, "fc_src") else (conv.fc, conv.fc)
-    source, target = (_by_head(linear, conv._num_heads) for linear in linears)
     if _exact_class(conv.leaky_relu) != "torch.nn.modules.activation.LeakyReLU":
         return None
-    attention = Attention(target, conv.attn_l, conv.attn_r, float(conv.leaky_relu.negative_slope))
-    return RelationForm(finish, project=source, attention=attention)
+    is_v2 = hasattr(conv, "attn")
+    attention = _gat_v2(*linears, conv.attn) if is_v2 else _gat(*linears, conv.attn_l, conv.attn_r)
+    slope = float(conv.leaky_relu.negative_slope)
+    return RelationForm(finish, attention=attention._replace(slope=slope))
 
 
 _FORMS = {
@@ -237,10 +287,13 @@ _FORMS = {
     f"{_PYG}conv.gin_conv.GINConv": _pyg_gin,
     f"{_PYG}conv.gcn_conv.GCNConv": _pyg_gcn,
     f"{_PYG}conv.gat_conv.GATConv": _pyg_gat,
+    f"{_PYG}conv.gatv2_conv.GATv2Conv": _pyg_gat,
+    f"{_PYG}conv.transformer_conv.TransformerConv": _pyg_transformer,
     f"{_DGL}conv.sageconv.SAGEConv": _dgl_sage,
     f"{_DGL}conv.ginconv.GINConv": _dgl_gin,
     f"{_DGL}conv.graphconv.GraphConv": _dgl_gcn,
     f"{_DGL}conv.gatconv.GATConv": _dgl_gat,
+    f"{_DGL}conv.gatv2conv.GATv2Conv": _dgl_gat,
 }
 
 

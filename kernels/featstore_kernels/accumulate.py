@@ -35,10 +35,11 @@ def group_edges(
 @inlined
 def _prefetch_rows(edges: Integers, edge: int, rows: Any, sums: Any) -> None:
     """Asks for the two rows of an edge that comes soon after `edge`."""
-    soon, row_bytes = min(edge + _EDGES_AHEAD, len(edges) - 1), rows.strides[0]
-    for offset in range(0, min(row_bytes, _MOST_PREFETCHED_BYTES), LINE):
-        prefetch(address(rows) + edges[soon, 0] * row_bytes + offset)
-        prefetch(address(sums) + edges[soon, 1] * row_bytes + offset)
+    soon = min(edge + _EDGES_AHEAD, len(edges) - 1)
+    for offset in range(0, min(rows.strides[0], _MOST_PREFETCHED_BYTES), LINE):
+        prefetch(address(rows) + edges[soon, 0] * rows.strides[0] + offset)
+    for offset in range(0, min(sums.strides[0], _MOST_PREFETCHED_BYTES), LINE):
+        prefetch(address(sums) + edges[soon, 1] * sums.strides[0] + offset)
 
 
 @kernel
@@ -53,31 +54,44 @@ def add_chunk(edges: Integers, rows: Any, sums: Any) -> None:
 
 @kernel
 def attend_chunk(
-    edges: Integers, rows: Any, scores: Any, slope: float, loop: int, sums: Any, softmax: Any
+    edges: Integers,
+    rows: Any,
+    keys: Any,
+    vector: Any,
+    slope: float,
+    loop: int,
+    sums: Any,
+    softmax: Any,
 ) -> None:
     """As `add_chunk`, with each head's weights from a softmax over a destination's edges.
 
-    `rows` and `sums` are `[n, heads, width]`, and the sources' `scores` `[n, heads]`. `softmax`
-    `[destinations, heads, 3]` has a destination's own score, the largest logit so far, and the
-    total of the weights. Sums and totals are relative to that logit, so nothing overflows. An edge
-    whose source minus its destination equals `loop` is skipped.
+    `rows` and `sums` are `[n, heads, width]`, and the sources' `keys` `[n, heads, k]`. A logit is
+    `vector @ leaky_relu(key + query, slope)`, or `key @ query` if `vector` `[heads, k]` is empty.
+    `softmax` `[destinations, heads, 2 + k]` has the largest logit so far, the total of the weights
+    and the query. Sums and totals are relative to that logit, so nothing overflows. An edge is
+    skipped if its source minus its destination equals `loop`.
     """
     real = rows.dtype.type
     for edge in range(len(edges)):
         _prefetch_rows(edges, edge, rows, sums)
-        soon = edges[min(edge + _EDGES_AHEAD, len(edges) - 1), 1]
-        prefetch(address(softmax) + soon * softmax.strides[0])
+        _prefetch_rows(edges, edge, keys, softmax)
         if edges[edge, 0] - edges[edge, 1] == loop:
             continue
         source, target = uint64(edges[edge, 0]), uint64(edges[edge, 1])
         for head in range(uint64(rows.shape[1])):
-            logit = scores[source, head] + softmax[target, head, 0]
-            logit *= real(1) if logit > 0 else real(slope)
-            largest = softmax[target, head, 1]
+            logit = real(0)
+            for i in range(uint64(keys.shape[2])):
+                key, query = keys[source, head, i], softmax[target, head, i + uint64(2)]
+                if len(vector):
+                    both = key + query
+                    key = max(both, real(0)) + real(slope) * min(both, real(0))
+                    query = vector[head, i]
+                logit += key * query
+            largest = softmax[target, head, 0]
             ratio = np.exp(-abs(logit - largest))
             kept, weight = (ratio, real(1)) if logit > largest else (real(1), ratio)
-            softmax[target, head, 1] = max(logit, largest)
-            softmax[target, head, 2] = kept * softmax[target, head, 2] + weight
+            softmax[target, head, 0] = max(logit, largest)
+            softmax[target, head, 1] = kept * softmax[target, head, 1] + weight
             for column in range(uint64(rows.shape[2])):
                 earlier = sums[target, head, column]
                 sums[target, head, column] = kept * earlier + weight * rows[source, head, column]

@@ -99,7 +99,7 @@ def test_a_pyg_layer_gives_its_forward_pass(pyg, name):
 def test_a_model_from_disk_leaves_only_its_result(pyg, tmp_path, dtype):
     np.save(tmp_path / "x.npy", X.half())
     first, norm = torch.nn.Linear(WIDTH, 64).to(dtype), torch.nn.BatchNorm1d(32).to(dtype)
-    sage, gat = pyg.SAGEConv(64, 32).to(dtype), pyg.GATv2Conv(32, 4).to(dtype)
+    sage, gat = pyg.SAGEConv(64, 32).to(dtype), subclass(pyg.GATConv)(32, 4).to(dtype)
     layers = [first, sage, norm, torch.relu, torch.nn.Dropout(), gat]
     result = infer(layers, GRAPH, tmp_path / "x.npy", tmp_path / "out.npy", cpu_cache="1MiB")
 
@@ -123,12 +123,21 @@ def test_sums_pass_over_the_file_once_for_each_block_that_fits(
     assert round(feature.stats().rows_requested / NODES) == passes + 1
 
 
-@pytest.mark.parametrize("loops", [False, True])
-def test_attention_passes_over_the_rows_and_takes_any_logits(pyg, loops):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("GATConv", {}),
+        ("GATConv", {"concat": False, "add_self_loops": False}),
+        ("GATv2Conv", {"negative_slope": 0.4}),
+        ("TransformerConv", {"beta": True}),
+        ("TransformerConv", {"concat": False, "root_weight": False}),
+    ],
+)
+def test_attention_passes_over_the_rows_and_takes_any_logits(pyg, name, options):
     """A wrong sum form would fail its trial and go batch by batch, so the reads are counted."""
-    conv = randomised(pyg.GATConv(WIDTH, 4, 3, concat=loops, add_self_loops=loops)).double()
+    conv = randomised(getattr(pyg, name)(WIDTH, 4, 3, **options)).double()
     edges, feature = EDGES.repeat(1, 10), fs.Feature(x := 300 * X.double())
-    result = infer([conv], fs.Graph.from_edges(*edges, NODES), feature, cpu_cache="4MiB")
+    result = infer([conv], fs.Graph.from_edges(*edges, NODES), feature, cpu_cache="8MiB")
     check(result, conv(x, edges))
     assert round(feature.stats().rows_requested / NODES) == 3
 
@@ -218,11 +227,12 @@ def test_a_dgl_layer_gives_its_forward_pass(name, is_typed):
 
 @pytest.mark.dgl
 @pytest.mark.parametrize("outputs", [4, WIDTH // 2])
-def test_dgl_attention_passes_over_the_rows(outputs):
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+def test_dgl_attention_passes_over_the_rows(name, outputs):
     dgl = pytest.importorskip("dgl")
     torch.manual_seed(0)
     options = {"residual": True, "activation": torch.tanh, "allow_zero_in_degree": True}
-    conv, feature = randomised(dgl.nn.GATConv(WIDTH, outputs, 2, **options)), fs.Feature(X)
+    conv, feature = randomised(getattr(dgl.nn, name)(WIDTH, outputs, 2, **options)), fs.Feature(X)
     check(infer([conv], GRAPH, feature), conv(dgl.graph((*EDGES,), num_nodes=NODES), X))
     assert round(feature.stats().rows_requested / NODES) == 3
 
