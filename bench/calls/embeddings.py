@@ -101,3 +101,29 @@ def load(trial: Trial) -> Contenders:
         OURS: Prepared(forget, lambda: ours.load(trial.folder / "ours")),
         "torch.load": Prepared(forget, torch_load),
     }
+
+
+@case("Embedding, a step with GradScaler and clipping", (500, 50_000), "ids")
+def scaled_step(trial: Trial) -> Contenders:
+    ours, theirs, optimizer = _pair(in_ram(trial, trial.scaled(400_000)))
+    ids, weights = trial.fresh_ids(ours.num_embeddings), in_ram(trial, trial.size)
+
+    def clip_sparse() -> None:
+        """Torch's `clip_grad_norm_` refuses a sparse gradient."""
+        theirs.weight.grad = theirs.weight.grad.coalesce()
+        values = theirs.weight.grad.values()
+        values /= values.norm().clamp(min=1)
+
+    def run(embedding: Any, optimizer: Any, scaler: Any, clip: Callable[[], object]) -> None:
+        embedding.zero_grad()
+        scaler.scale((embedding(next(ids)) * weights).mean()).backward()
+        scaler.unscale_(optimizer)
+        clip()
+        scaler.step(optimizer)
+        scaler.update()
+
+    clip = partial(torch.nn.utils.clip_grad_norm_, list(ours.parameters()), 1)
+    return {
+        OURS: partial(run, ours, ours.optimizer, torch.amp.GradScaler("cpu"), clip),
+        "torch": partial(run, theirs, optimizer, torch.amp.GradScaler("cpu"), clip_sparse),
+    }

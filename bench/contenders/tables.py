@@ -44,18 +44,29 @@ def write(folder: str, form: str, edges: int) -> None:
         sync(path)  # Otherwise a conversion would wait for these writes too.
 
 
-def with_featstore(folder: str, form: str) -> None:
+def convert(*arguments: str) -> None:
     from featstore.cli import main
 
-    inputs = f"--edges={folder}/edges.{form}", f"--features={folder}/nodes.{form}"
     with contextlib.redirect_stdout(io.StringIO()):
-        if main(["convert", *inputs, f"--out={folder}/out"]):
+        if main(["convert", *arguments]):
             raise RuntimeError("the conversion failed")
+
+
+def with_featstore(folder: str, form: str) -> None:
+    inputs = f"--edges={folder}/edges.{form}", f"--features={folder}/nodes.{form}"
+    convert(*inputs, f"--out={folder}/out")
+
+
+def scipy_csc(ends: Any, values: Any, nodes: int) -> Any:
+    from scipy.sparse import coo_array
+
+    matrix = coo_array((values, tuple(ends)), (nodes, nodes))
+    matrix.has_canonical_format = True  # Repeats stay, and neighbours are not sorted.
+    return matrix.tocsc()
 
 
 def with_pandas(folder: str, form: str) -> None:
     import pandas as pd
-    from scipy.sparse import coo_array
 
     read = pd.read_csv if form == "csv" else pd.read_parquet
     table, named = (
@@ -63,9 +74,7 @@ def with_pandas(folder: str, form: str) -> None:
     )
     find = pd.Index(table.pop("id")).get_indexer
     ends = np.stack([find(named["src"]), find(named["dst"])])
-    matrix = coo_array((np.ones(len(named), bool), tuple(ends)), (len(table), len(table)))
-    matrix.has_canonical_format = True  # Repeats stay, and neighbours are not sorted.
-    csc = matrix.tocsc()
+    csc = scipy_csc(ends, np.ones(len(named), bool), len(table))
     sets = np.array_split(np.random.default_rng(0).permutation(len(table)), 3)
     arrays = {"edges": ends, "indptr": csc.indptr, "indices": csc.indices}
     arrays |= {
