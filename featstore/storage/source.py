@@ -34,6 +34,8 @@ ShardLike = str | os.PathLike[str] | RawFile | Tensor | NDArray[Any] | Shard
 SourceLike = ShardLike | Sequence[ShardLike]
 STAGING_FLOOR = 1 << 20
 LOADING_STAGING = 8 << 20
+# A read that takes this part of a pass over the file saves over a sixth if two others join it.
+_LEAST_SHARED_PART = 1 / 8
 _LOADING_ROWS = 1 << 18
 _FEW_SHARDS = 8
 
@@ -328,7 +330,7 @@ class Fetcher:
     def fetch(self, rows: Ids, out: Tensor, positions: Ids) -> int:
         """`out[positions] = source[rows]`, for `out` on the device."""
         delivery = Delivery(rows, as_bytes(out, self._source.row_bytes), positions)
-        if not self._is_whole_pass(rows):
+        if not self._is_worth_sharing(rows):
             return self._deliver([delivery])
         self._pass.fetch(delivery, self._deliver)
         return self._source.count_on_disk(rows)
@@ -346,14 +348,14 @@ class Fetcher:
                 self._device.move_rows(scatter, table, locations[part], staging)
         return waited
 
-    def _is_whole_pass(self, rows: Ids) -> bool:
-        """Whether these rows are so many that reading them takes much of a pass over the table."""
+    def _is_worth_sharing(self, rows: Ids) -> bool:
+        """Whether these rows are so many that requests for them would merge with other reads'."""
         source, reader = self._source, self._reader
         if reader is None or not self._is_plain:
             return False
-        each = source.row_bytes + reader.cost.merge_distance
+        cost = len(rows) * (source.row_bytes + reader.cost.merge_distance)
         is_spread = 2 * (rows[-1] - rows[0]) >= source.num_rows
-        return bool(is_spread and 2 * len(rows) * each >= source.num_rows * source.row_bytes)
+        return bool(is_spread and cost >= _LEAST_SHARED_PART * source.num_rows * source.row_bytes)
 
     def _deliver(self, deliveries: Sequence[Delivery]) -> int:
         """Reads a row once, however many of the deliveries want it."""

@@ -54,6 +54,15 @@ def test_three_reads_take_one_pass(tmp_path, monkeypatch, device, shards):
     assert stats.disk.hits == 901
 
 
+def test_reads_of_a_quarter_of_a_pass_share_their_requests(tmp_path, monkeypatch):
+    feature, ids = fs.Feature(stored(TABLE, tmp_path), 0), torch.arange(0, ROWS, 200)
+    for i, rows in enumerate(
+        at_once(feature, [(feature.read, ids + i) for i in range(3)], monkeypatch)
+    ):
+        assert_same(rows.result(), TABLE[ids + i])
+    assert feature.stats().disk_requests < 1.5 * len(ids)
+
+
 def test_fused_reads_share_too(tmp_path, monkeypatch):
     table = random_numbers((ROWS, 64), torch.float32)
     feature = fs.Feature(stored(table, tmp_path), 0)
