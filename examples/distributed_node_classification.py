@@ -80,8 +80,8 @@ def train(
     optimizers = [torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)]
     optimizers += [embedding.optimizer] if embedding else []
     monitor = fs.MemoryMonitor()
-    if args.page is not None:
-        say(f"live page: {monitor.serve(args.page)}")
+    if args.page is not None or args.report:
+        say(f"live page: {monitor.serve(args.page or 0, report=args.report)}")
 
     for epoch in range(1, args.epochs + 1):
         model.train()
@@ -164,6 +164,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="PORT",
         help="serve the live page while training; by default on a free port",
     )
+    parser.add_argument("--report", metavar="FILE", help="keep an HTML report of the run there")
     parser.add_argument("--cpu-cache", default="auto", help="per rank, such as 8GiB")
     parser.add_argument("--gpu-cache", default="auto", help="likewise")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"

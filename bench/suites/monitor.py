@@ -38,7 +38,7 @@ def measure(workload: str, scale: float, seconds: float) -> dict[str, float]:
         stop = threading.Event()
         client = threading.Thread(target=_poll, args=(monitor.serve(), stop), daemon=True)
         client.start()
-        [server] = [p for p in psutil.Process().children() if "dashboard.server" in p.cmdline()]
+        [server] = [p for p in psutil.Process().children() if "dashboard" in str(p.cmdline())]
         [reporter] = [t for t in threading.enumerate() if t.name == "featstore-monitor"]
         reporter_clock = time.pthread_getcpuclockid(reporter.ident or 0)
 

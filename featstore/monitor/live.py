@@ -5,7 +5,6 @@ Records travel over a socket of their own, so nothing in the background touches 
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import json
 import os
@@ -18,25 +17,30 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from featstore.monitor.ending import ExitWatch, last_words
 from featstore.monitor.probe import ProcessProbe
 from featstore.monitor.ranks import RankGroup
-from featstore.monitor.records import Status
+from featstore.runtime import registry
 
 REPORT_SECONDS = 1.0
 """How often each rank sends its record."""
 LOOPBACK = "127.0.0.1"
-_SERVER_SCRIPT = Path(__file__).parent / "dashboard" / "server.py"
-_SOCKET_TIMEOUT_SECONDS = 2.0
+_SERVER_FOLDER = Path(__file__).absolute().parent / "dashboard"
+_SOCKET_TIMEOUT_SECONDS = 10.0
 _MOST_FEATURES = 100
 
 
 class LivePage:
     def __init__(
-        self, probe: ProcessProbe, ranks: RankGroup, port: int, stall_seconds: float
+        self,
+        probe: ProcessProbe,
+        ranks: RankGroup,
+        port: int,
+        stall_seconds: float,
+        report: str | None,
     ) -> None:
         self._probe = probe
-        self._pid = os.getpid()
-        self._server: subprocess.Popen[str] | None = None
+        self._server: subprocess.Popen[bytes] | None = None
         self._connection: socket.socket | None = None
 
         members = ranks.gather((ranks.rank, socket.gethostname()))
@@ -49,61 +53,83 @@ class LivePage:
                 inbox_interface=LOOPBACK if one_host else "",
                 token=secrets.token_hex(16),
                 stall_seconds=stall_seconds,
+                report=report,
             )
         reply = ranks.gather(reply)[0]
         if "error" in reply:  # Every rank raises, so that none is left waiting for the others.
-            self._stop_server()
-            raise OSError(f"cannot serve the live page on port {port}: {reply['error']}")
+            self._let_go()
+            raise OSError(reply["error"])
 
         self.url = f"http://{LOOPBACK}:{reply['page_port']}/"
         self._inbox = _address_of(first_rank, first_host), reply["inbox_port"]
         self._token = reply["token"]
+        self._worker = probe.worker()
+        self._send()  # From here on, the page will notice if this rank dies.
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._report, name="featstore-monitor", daemon=True)
         self._thread.start()
-        atexit.register(self.close)
+        self._exit_watch = ExitWatch(self.close)
+        self._is_open = True
+        registry.reset_in_children(self)
 
-    def close(self) -> None:
-        atexit.unregister(self.close)
-        if os.getpid() == self._pid:  # A forked child must not close its parent's page.
-            self._closing.set()
-            self._thread.join()
-            self._stop_server()
+    def close(self, error: BaseException | None = None) -> None:
+        """Tells the page that this rank has finished, or that `error` has ended it."""
+        if not self._is_open:
+            return
+        self._is_open = False
+        self._exit_watch.cancel()
+        self._closing.set()
+        self._thread.join()
+        self._send(**last_words(error))
+        if self._connection is not None:
+            # The server hangs up once the report is saved. A container may end right after us.
+            with contextlib.suppress(OSError):
+                self._connection.shutdown(socket.SHUT_WR)
+                self._connection.recv(1)
+        self._let_go()
+
+    def reset_after_fork(self) -> None:
+        """A child that kept its parent's connection open would hide the parent's death."""
+        self._is_open = False
+        self._let_go()
 
     def _start_server(self, **settings: Any) -> dict[str, Any]:
-        """Starts the server in a process, so that it answers when this one is stopped or busy."""
+        """Starts the server in a process, so that it answers when this one is busy or dead.
+
+        It has its own session and none of the job's pipes, so a launcher neither stops it along
+        with this rank nor waits for it.
+        """
         try:
-            self._server = subprocess.Popen(
-                [sys.executable, "-S", _SERVER_SCRIPT],  # -S: it needs no site packages.
+            self._server = server = subprocess.Popen(
+                [sys.executable, "-S", _SERVER_FOLDER],  # -S: it needs no site packages.
+                bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                text=True,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
                 start_new_session=True,
             )
-            assert self._server.stdout is not None
-            print(json.dumps(settings), file=self._server.stdin, flush=True)
-            reply = self._server.stdout.readline()
-        except OSError as error:
-            return {"error": str(error)}
-        return settings | json.loads(reply) if reply else {"error": "its process did not start"}
-
-    def _stop_server(self) -> None:
-        if self._server is not None:
-            self._server.kill()
-            self._server.communicate()
-            self._server = None
+            threading.Thread(
+                target=server.wait, name="featstore-server-reaper", daemon=True
+            ).start()
+            assert server.stdin is not None
+            assert server.stdout is not None
+            with server.stdout:
+                server.stdin.write(json.dumps(settings).encode() + b"\n")
+                return settings | dict(json.loads(server.stdout.readline()))
+        except (OSError, ValueError) as error:
+            return {"error": f"cannot start the live page's server: {error}"}
 
     def _report(self) -> None:
-        self._send("running")
         while not self._closing.wait(REPORT_SECONDS):
-            self._send("running")
-        self._send("exited")
-        self._disconnect()
+            self._send()
 
-    def _send(self, status: Status) -> None:
-        worker = self._probe.worker()
-        largest = sorted(worker.features, key=lambda feature: -sum(feature.memory_bytes.values()))
-        worker = replace(worker, status=status, features=largest[:_MOST_FEATURES])
+    def _send(self, **changes: Any) -> None:
+        # After a CUDA error a reading can fail too, and the page must still learn of the first.
+        with contextlib.suppress(RuntimeError):
+            self._worker = self._probe.worker()
+        largest = sorted(self._worker.features, key=lambda one: -sum(one.memory_bytes.values()))
+        worker = replace(self._worker, features=largest[:_MOST_FEATURES], **changes)
         message = json.dumps(asdict(worker)) + "\n"
         try:
             if self._connection is None:
@@ -118,6 +144,12 @@ class LivePage:
             with contextlib.suppress(OSError):
                 self._connection.close()
             self._connection = None
+
+    def _let_go(self) -> None:
+        """Closes this process's ends of the connection and of the server's input."""
+        self._disconnect()
+        if self._server is not None and self._server.stdin is not None:
+            self._server.stdin.close()
 
 
 def _address_of(rank: int, host: str) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import os
+import sys
 import threading
 
 from torch.distributed import ProcessGroup
@@ -102,18 +104,26 @@ class MemoryMonitor:
         """
         self._probe.reset_peaks()
 
-    def serve(self, port: int = 0, *, stall_seconds: float = 10.0) -> str:
+    def serve(
+        self,
+        port: int = 0,
+        *,
+        stall_seconds: float = 10.0,
+        report: str | os.PathLike[str] | None = None,
+    ) -> str:
         """Starts the live page on the first rank's loopback interface. It is collective.
 
         Args:
             port: The page's port. 0 picks a free one.
             stall_seconds: How long a rank may make no progress before the page marks it.
+            report: An HTML file on the first rank's host, in which to keep a copy of the page that
+                outlasts the job, however it ends. An earlier `run.html` becomes `run.1.html`.
 
         Returns:
             The page's URL.
 
         Raises:
-            OSError: On every rank, if the server cannot start, as when the port is taken.
+            OSError: On every rank, if the port is taken or the report cannot be written.
             RuntimeError: If this monitor is serving already.
             ValueError: If `port` is out of range, or `stall_seconds` is not positive.
         """
@@ -123,13 +133,17 @@ class MemoryMonitor:
             raise ValueError(f"port must be between 0 and 65535; got {port}")
         if not stall_seconds > 0:
             raise ValueError(f"stall_seconds must be positive; got {stall_seconds}")
-        self._page = LivePage(self._probe, self._ranks, int(port), float(stall_seconds))
+        path = None if report is None else os.path.abspath(report)
+        self._page = LivePage(self._probe, self._ranks, int(port), float(stall_seconds), path)
         return self._page.url
 
     def close(self) -> None:
-        """Leaves the live page and, on the first rank, stops it. Exiting does the same."""
+        """Tells the live page that this rank has ended. Exiting does the same.
+
+        The rank has failed if an exception is under way, and has finished otherwise.
+        """
         if self._page is not None:
-            self._page.close()
+            self._page.close(sys.exc_info()[1])
             self._page = None
 
     def __repr__(self) -> str:

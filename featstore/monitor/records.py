@@ -5,7 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Status = Literal["running", "compiling", "stalled", "waiting", "unresponsive", "lost", "exited"]
+Status = Literal[
+    "running",
+    "compiling",
+    "stalled",
+    "waiting",
+    "unresponsive",
+    "finished",
+    "failed",
+    "lost",
+    "terminated",
+]
 
 TIERS = ("gpu", "cpu", "disk")
 SOURCES = ("gpu", "cpu", "read_ahead", "disk")
@@ -154,11 +164,12 @@ class WorkerStats:
         rank: The global rank.
         host: The name of its host.
         pid: Its process id.
-        status: "running", or on the live page also "stalled", "waiting", "unresponsive", "lost"
-            or "exited".
+        status: "running" or "compiling". On the live page also "stalled", "waiting" or
+            "unresponsive", and in the end "finished", "failed", "lost" or "terminated".
         steps: How often it has called `MemoryMonitor.step`.
         idle_seconds: The time since a step, a batch or a read was last seen.
-        location: The line of the user's code that its training thread is in, if it is idle.
+        location: The line of the user's code that its training thread is in, if it is idle, or
+            the line that raised, if it has failed.
         collectives: How many collectives it has entered. If all ranks are idle, one that has
             entered fewer is the cause.
         cpu_percent: Its recent use of the CPU, where 100 is one core.
@@ -172,6 +183,9 @@ class WorkerStats:
         total_rates: The rates and shares of `total`.
         recent_rates: The rates and shares of `recent`.
         compiling: "Numba", "Triton" or "torch.compile", if it is idle because that is compiling.
+        error: The exception that it has failed with.
+        heard_time: When the live page last heard from it, in seconds since 1970.
+        end_time: When the live page saw it end.
     """
 
     rank: int
@@ -193,6 +207,9 @@ class WorkerStats:
     total_rates: Rates
     recent_rates: Rates
     compiling: str | None = None
+    error: str | None = None
+    heard_time: float | None = None
+    end_time: float | None = None
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> WorkerStats:

@@ -6,7 +6,9 @@ import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
 
 _LIBRARIES = (
@@ -33,7 +35,15 @@ class _Call(NamedTuple):
 
 def location(thread: int) -> str | None:
     """Names the thread's innermost line outside installed libraries, or else its innermost."""
-    stack = _stacks().get(thread)
+    return _own_line(_stacks().get(thread, []))
+
+
+def location_of_error(error: BaseException) -> str | None:
+    """Names the line that raised `error`, chosen as `location` does."""
+    return _own_line(_calls(traceback.walk_tb(error.__traceback__))[::-1])
+
+
+def _own_line(stack: list[_Call]) -> str | None:
     if not stack:
         return None
     call = next((call for call in stack if not call.file.startswith(_LIBRARIES)), stack[0])
@@ -49,14 +59,17 @@ def busy_compiler() -> str | None:
 def _stacks() -> dict[int, list[_Call]]:
     """Each thread's calls, innermost first. It keeps no frame, which would keep batches alive."""
     return {
-        thread: [
-            _Call(
-                frame.f_globals.get("__name__", ""),
-                frame.f_code.co_name,
-                frame.f_code.co_filename,
-                line,
-            )
-            for frame, line in traceback.walk_stack(top)
-        ]
-        for thread, top in sys._current_frames().items()
+        thread: _calls(traceback.walk_stack(top)) for thread, top in sys._current_frames().items()
     }
+
+
+def _calls(frames: Iterable[tuple[FrameType, int]]) -> list[_Call]:
+    return [
+        _Call(
+            frame.f_globals.get("__name__", ""),
+            frame.f_code.co_name,
+            frame.f_code.co_filename,
+            line,
+        )
+        for frame, line in frames
+    ]

@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import tempfile
 
+from tests.monitor.doubles import eventually
+
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = [
     "--headless",
@@ -46,7 +48,28 @@ class PageHandler:
         self._session = self.call("Target.attachToTarget", flatten=True, **target)
         for domain in ("Log", "Network", "Runtime"):
             self.call(f"{domain}.enable")
+        self.resize(1280)
+        self.visit(url)
+
+    def visit(self, url):
         self.call("Page.navigate", url=url)
+        self._await_document(f"location.href == {json.dumps(url)}")
+
+    def reload(self):
+        self.evaluate("window.isOld = true")
+        self.call("Page.reload")
+        self._await_document("!window.isOld")
+
+    def resize(self, width):
+        size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+        self.call("Emulation.setDeviceMetricsOverride", **size)
+
+    def hover(self, selector):
+        """Moves the mouse to the middle of an element."""
+        node = f"document.querySelector({json.dumps(selector)})"
+        box = self.evaluate(f"{node}.scrollIntoView(), {node}.getBoundingClientRect().toJSON()")
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
 
     def call(self, method, **params):
         request = {"id": next(self._ids), "method": method, "params": params, **self._session}
@@ -58,7 +81,9 @@ class PageHandler:
         return message["result"]
 
     def evaluate(self, expression):
-        answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+        answer = self.call(
+            "Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True
+        )
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 
@@ -66,8 +91,18 @@ class PageHandler:
         nodes = f"[...document.querySelectorAll({json.dumps(selector)})]"
         return self.evaluate(f"{nodes}.map(node => node.textContent)")
 
-    def events(self, method):
-        return [event["params"] for event in self._events if event["method"] == method]
+    def take_events(self, method):
+        """Returns the events of one kind that have come since the last call."""
+        taken = [event["params"] for event in self._events if event["method"] == method]
+        self._events = [event for event in self._events if event["method"] != method]
+        return taken
+
+    def _await_document(self, condition):
+        def is_loaded():
+            with contextlib.suppress(AssertionError):  # The old document has just been dropped.
+                return self.evaluate(f"{condition} && document.readyState == 'complete'")
+
+        eventually(is_loaded)
 
     def _receive(self):
         message = bytearray()

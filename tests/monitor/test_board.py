@@ -1,10 +1,10 @@
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import pytest
 
-from featstore.monitor import MemoryMonitor, Traffic, WorkerStats
-from featstore.monitor.dashboard.server import HISTORY_POINTS, JobState
-from featstore.monitor.report import format_report
+from featstore.monitor import MemoryMonitor
+from featstore.monitor.dashboard.history import MOST_POINTS
+from featstore.monitor.dashboard.job import JobState
 
 
 class Job:
@@ -14,7 +14,7 @@ class Job:
         self.record = asdict(MemoryMonitor().workers()[0])
 
     def post(self, rank, **fields):
-        self.state.post(self.record | {"rank": rank, **fields})
+        self.state.post(self.record | {"rank": rank, **fields}, connection=rank)
 
     def statuses(self):
         return [worker["status"] for worker in self.state.view()["workers"]]
@@ -51,29 +51,55 @@ def test_a_silent_rank_is_marked_until_it_is_back(job):
     assert job.statuses() == ["running", "running"]
 
 
-def test_a_rank_that_hangs_up_without_a_goodbye_is_lost(job):
-    job.post(0, status="exited")
-    job.post(1)
-    job.state.mark_disconnected(0)
+def test_a_compiling_rank_is_not_stalled(job):
+    job.post(0, idle_seconds=30, collectives=5)
+    job.post(1, idle_seconds=30, collectives=4, compiling="Triton")
+    assert job.statuses() == ["waiting", "compiling"]
+
+
+@pytest.mark.parametrize(
+    ("first", "seconds_later", "expected"),
+    [
+        ("finished", 1, ["lost", "finished"]),
+        ("running", 1, ["terminated", "lost"]),
+        ("failed", 1, ["terminated", "failed"]),
+        ("running", 0, ["lost", "lost"]),
+        ("running", 3600, ["lost", "lost"]),
+    ],
+)
+def test_a_rank_that_hangs_up_is_lost_unless_a_crash_came_just_before(
+    job, first, seconds_later, expected
+):
+    job.post(0)
+    job.post(1, status=first)
     job.state.mark_disconnected(1)
-    job.now = 100
-    assert job.statuses() == ["exited", "lost"]
+    job.now += seconds_later
+    job.state.mark_disconnected(0)
+    job.now += 100
+    assert job.statuses() == expected
 
 
-def test_history_is_bounded_and_can_be_fetched_in_parts(job):
-    for job.now in range(1, 3 * HISTORY_POINTS + 1):
-        job.post(0)
-    assert len(job.state.view(history_since=0)["history"][0]) == HISTORY_POINTS
-    news = job.state.view(history_since=job.now - 2)["history"][0]
-    assert [point["time_seconds"] for point in news] == [job.now - 1, job.now]
+def test_the_end_of_a_connection_that_was_replaced_ends_no_rank(job):
+    job.post(0)
+    job.state.post(job.record, connection="second")
+    job.state.mark_disconnected(0)
+    assert job.statuses() == ["running"]
 
 
-def test_the_table_shows_rates_and_the_stuck_rank_and_no_control_characters(job):
-    recent = Traffic(2.0, 5, {"cpu": 3, "disk": 1}, 8 * 10**8, {"sample": 0.2, "fetch": 0.6}, 2)
-    worker = replace(WorkerStats.from_json(job.record), recent=recent, host="a\x1b[2J\nb")
-    stuck = replace(worker, rank=1, status="stalled", idle_seconds=12, location="train.py:7 in f")
-    lines = format_report([worker, stuck], recent=True).splitlines()
-    assert lines[1].split()[-8:-5] == ["0/75/25", "50", "400"]
-    assert lines[1].endswith("40% (sample 10%, fetch 30%)")
-    assert lines[-1] == "rank 1 is stalled: no progress for 12 s, at train.py:7 in f"
-    assert all(line.isprintable() for line in lines)
+def test_history_covers_the_whole_run_in_bounded_space_and_keeps_peaks(job):
+    seconds, spike = 10 * MOST_POINTS, 77
+    for job.now in range(1, seconds + 1):
+        size = 900 if job.now == spike else 100
+        memory = {"host": {"current_bytes": size, "peak_bytes": size}}
+        rates = job.record["recent_rates"] | {"disk_bytes_per_second": job.now}
+        job.post(0, steps=job.now, memory=memory, recent_rates=rates)
+    points = job.state.view(history_since=0)["history"][0]
+    assert len(points) <= MOST_POINTS
+    assert [p["first_step"] - 1 for p in points] == [0, *(p["steps"] for p in points[:-1])]
+    [high] = [p for p in points if p["memory"]["host"]["current_bytes"] == 900]
+    assert high["first_step"] <= spike <= high["steps"] < high["first_step"] + seconds / 100
+    for point in points:
+        mean = (point["first_step"] + point["steps"]) / 2
+        assert point["rates"]["disk_bytes_per_second"] == pytest.approx(mean)
+    news = job.state.view(history_since=seconds - 100)["history"][0]
+    assert [point["time_seconds"] for point in news] == list(range(seconds - 99, seconds + 1))

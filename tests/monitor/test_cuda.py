@@ -7,7 +7,8 @@ import pynvml
 import pytest
 import torch
 
-from featstore.monitor import GpuStats, MemoryMonitor, memory
+from featstore.monitor import GpuStats, MemoryMonitor
+from tests.monitor.doubles import fake_cuda
 
 # With expandable segments, torch counts no inactive bytes.
 GIGABYTES = {"allocated": 1, "active": 2, "inactive_split": 0, "reserved": 5}
@@ -19,46 +20,9 @@ def refuse(*_):
 
 @pytest.fixture
 def resets(monkeypatch):
-    """Two cards, of which this process uses CUDA's second: NVML's first."""
-
-    def memory_stats(device):
-        stats = {
-            f"{name}_bytes": {
-                "all": {"current": device * size * 10**9, "peak": device * size * 2 * 10**9}
-            }
-            for name, size in GIGABYTES.items()
-        }
-        return stats | {"num_alloc_retries": 3 * device}
-
-    resets = []
-    fakes = {
-        "is_initialized": lambda: True,
-        "device_count": lambda: 2,
-        "memory_stats_as_nested_dict": memory_stats,
-        "host_memory_stats_as_nested_dict": lambda: {"allocated_bytes": {"current": 5 * 10**8}},
-        "get_device_properties": lambda device: SimpleNamespace(uuid="ba"[device]),
-        "reset_peak_memory_stats": resets.append,
-    }
-    for name, fake in fakes.items():
-        monkeypatch.setattr(torch.cuda, name, fake, raising=False)
-
-    processes = {"GPU-a": [SimpleNamespace(pid=os.getpid(), usedGpuMemory=5)], "GPU-b": []}
-    fakes = {
-        "nvmlInit": lambda: None,
-        "nvmlDeviceGetCount": lambda: 2,
-        "nvmlDeviceGetHandleByIndex": list(processes).__getitem__,
-        "nvmlDeviceGetHandleByUUID": str,
-        "nvmlDeviceGetUUID": str,
-        "nvmlDeviceGetName": lambda card: "Card",
-        "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(used=7, total=80),
-        "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=60, memory=99),
-        "nvmlDeviceGetComputeRunningProcesses": processes.__getitem__,
-    }
-    for name, fake in fakes.items():
-        monkeypatch.setattr(pynvml, name, fake)
-    memory._nvml.cache_clear()
-    yield resets
-    memory._nvml.cache_clear()
+    allocator = {kind: (size * 10**9, 2 * size * 10**9) for kind, size in GIGABYTES.items()}
+    with fake_cuda(monkeypatch, allocator, name="Card", used=7, total=80, busy=60) as resets:
+        yield resets
 
 
 def gpus():

@@ -1,41 +1,78 @@
-// Polls the server and redraws.
+// Shows the run that is saved in the document, or else polls the server and redraws.
 
-import { $ } from "./common.js";
+import { alerts, summary } from "./alerts.js";
+import { $, element, update } from "./common.js";
 import { drawCharts } from "./history.js";
-import { alerts, featureRows, summary, workerCard } from "./workers.js";
+import { featureRow, isReporting, workerCard } from "./workers.js";
 
 const POLL_MS = 1000;
-const HISTORY_SECONDS = 600;
+const PATIENCE_MS = 10_000;
+// Beyond this many points for a rank, the page fetches the history anew, as the server merged it.
+const MOST_POINTS = 700;
 
-const history = new Map();
-let time = -1;
+let run = JSON.parse($("#run").textContent);
+let source = run ? "report" : "offline";
 
-function show({ workers, time_seconds, history: news }) {
-  if (time_seconds < time) location.reload(); // Another run has taken this port.
-  time = time_seconds;
-  for (const [rank, points] of Object.entries(news)) {
-    const all = [...(history.get(+rank) ?? []), ...points];
-    const kept = all.filter((point) => point.time_seconds > time - HISTORY_SECONDS);
-    history.set(+rank, kept);
-  }
-  const features = featureRows(workers);
-  $("#summary").textContent = summary(workers);
-  $("#alerts").replaceChildren(...alerts(workers));
-  $("#workers").replaceChildren(...workers.map(workerCard));
-  $("#features tbody").replaceChildren(...features);
+function connectionPill() {
+  const workers = run?.workers ?? [];
+  if (source === "offline" && !workers.length) return ["bad", "server gone"];
+  const ended = workers.length && workers.every((worker) => worker.end_time != null);
+  const clean = workers.every((worker) => worker.status === "finished");
+  const outcome = ended ? (clean ? "run finished" : "run crashed") : null;
+  const origin = { live: outcome ? null : "live", report: "saved report", offline: "server gone" };
+  const tone = clean ? "" : ended || source === "offline" ? "bad" : "";
+  const text = [outcome, origin[source]].filter(Boolean).join(" · ");
+  return [text === "live" ? "good" : tone, text];
+}
+
+function draw() {
+  const [tone, text] = connectionPill();
+  $("#connection").className = `status ${tone}`;
+  update($("#connection"), [new Text(text)]);
+  if (!run) return;
+  const { workers } = run;
+  update($("#summary"), [new Text(summary(run))]);
+  update($("#alerts"), alerts(run, source));
+  update($("#workers"), workers.map((worker) => workerCard(worker, workers, source)));
+  update($("#rank"), workers.map(({ rank }) => element("option", "", `rank ${rank}`)));
+
+  const chosen = workers[$("#rank").selectedIndex];
+  const features = chosen?.features ?? [];
+  update($("#features tbody"), features.map((one) => featureRow(one, isReporting(chosen, source))));
   $("#features").hidden = !features.length;
-  drawCharts(history, time);
+  drawCharts(run, +$("#period").value, chosen?.rank);
+}
+
+async function fetchRun(since) {
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  return (await fetch(`api/workers?since=${since}`, { signal })).json();
+}
+
+async function fetchNews() {
+  if (!run || Object.values(run.history).some((points) => points.length > MOST_POINTS))
+    return fetchRun(-1);
+  const news = await fetchRun(run.time_seconds);
+  // Another run may have taken this port, or the page has slept while points were merged.
+  if (news.start_time !== run.start_time || news.time_seconds > run.time_seconds + 100)
+    return fetchRun(-1);
+  for (const [rank, points] of Object.entries(run.history)) news.history[rank].unshift(...points);
+  return news;
 }
 
 async function poll() {
-  const view = await fetch(`api/workers?since=${time}`, { signal: AbortSignal.timeout(5000) })
-    .then((response) => response.json())
-    .catch(() => null);
+  const news = await fetchNews().catch(() => null);
   setTimeout(poll, POLL_MS);
-  document.body.classList.toggle("offline", !view);
-  $("#connection").className = view ? "status live" : "status";
-  $("#connection").textContent = view ? "live" : "the run has ended, or cannot be reached";
-  if (view) show(view);
+  source = news ? "live" : "offline";
+  run = news ?? run ?? JSON.parse(sessionStorage.getItem("run"));
+  draw();
 }
 
-poll();
+addEventListener("resize", draw);
+addEventListener("change", draw);
+if (run) draw();
+else {
+  // With these two, a reload shows the run even when the server is gone.
+  navigator.serviceWorker?.register("offline.js");
+  addEventListener("pagehide", () => run && sessionStorage.setItem("run", JSON.stringify(run)));
+  poll();
+}

@@ -1,0 +1,1 @@
+"""The live page and its server, which handles each `WorkerStats` as the JSON that it arrives in."""
