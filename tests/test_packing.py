@@ -102,19 +102,20 @@ def test_batches_are_those_of_a_plain_pipe_over_a_plain_tensor(
 
 
 def test_a_later_run_finds_the_copy_and_reads_fewer_bytes_within_its_budget(path):
-    def second_epoch():
+    def later_epochs():
         with fs.FeatureStore({"feat": path}, TENTH) as store:
             loader = fs.DataLoader(fetched(store, SEEDS, 10))
             world.check(loader)
             before = store.stats().disk_bytes_read
-            world.check(loader)
+            for _ in range(5):  # One epoch's bytes depend on how far the loader has read ahead.
+                world.check(loader)
             world.assert_at_rest(store)
             assert store.stats().cpu.memory_bytes <= TENTH
             return store.stats().disk_bytes_read - before, store["feat"]._cache.capacity.slots
 
-    with_copy, fewer_slots = second_epoch()
+    with_copy, fewer_slots = later_epochs()
     shutil.rmtree(path.with_name("feat.npy.packed"))
-    without, slots = second_epoch()
+    without, slots = later_epochs()
     assert with_copy < 0.9 * without
     assert slots - fewer_slots >= NODES // (2 * world.ROW_BYTES)
 
