@@ -85,9 +85,7 @@ def train(dataset: Dataset, device: str, epochs: int) -> GraphSAGE:
 
     model.load_state_dict(best_weights)
     score = accuracy(model, make_loader(dataset, task.test_set, device), "test")
-    print(f"test accuracy: {score:.3f}")
-    hit_rates = dataset.feature.stats().hit_rates
-    print("hit rates:", ", ".join(f"{tier} {rate:.1%}" for tier, rate in hit_rates.items()))
+    print(f"test accuracy: {score:.3f}\n")
     print(monitor.report())
     return model
 

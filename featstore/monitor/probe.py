@@ -245,4 +245,5 @@ def _traffic(stats: Stats | LoaderStats) -> Traffic:
         rows_served={tier: part.hits for tier, part in stats.tiers.items()},
         rows_read_ahead=stats.prefetched_rows,
         disk_read_bytes=stats.disk_bytes_read,
+        read_ahead_hits=stats.prefetch_hits,
     )

@@ -101,6 +101,7 @@ class Traffic:
         wait_seconds: How long training waited for batches, by the stage that held them up.
         rows_read_ahead: How many rows were read from disk before they were requested.
         cpu_seconds: The CPU time of all the process's threads.
+        read_ahead_hits: How many requested rows were cached only because they were read ahead.
     """
 
     seconds: float = 0.0
@@ -110,6 +111,7 @@ class Traffic:
     wait_seconds: dict[str, float] = field(default_factory=dict)
     rows_read_ahead: int = 0
     cpu_seconds: float = 0.0
+    read_ahead_hits: int = 0
 
     def __add__(self, other: Traffic) -> Traffic:
         return self._plus(1, other)
@@ -129,6 +131,7 @@ class Traffic:
             merge(self.wait_seconds, other.wait_seconds),
             self.rows_read_ahead + sign * other.rows_read_ahead,
             self.cpu_seconds + sign * other.cpu_seconds,
+            self.read_ahead_hits + sign * other.read_ahead_hits,
         )
 
 

@@ -33,8 +33,8 @@ def rates_of(traffic: Traffic) -> Rates:
 def row_shares(traffic: Traffic) -> dict[str, float]:
     """Rows that were read ahead are hits in a cache, so they are taken out of the caches' hits."""
     gpu, cpu, disk = (traffic.rows_served.get(tier, 0) for tier in TIERS)
-    via_cpu = min(traffic.rows_read_ahead, cpu)
-    via_gpu = min(traffic.rows_read_ahead - via_cpu, gpu)
+    via_cpu = min(traffic.read_ahead_hits, cpu)
+    via_gpu = min(traffic.read_ahead_hits - via_cpu, gpu)
     rows = gpu - via_gpu, cpu - via_cpu, via_cpu + via_gpu, disk
     return _shares(dict(zip(SOURCES, rows, strict=True)))
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import featstore as fs
+from tests.support.reports import assert_fits_and_ends_with_a_report
 
 pytest.importorskip("torch_geometric")
 
@@ -39,5 +40,5 @@ def test_it_trains_infers_and_keeps_the_files(example, data, tmp_path, capsys):
 
     accuracy, report = capsys.readouterr().out.split("layer-wise test accuracy: ")[1].split("\n", 1)
     assert float(accuracy) > 0.7
-    assert "host (resident)" in report
+    assert_fits_and_ends_with_a_report(report)
     assert np.load(output / "logits.npy").shape == (12_000, 4)

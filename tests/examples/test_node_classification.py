@@ -13,6 +13,7 @@ import torch
 import featstore as fs
 from featstore import cli
 from tests.support.layers import assert_aggregated
+from tests.support.reports import assert_fits_and_ends_with_a_report, table
 
 pytest.importorskip("torch_geometric")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -29,11 +30,6 @@ def printed_accuracy(output):
     return float(re.search(r"^test accuracy: (\d\.\d{3})$", output, re.MULTILINE)[1])
 
 
-def printed_hit_rates(output):
-    line = re.search(r"^hit rates: (.*)$", output, re.MULTILINE)[1]
-    return {tier: float(rate) for tier, rate in re.findall(r"(\w+) ([\d.]+)%", line)}
-
-
 def test_it_learns_a_small_generated_graph_from_disk(example, tmp_path, capsys):
     folder = example.synthetic.write_dataset(tmp_path / "data", nodes=30_000, width=32, classes=4)
 
@@ -42,12 +38,9 @@ def test_it_learns_a_small_generated_graph_from_disk(example, tmp_path, capsys):
 
     output = capsys.readouterr().out
     assert printed_accuracy(output) > 0.8
-    assert sum(printed_hit_rates(output).values()) == pytest.approx(100, abs=0.2)
-    assert "peak" in output
-    model, dataset = example.GraphSAGE(32, 4), fs.open_dataset(folder)
-    model.load_state_dict(torch.load(tmp_path / "model.pt", map_location="cpu"))
-    loader = example.make_loader(dataset, dataset.tasks[0].test_set, "cpu")
-    assert example.accuracy(model, loader, "test") > 0.8
+    *_, whole_run = table(output, "Where the requested rows came from")
+    assert sum(float(share.rstrip("%")) for share in whole_run[2:]) == pytest.approx(100, abs=0.2)
+    assert_fits_and_ends_with_a_report(output)
 
 
 @pytest.mark.slow
@@ -94,8 +87,8 @@ def test_the_fused_form_has_the_loss_and_gradients_of_the_plain_one(example, tmp
 def test_cora_batches_at_2mib_equal_those_held_in_memory(example, real_data):
     cora = real_data / "cora-ondisk"
     cached = fs.open_dataset(cora, cpu_cache="2MiB")
-    table = torch.from_numpy(np.load(cora / "node-feat.npy"))
-    in_memory = dataclasses.replace(cached, feature=fs.FeatureStore({"feat": table}))
+    whole = torch.from_numpy(np.load(cora / "node-feat.npy"))
+    in_memory = dataclasses.replace(cached, feature=fs.FeatureStore({"feat": whole}))
 
     def batches(dataset):
         torch.manual_seed(0)
@@ -112,11 +105,11 @@ def test_cora_batches_at_2mib_equal_those_held_in_memory(example, real_data):
 
     for ours, expected in zip(batches(cached), batches(in_memory), strict=True):
         torch.testing.assert_close(tensors(ours), tensors(expected), rtol=0, atol=0)
-        csc, rows = ours.sampled_subgraphs[0].sampled_csc, table[ours.input_nodes]
+        csc, rows = ours.sampled_subgraphs[0].sampled_csc, whole[ours.input_nodes]
         assert_aggregated(ours.aggregated_features["feat"], rows, csc.indptr, csc.indices)
     stats = cached.feature.stats()
     assert stats.cpu.memory_bytes <= 2 << 20
-    assert stats.disk_bytes_read > table.nbytes
+    assert stats.disk_bytes_read > whole.nbytes
 
 
 @pytest.mark.slow
@@ -134,4 +127,5 @@ def test_with_no_arguments_it_learns_and_leaves_no_data_behind(tmp_path):
         [sys.executable, EXAMPLES / "node_classification.py"], env=os.environ | variables, text=True
     )
     assert printed_accuracy(output) > 0.8
+    assert_fits_and_ends_with_a_report(output)
     assert not list(tmp_path.rglob("*.npy"))

@@ -3,6 +3,7 @@ import importlib
 import pytest
 
 from bench import ROOT
+from tests.support.reports import assert_fits_and_ends_with_a_report
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,7 @@ def test_the_example_learns(name, options, needs, least, monkeypatch, capsys):
     importlib.import_module(name).main(["--nodes", "16000", *options])
     score, report = capsys.readouterr().out.split("\n", 1)
     assert float(score.split()[-1]) > least
-    assert "host (resident)" in report
+    assert_fits_and_ends_with_a_report(report)
 
 
 @pytest.mark.slow

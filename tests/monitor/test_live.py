@@ -86,8 +86,8 @@ def test_the_terminal_prints_the_table_until_the_page_closes(capsys):
             monitor.serve()
         eventually(lambda: fetch_workers(url))
         assert main(["top", url]) == 0
-        heading, row, *_ = capsys.readouterr().out.splitlines()
-        assert heading.split() == monitor.report().splitlines()[0].split()
+        _, heading, row, *_ = capsys.readouterr().out.splitlines()
+        assert heading.split() == monitor.report().splitlines()[1].split()
         assert str(os.getpid()) in row.split()
     eventually(lambda: has_ended(server))
     assert main(["top", url]) == 1

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from featstore.monitor import MemoryMonitor
 from tests.support.ranks import run_ranks
+from tests.support.reports import table
 
 SPIKE_GB = 0.3
 
@@ -44,8 +45,8 @@ def test_every_rank_learns_which_rank_peaked(device, kind, label):
         assert own[f"memory/current_{kind}_mem_max"] < peaks[1] - 0.9 * SPIKE_GB
     assert collectives == (1, 1, 1)
     assert len(set(reports)) == 1
-    [row] = [line for line in reports[0].splitlines() if line.startswith(label)]
-    assert row.split()[-2] == "1"
+    [row] = [row for row in table(reports[0], "Memory") if row[0] == label]
+    assert row[5:7] == ["1", "2"]  # The rank and the step.
 
 
 def test_a_rank_keeps_its_number_after_the_group_is_destroyed(monkeypatch):
