@@ -1,16 +1,19 @@
 """The page and the report in headless Chromium, against real ranks."""
 
 import contextlib
+import multiprocessing
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 import featstore as fs
 from featstore.cli.top import fetch_workers
@@ -26,6 +29,7 @@ from tests.monitor.job import (
     stopping,
     train,
 )
+from tests.support.hosts import run_on_two_hosts
 from tests.support.ranks import start_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
@@ -297,3 +301,40 @@ def test_a_rank_that_compiles_is_shown_as_compiling(page, monkeypatch):
         with stopping(server_of(url)):
             page.visit(url)
             expect_text(page, "article .title", "in Tritoncompiling")
+
+
+def test_a_rank_on_another_host_is_followed_when_cut_off_and_when_killed(folder):
+    assert "followed" in run_on_two_hosts("tests.monitor.test_page", folder)
+
+
+def join_and_train(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    train(rank, folder)
+
+
+def run_host(rank, folder):
+    """Runs one rank. The near host also runs the browser, and the far host kills on request."""
+    process = multiprocessing.get_context("fork").Process(
+        target=join_and_train, args=(rank, folder), daemon=True
+    )
+    process.start()
+    if rank == 1:
+        eventually((folder / "kill").exists, 300)
+        process.kill()
+        eventually((folder / "done").exists)
+        return
+    with open_page("about:blank") as page, watching(page, folder):
+        expect_text(page, "#summary", "2 ranks on 2 hosts")
+        expect_text(page, "article .title", "Rank 0near .*\nRank 1far ")
+        subprocess.run(["ip", "link", "set", "near", "down"], check=True)
+        expect_text(page, ".alert", f"Rank 1 has not reported since {CLOCK}")
+        subprocess.run(["ip", "link", "set", "near", "up"], check=True)
+        expect(page, "running", "running")
+        (folder / "kill").touch()
+        expect_text(page, ".alert", r"^Rank 1 was lost .* limit on far\. ")
+        (folder / "done").touch()
+    print("followed")
+
+
+if __name__ == "__main__":
+    run_host(int(sys.argv[1]), Path(sys.argv[2]))
