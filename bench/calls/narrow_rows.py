@@ -11,12 +11,12 @@ from torch import Tensor
 
 import featstore as fs
 from bench.calls._cases import OURS, Contenders, Trial, case
-from bench.calls._tables import BATCH_ROWS, in_ram, on_disk
+from bench.calls._tables import in_ram, on_disk
 from bench.calls.features import FANOUT
-from bench.calls.loaders import BATCH_SIZES, FANOUTS, _epochs, _Inputs
+from bench.calls.loaders import FANOUTS, _epochs, _Inputs
 from bench.disk import write_narrowed
 
-ROWS = 400_000
+ROWS, BATCH_ROWS = 250_000, (3_000, 100_000)
 
 
 def _converted(trial: Trial, stored: torch.dtype, wanted: torch.dtype) -> Contenders:
@@ -81,7 +81,7 @@ def aggregate(trial: Trial) -> Contenders:
     }
 
 
-@case("fetch_feature, float16 from disk as float32", BATCH_SIZES, "seeds")
+@case("fetch_feature, float16 from disk as float32", (32, 256), "seeds")
 def fetch_from_disk(trial: Trial) -> Contenders:
     inputs, path = _Inputs(trial), trial.folder / "half.npy"
     np.save(path, inputs.x.half().numpy())

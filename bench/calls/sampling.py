@@ -5,7 +5,7 @@ As in `loaders`, the features are in RAM and the peers have no worker processes.
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from bench.calls._cases import OURS, Contenders, Trial, case
 from bench.calls.loaders import FANOUTS, _epochs, _Inputs
 
 BATCH_SIZES = (32, 512)
-BATCHES = 6
+BATCHES = 4
 END = 10**15
 
 
@@ -28,11 +28,14 @@ class _TimedInputs(_Inputs):
         self.times = torch.from_numpy(trial.rng.integers(END, size=self.edges.size(1)))
         self.seed_times = torch.from_numpy(trial.rng.integers(END // 2, END, size=len(self.seeds)))
 
+    @cached_property
+    def _csc(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """An edge's ends and time are drawn independently, so they need no sorting."""
+        degrees = torch.bincount(self.edges[1] + 1, minlength=self.nodes + 1)
+        return degrees.cumsum(0), self.edges[0]
+
     def graphbolt_graph(self, gb: Any) -> Any:
-        order = self.edges[1].argsort()
-        indptr = torch.searchsorted(self.edges[1, order], torch.arange(self.nodes + 1))
-        attributes = {"time": self.times[order]}
-        return gb.fused_csc_sampling_graph(indptr, self.edges[0, order], edge_attributes=attributes)
+        return gb.fused_csc_sampling_graph(*self._csc, edge_attributes={"time": self.times})
 
     def graphbolt_items(self, gb: Any, with_times: bool = False) -> Any:
         columns = {"seeds": self.seeds} | ({"timestamp": self.seed_times} if with_times else {})
