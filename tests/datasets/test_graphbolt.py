@@ -1,10 +1,11 @@
-"""GraphBolt opens what `featstore convert` writes. Nothing here needs pyarrow, which DGL lacks."""
+"""GraphBolt opens what `featstore convert` writes, and `convert` works in DGL's environment."""
 
 import numpy as np
 import pytest
 
 from featstore.datasets.convert import convert
 from tests.datasets.files import toy, write
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.dgl
 
@@ -31,3 +32,20 @@ def test_graphbolt_opens_a_converted_dataset(tmp_path, typed):
     assert np.array_equal(data.feature.read("node", paper, "feat"), graph.features)
     train = data.tasks[0].train_set[:]
     assert (train["paper"] if typed else train)[1].tolist() == graph.labels[:36].tolist()
+
+
+def test_parquet_pages_may_end_anywhere_in_the_readers_buffer(tmp_path):
+    """DGL's environment has Arrow 17. The variables make its overflow of a buffer show."""
+    pytest.importorskip("pyarrow")
+    script = """
+        import sys, numpy as np, pyarrow as pa, pyarrow.parquet as pq
+        from featstore.cli import main
+
+        folder, parts = sys.argv[1], [np.arange(count) for count in range(7000, 17_000, 500)]
+        for number, ids in enumerate(parts):
+            table = pa.table({"src": ids, "dst": ids[::-1]})
+            pq.write_table(table, f"{folder}/{number}.parquet", compression="none")
+        assert not main(["convert", "--edges", f"{folder}/*.parquet", "--out", f"{folder}/out"])
+        assert np.array_equal(np.load(f"{folder}/out/edges.npy")[0], np.concatenate(parts))
+    """
+    run_python(script, tmp_path, ARROW_DEFAULT_MEMORY_POOL="system", MALLOC_PERTURB_="165")

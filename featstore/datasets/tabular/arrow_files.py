@@ -23,6 +23,10 @@ from featstore.datasets.tabular.options import ReadOptions
 from featstore.datasets.tabular.tabular_file import Read, TabularFile
 from featstore.datasets.tabular.text_blocks import decode, read_blocks
 
+# Arrow 17 and 18 can write past this buffer, which corrupts the heap (apache/arrow#43949). Without
+# it, they hold a whole row group.
+_PARQUET_BUFFER = 0 if pa.__version__.startswith(("17.", "18.")) else 1 << 16
+
 
 class _TypedFile(TabularFile):
     format_name: str
@@ -76,7 +80,7 @@ class ParquetFile(_TypedFile):
     format_name = "Parquet file"
 
     def _read(self, names: list[str] | None) -> Iterator[pa.RecordBatch]:
-        with pq.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False) as file:
+        with pq.ParquetFile(self.path, buffer_size=_PARQUET_BUFFER, pre_buffer=False) as file:
             rows = self._rows if names else sample_rows(len(file.schema_arrow))
             yield from file.iter_batches(rows, columns=names)
 
