@@ -18,6 +18,7 @@ import torch.distributed as dist
 from featstore.cli import main
 from featstore.cli.top import fetch_workers
 from featstore.monitor import MemoryMonitor
+from featstore.monitor.dashboard.document import ReportFile
 from featstore.monitor.dashboard.job import JobState
 from featstore.monitor.dashboard.server import is_wanted
 from tests.monitor.doubles import eventually
@@ -114,6 +115,29 @@ def test_a_taken_port_is_an_error_on_every_rank(url):
 def test_a_report_that_cannot_be_written_is_an_error_at_once(tmp_path):
     with pytest.raises(OSError, match=f"cannot write the report {tmp_path}: Is a directory"):
         MemoryMonitor().serve(report=tmp_path)
+
+
+def test_a_report_replaces_no_pipe_or_device(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for path, cause in {pipe: "Not a regular file", pipe / "run.html": "Not a directory"}.items():
+        with pytest.raises(OSError, match=f"cannot write the report {path}: {cause}"):
+            MemoryMonitor().serve(report=path)
+    assert pipe.is_fifo()
+
+
+def test_an_ended_jobs_server_leaves_the_next_jobs_report_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("featstore.monitor.dashboard.document._SAVE_SECONDS", 0)
+    monkeypatch.setattr("featstore.monitor.dashboard.document._SAVE_TIME_SHARE", float("inf"))
+    path, record = tmp_path / "run.html", asdict(MemoryMonitor().workers()[0])
+    state = JobState(stall_seconds=600)
+    report = ReportFile(path, state)
+    for news in ({"steps": 1}, {"steps": 2}, {"steps": 3, "status": "failed"}):
+        state.post(record | news)
+        report.update()
+        assert saved_run(path)["workers"][0]["steps"] == news["steps"]
+    ReportFile(path, JobState(stall_seconds=600))
+    report.update()
+    assert saved_run(path)["workers"] == []
 
 
 def test_a_restarted_job_gets_the_port_and_keeps_the_report_of_the_crash(tmp_path):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import contextlib
+import errno
 import functools
 import hashlib
 import itertools
@@ -54,22 +56,33 @@ class ReportFile:
         self.error: str | None = None
         self._path, self._state = path, state
         self._saved_outline: object = None
+        self._saved_heard_times: list[float] = []
         self._due = 0.0
         self._lock = threading.Lock()
-        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # The write below names the cause better.
+            path.parent.mkdir(parents=True)
         if path.is_file():  # A restarted job must not erase the report of its own crash.
             names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
             path.rename(next(name for name in names if not name.exists()))
+        elif path.exists() and not path.is_dir():  # Saving would replace a device or a pipe.
+            raise OSError(errno.EINVAL, "Not a regular file")
         self._write()
 
     def update(self) -> None:
-        """Saves the report if it is due, or if a rank's status or memory has changed."""
+        """Saves the report if a rank's status or memory has changed, or if other news is due.
+
+        Once the ranks are silent it leaves the file alone, as the next job may have the same path.
+        """
         with self._lock:
-            outline = [_outline(worker) for worker in self._state.view()["workers"]]
-            if outline != self._saved_outline or time.monotonic() >= self._due:
+            workers = self._state.view()["workers"]
+            outline = [_outline(worker) for worker in workers]
+            heard_times = [worker["heard_time"] for worker in workers]
+            is_due = heard_times != self._saved_heard_times and time.monotonic() >= self._due
+            if outline != self._saved_outline or is_due:
                 try:
                     self._write()
-                    self._saved_outline, self.error = outline, None
+                    self._saved_outline, self._saved_heard_times = outline, heard_times
+                    self.error = None
                 except OSError as error:  # The page tells of it, and the next update tries again.
                     self.error = f"{self._path}: {error.strerror}"
 
