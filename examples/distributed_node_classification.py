@@ -1,7 +1,8 @@
 """Train GraphSAGE with DDP, on features that the ranks hold once between them.
 
     python examples/distributed_node_classification.py --ranks 2 --shares 1 3 --learn-embeddings
-    torchrun --nproc-per-node 8 examples/distributed_node_classification.py --dataset DIR --page
+    torchrun --nproc-per-node 8 examples/distributed_node_classification.py --dataset DIR \\
+        --page --report run.html
 
 With no dataset it generates one, and then runs on one host only.
 """

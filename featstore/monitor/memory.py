@@ -104,6 +104,9 @@ class Meter:
         now = time.time(), self._steps()
         last = last or Gauge(0, 0, 0, *now, *now)
         earlier_peak = 0 if reset_peaks else last.peak_bytes
+        # Linux's peak can slip a little, as it counts in batches. Only a larger fall is a reset.
+        if true_peak is not None and 0.99 * earlier_peak < true_peak < earlier_peak:
+            true_peak = earlier_peak
         peak = max(current, earlier_peak if true_peak is None else true_peak)
         seen = now if reset_peaks or peak != last.peak_bytes else (last.peak_time, last.peak_step)
         if peak > last.lifetime_peak_bytes:

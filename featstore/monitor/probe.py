@@ -106,6 +106,7 @@ class ProcessProbe:
             collectives=self._ranks.collectives_entered(),
             cpu_percent=recent_rates.cpu_percent,
             host_capacity_bytes=self._capacity_bytes,
+            host_held_bytes=self._held_bytes(),
             memory={kind: gauge for meter in self._meters for kind, gauge in meter.gauges.items()},
             alloc_retries=self._allocator.retries,
             gpus=memory.read_gpus(self._allocator.devices),
@@ -132,6 +133,11 @@ class ProcessProbe:
     def _read_proportional(self) -> dict[str, Reading]:
         self._resident_at_last_proportional = self._process.gauges["host"].current_bytes
         return memory.read_proportional()
+
+    def _held_bytes(self) -> int:
+        """The proportional size is read too seldom to show the growth that leads to a kill."""
+        growth = self._process.gauges["host"].current_bytes - self._resident_at_last_proportional
+        return max(self._proportional.gauges["proportional"].current_bytes + growth, 0)
 
     def _hurry_proportional_if_stale(self) -> None:
         resident = self._process.gauges["host"].current_bytes

@@ -177,6 +177,8 @@ class WorkerStats:
             entered fewer is the cause.
         cpu_percent: Its recent use of the CPU, where 100 is one core.
         host_capacity_bytes: The host's memory, or its container's limit.
+        host_held_bytes: Its part of that memory, with shared pages split among their users. It is
+            the last "proportional" reading, plus what the process has grown by since.
         memory: A gauge for each kind of memory, such as "host" or "allocated".
         alloc_retries: How often torch's CUDA allocator has had to empty its cache and try again.
         gpus: The cards that it has allocated on.
@@ -201,6 +203,7 @@ class WorkerStats:
     collectives: int | None
     cpu_percent: float | None
     host_capacity_bytes: int
+    host_held_bytes: int
     memory: dict[str, Gauge]
     alloc_retries: int | None
     gpus: list[GpuStats]

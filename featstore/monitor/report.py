@@ -198,7 +198,7 @@ def _peak_moment(gauge: Gauge) -> Row:
 def _host_notes(workers: Sequence[WorkerStats]) -> list[str]:
     used: dict[str, int] = defaultdict(int)
     for worker in workers:
-        used[worker.host] += worker.memory["proportional"].current_bytes
+        used[worker.host] += worker.host_held_bytes
     capacity = {worker.host: _size(worker.host_capacity_bytes) for worker in workers}
     return [
         f"On {host}, the job holds {_size(size)} of {capacity[host]}, counting shared pages once."

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.monitor.job import saved_run
 from tests.support.processes import ROOT
 
 pytest.importorskip("torch_geometric")
@@ -21,7 +22,7 @@ TORCHRUN = (
     ("launcher", "options", "partition"),
     [
         ("", "--ranks 2 --shares 1 3 --learn-embeddings --cpu-cache 2MiB", "[15000, 45000]"),
-        (TORCHRUN, "--read-group-size 1 --page", "[60000]"),
+        (TORCHRUN, "--read-group-size 1 --page --report run.html", "[60000]"),
     ],
     ids=["spawn", "torchrun"],
 )
@@ -34,6 +35,7 @@ def test_it_learns_and_reports_every_rank(tmp_path, launcher, options, partition
     output = subprocess.check_output(
         [sys.executable, *launcher.split(), SCRIPT, *arguments],
         env=os.environ | variables,
+        cwd=tmp_path,
         text=True,
     )
 
@@ -41,3 +43,6 @@ def test_it_learns_and_reports_every_rank(tmp_path, launcher, options, partition
     assert float(re.search(r"^test accuracy: (.*)$", output, re.MULTILINE)[1]) > 0.8
     assert "peak" in output
     assert output.count("live page: http://") == options.count("--page")
+    if "--report" in options:
+        statuses = [worker["status"] for worker in saved_run(tmp_path / "run.html")["workers"]]
+        assert statuses == ["finished", "finished"]

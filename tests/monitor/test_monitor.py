@@ -11,6 +11,8 @@ import torch
 import featstore as fs
 from featstore.monitor import MemoryMonitor, WorkerStats, memory, probe
 from featstore.monitor.memory import Meter, Reading
+from featstore.monitor.probe import ProcessProbe
+from featstore.monitor.ranks import RankGroup
 from featstore.runtime import registry
 from featstore.stats import TierStats
 from tests.monitor.doubles import FakeFeature, FakeLoader
@@ -206,3 +208,14 @@ def test_without_a_kernel_peak_the_largest_reading_stands_in():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_peak_does_not_slip_and_held_memory_follows_growth_between_slow_readings(monkeypatch):
+    resident = {"host": memory.Reading(1000, 2000)}
+    monkeypatch.setattr(memory, "read_resident", resident.copy)
+    monkeypatch.setattr(memory, "read_proportional", lambda: {"proportional": memory.Reading(600)})
+    probe = ProcessProbe(RankGroup(None))
+    monkeypatch.setattr(memory.Meter, "refresh_if_due", lambda meter: None)
+    resident["host"] = memory.Reading(1500, 1995)
+    worker = probe.worker()
+    assert (worker.memory["host"].peak_bytes, worker.host_held_bytes) == (2000, 1100)

@@ -246,7 +246,7 @@ def test_small_features_and_a_card_read_well_in_a_narrow_window(page, folder, mo
                 return page.texts("#cuda-chart .tooltip")
 
             [tooltip] = eventually(tooltips)
-            assert re.fullmatch(f"{CLOCK}Rank 0 1.11 GB peak 5.11 GB, step 0", tooltip)
+            assert re.fullmatch(f"{CLOCK}Rank 0 1.11 GB step 0, peak so far 5.11 GB", tooltip)
 
 
 MOST_LINES_OF_A_NAME = """

@@ -7,8 +7,7 @@ const MOST_NAMED_RANKS = 8;
 const alertLine = (tone, headline, ...details) =>
   element("p", `alert ${tone}`, element("b", "", headline), ...details);
 const codeAt = (words, location) => (location ? [words, element("code", "", location), "."] : []);
-const proportionalBytes = (workers) =>
-  sum(workers.map((worker) => worker.memory.proportional.current_bytes));
+const heldBytes = (workers) => sum(workers.map((worker) => worker.host_held_bytes));
 
 function ranksAre(workers, one, many) {
   if (workers.length > MOST_NAMED_RANKS) return `${workers.length} ranks ${many}`;
@@ -25,7 +24,7 @@ function lastMemory(worker, workers) {
   );
   const together =
     neighbours.length > 1
-      ? `, where ${neighbours.length} ranks last held ${size(proportionalBytes(neighbours))} together`
+      ? `, where ${neighbours.length} ranks last held ${size(heldBytes(neighbours))} together`
       : "";
   return (
     ` It last held ${size(current_bytes)} of the ${size(worker.host_capacity_bytes)} limit on ` +
@@ -106,7 +105,7 @@ export function summary({ workers, start_time }) {
   const [fullest] = names
     .map((name) => workers.filter((worker) => worker.host === name && worker.end_time == null))
     .filter((own) => own.length)
-    .map((own) => ({ ...own[0], used: proportionalBytes(own) }))
+    .map((own) => ({ ...own[0], used: heldBytes(own) }))
     .sort((a, b) => b.used / b.host_capacity_bytes - a.used / a.host_capacity_bytes);
   const held = fullest
     ? ` · ${size(fullest.used)} of ${size(fullest.host_capacity_bytes)} held on ${fullest.host}`

@@ -95,8 +95,8 @@ export class Chart {
     if (found.length > MOST_LABELS) found.sort((a, b) => b.value(b.point) - a.value(a.point));
     const rows = found.slice(0, MOST_LABELS).map(({ label, color, point, value, peak }) => {
       const notes = [
-        ...(peak ? [`peak ${this.format(peak(point))}`] : []),
         ...(this.stacked ? [] : [stepsOf(point)]),
+        ...(peak ? [`peak so far ${this.format(peak(point))}`] : []),
       ];
       const figure = element("b", "", this.format(value(point)));
       const note = element("small", "", notes.join(", "));

@@ -134,7 +134,7 @@ export function workerCard(worker, workers, source) {
     element("span", ""),
     element("small", "number", "now"),
     element("small", "number", "peak"),
-    element("small", "when", "peak seen at"),
+    element("small", "when", "of the run, seen at"),
     ...memoryRows(worker, workers, reporting),
     ...worker.gpus.flatMap((gpu) => gpuRow(gpu, reporting)),
     element("span", "", `Rows, ${period}`),
