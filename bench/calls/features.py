@@ -57,7 +57,12 @@ def get_tensor(trial: Trial) -> Contenders:
 
 @case("Feature.aggregate, in RAM", BATCH_ROWS, "rows")
 def aggregate(trial: Trial) -> Contenders:
-    table, count = in_ram(trial), trial.size // FANOUT
+    return sums_of_neighbors(trial, in_ram(trial))
+
+
+def sums_of_neighbors(trial: Trial, table: torch.Tensor) -> Contenders:
+    """Both contenders give the table's own dtype."""
+    count = trial.size // FANOUT
     feature, fresh = fs.Feature(table), trial.fresh_ids(len(table))
     indptr = torch.arange(count + 1) * FANOUT
     indices = torch.from_numpy(trial.rng.integers(trial.size, size=count * FANOUT))
@@ -68,7 +73,7 @@ def aggregate(trial: Trial) -> Contenders:
         return table.index_select(0, ids[:count]), bags
 
     return {
-        OURS: lambda: feature.aggregate(next(fresh), indptr, indices, "sum"),
+        OURS: lambda: feature.aggregate(next(fresh), indptr, indices, "sum", dtype=table.dtype),
         "embedding_bag": by_bags,
     }
 

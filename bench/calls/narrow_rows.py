@@ -12,20 +12,11 @@ from torch import Tensor
 import featstore as fs
 from bench.calls._cases import OURS, Contenders, Trial, case
 from bench.calls._tables import in_ram, on_disk
-from bench.calls.features import FANOUT
+from bench.calls.features import sums_of_neighbors
 from bench.calls.loaders import FANOUTS, _epochs, _Inputs
 from bench.disk import write_narrowed
 
 ROWS, BATCH_ROWS = 250_000, (3_000, 100_000)
-
-
-def _converted(trial: Trial, stored: torch.dtype, wanted: torch.dtype) -> Contenders:
-    table = in_ram(trial, trial.scaled(ROWS)).to(stored)
-    feature, ids = fs.Feature(table), trial.fresh_ids(len(table))
-    return {
-        OURS: lambda: feature.read(next(ids), dtype=wanted),
-        "index_select": lambda: table.index_select(0, next(ids)).to(wanted),
-    }
 
 
 def _int8_file(trial: Trial) -> tuple[Path, Callable[[Tensor], Tensor]]:
@@ -36,22 +27,14 @@ def _int8_file(trial: Trial) -> tuple[Path, Callable[[Tensor], Tensor]]:
     return path, lambda ids: codes.index_select(0, ids).float().mul_(scales[ids, None])
 
 
-@case("Feature.read, float16 as float32", BATCH_ROWS, "rows")
-def widened(trial: Trial) -> Contenders:
-    return _converted(trial, torch.float16, torch.float32)
-
-
 @case("Feature.read, float32 as bfloat16", BATCH_ROWS, "rows")
 def narrowed(trial: Trial) -> Contenders:
-    return _converted(trial, torch.float32, torch.bfloat16)
-
-
-@case("Feature.read, int8 in RAM", BATCH_ROWS, "rows")
-def int8_in_ram(trial: Trial) -> Contenders:
-    path, read = _int8_file(trial)
-    feature = fs.Feature(path)
-    ids = trial.fresh_ids(len(feature))
-    return {OURS: lambda: feature.read(next(ids)), "index_select": lambda: read(next(ids))}
+    table = in_ram(trial, trial.scaled(ROWS))
+    feature, ids = fs.Feature(table), trial.fresh_ids(len(table))
+    return {
+        OURS: lambda: feature.read(next(ids), dtype=torch.bfloat16),
+        "index_select": lambda: table.index_select(0, next(ids)).bfloat16(),
+    }
 
 
 @case("Feature.read, a file's cached int8 rows", BATCH_ROWS, "rows")
@@ -65,20 +48,7 @@ def int8_cached(trial: Trial) -> Contenders:
 
 @case("Feature.aggregate, bfloat16", BATCH_ROWS, "rows")
 def aggregate(trial: Trial) -> Contenders:
-    table, count = in_ram(trial, trial.scaled(ROWS)).bfloat16(), trial.size // FANOUT
-    feature, fresh = fs.Feature(table), trial.fresh_ids(len(table))
-    indptr = torch.arange(count + 1) * FANOUT
-    indices = torch.from_numpy(trial.rng.integers(trial.size, size=count * FANOUT))
-
-    def by_bags() -> object:
-        ids = next(fresh)
-        bags = torch.nn.functional.embedding_bag(ids[indices], table, indptr[:-1], mode="mean")
-        return table.index_select(0, ids[:count]), bags
-
-    return {
-        OURS: lambda: feature.aggregate(next(fresh), indptr, indices, dtype=torch.bfloat16),
-        "embedding_bag": by_bags,
-    }
+    return sums_of_neighbors(trial, in_ram(trial, trial.scaled(ROWS)).bfloat16())
 
 
 @case("fetch_feature, float16 from disk as float32", (32, 256), "seeds")
