@@ -56,11 +56,9 @@ def try_step(step: Step, graph: Topology, shapes: Shapes) -> tuple[Step, Shapes]
         width = max(
             map(math.prod, [*shapes.values(), *(s for w in wholes for s in _shapes(w).values())])
         )
-        for accumulates in (True, False) if sum_form(tried.layer, small, inputs) else (False,):
-            if wholes[0] and _agrees(
-                replace(tried, accumulates=accumulates), small, inputs, wholes
-            ):
-                return replace(step, accumulates=accumulates, width=width), _shapes(wholes[-1])
+        accumulates = _has_right_sum_form(tried, small, inputs, wholes)
+        if wholes[0] and (accumulates or _agrees(tried, small, inputs, wholes)):
+            return replace(step, accumulates=accumulates, width=width), _shapes(wholes[-1])
     except Exception as error:
         given = as_given({kind: tuple(shape) for kind, shape in shapes.items()})
         raise ValueError(
@@ -93,6 +91,18 @@ class _RefusingUnreadyModules(TorchFunctionMode):
 
 def _shapes(rows: Rows) -> Shapes:
     return {kind: own.shape[1:] for kind, own in rows.items()}
+
+
+def _has_right_sum_form(
+    step: Step, graph: Topology, inputs: Features, wholes: Sequence[Rows]
+) -> bool:
+    """A layer may take rows that its sum form cannot, such as matrices. It then goes in batches."""
+    if not sum_form(step.layer, graph, inputs):
+        return False
+    try:
+        return _agrees(replace(step, accumulates=True), graph, inputs, wholes)
+    except Exception:
+        return False
 
 
 def _agrees(step: Step, graph: Topology, inputs: Features, wholes: Sequence[Rows]) -> bool:

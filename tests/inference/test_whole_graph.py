@@ -237,6 +237,13 @@ def test_dgl_attention_passes_over_the_rows(name, outputs):
     assert round(feature.stats().rows_requested / NODES) == 3
 
 
+@pytest.mark.dgl
+def test_dgl_attention_takes_rows_that_are_matrices():
+    dgl = pytest.importorskip("dgl")
+    conv, x = dgl.nn.GATConv(WIDTH // 3, 4, 2, allow_zero_in_degree=True), X.view(NODES, 3, -1)
+    check(infer([conv], GRAPH, x), conv(dgl.graph((*EDGES,), num_nodes=NODES), x))
+
+
 def test_an_earlier_result_is_replaced_only_on_request_and_on_success(tmp_path):
     def failing(rows):
         if len(rows) > 100:
