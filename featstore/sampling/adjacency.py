@@ -19,7 +19,7 @@ from featstore.aggregation import check_indptr
 from featstore.dtypes import Ids
 from featstore.ids import MOST_ROWS, as_integers, first_outside, index_dtype
 from featstore.runtime.pages import is_cut_short, memmap_of
-from featstore.sampling.sorting import copied, merged_columns, sort_by_column
+from featstore.sampling.sorting import copied, merged_columns, sort_by_column, taken
 from featstore_kernels.intrinsics import Integers
 
 _ARRAYS = "indptr", "indices", "edge_ids"
@@ -101,9 +101,12 @@ class Adjacency:
         positions: Ids = np.repeat(shifts, degrees) + np.arange(degrees.sum())
         return positions
 
+    def ids_at(self, positions: Integers) -> Integers:
+        return positions if self.edge_ids is None else taken(self.edge_ids, positions)
+
     def only(self, positions: Integers) -> Adjacency:
         """The edges at these ascending positions, under the ids that they have here."""
-        ids = positions if self.edge_ids is None else self.edge_ids[positions]
+        ids = self.ids_at(positions)
         arrays = np.searchsorted(positions, self.indptr), self.indices[positions], ids
         indptr, indices, ids = (_keep(array, int(array.max(initial=0))) for array in arrays)
         return Adjacency(indptr, indices, ids)

@@ -15,7 +15,6 @@ from featstore.dtypes import Ids
 from featstore.sampling.fused import FusedLayout
 from featstore.sampling.types import Kind, by_type
 from featstore.sampling.weights import check_entry_per_id, checksum_of, version_of
-from featstore_kernels.intrinsics import Integers
 
 ORIGINAL_EDGE_ID = "_ORIGINAL_EDGE_ID"
 
@@ -288,13 +287,11 @@ class EdgeAttributes(Attributes):
         has_ids = any(edges.edge_ids is not None for edges in self._layout.relations.values())
         return iter(self.names + [ORIGINAL_EDGE_ID] * (has_ids or self._layout.is_typed))
 
-    def values_into(self, name: str, kind: Kind, nodes: Ids) -> Iterator[Tensor]:
-        """The values of the edges into `nodes`, from each tensor that a user can write to."""
+    def values_into(self, name: str, kind: Kind, nodes: Ids, at: Ids) -> Iterator[Tensor]:
+        """The values of the edges into `nodes`, which lie `at`, from each tensor that users see."""
         (typed, by_position, _), edges = self.stored(name), self._layout.relations[kind]
         if isinstance(given := typed.get(kind), Tensor):
-            at: Integers = edges.positions_into(nodes)
-            at = at if by_position or edges.edge_ids is None else edges.edge_ids[at]
-            yield _rows_at(given, torch.from_numpy(at))
+            yield _rows_at(given, torch.from_numpy(at if by_position else edges.ids_at(at)))
         if (joined := self._joined.get(name)) and joined.parts_version == self.version(name):
             yield _rows_at(joined.tensor, self._layout.positions_into(kind, nodes))
 

@@ -124,12 +124,10 @@ class Topology:
         if self._edge_attributes.version(name) != self._weight_versions.get(name):
             return False
         for kind, edges in self.relations.items():
-            weighted, own = (
-                self._weighted[name].get(kind, Weighted(edges)),
-                nodes[endpoints(kind)[1]],
-            )
-            for values in self._edge_attributes.values_into(name, kind, own):
-                if not is_current(weighted, edges, own, values):
+            weighted = self._weighted[name].get(kind, Weighted(edges))
+            at = edges.positions_into(own := nodes[endpoints(kind)[1]])
+            for values in self._edge_attributes.values_into(name, kind, own, at):
+                if not is_current(weighted, edges, own, at, values):
                     return False
         return True
 

@@ -42,20 +42,19 @@ def weigh(edges: Adjacency, values: Any, by_position: bool, name: str) -> Weight
     return Weighted(edges, None if is_mask else weights)
 
 
-def is_current(weighted: Weighted, edges: Adjacency, nodes: Ids, values: Any) -> bool:
-    """Whether `weigh` would still give this for `nodes`, whose edges now have these `values`."""
-    numbers, kept = _as_array(values).reshape(-1), weighted.edges.positions_into(nodes)
-    nonzero = np.flatnonzero(numbers != 0)
-    if weighted.edges is edges:
-        is_same = len(nonzero) == len(numbers)
-    else:  # An edge and its added reverse share an id, but not a source.
-        now, before = edges.positions_into(nodes)[nonzero], weighted.edges
-        ids = now if edges.edge_ids is None else edges.edge_ids[now]
-        is_same = np.array_equal(
-            [ids, edges.indices[now]], [np.asarray(before.edge_ids)[kept], before.indices[kept]]
-        )
-    weights = 1 if weighted.weights is None else weighted.weights[kept]
-    return bool(is_same and (numbers[nonzero].astype(np.float32) == weights).all())
+def is_current(weighted: Weighted, edges: Adjacency, nodes: Ids, at: Ids, values: Any) -> bool:
+    """Whether `weigh` would still give this for `nodes`, whose edges lie `at` and have `values`."""
+    numbers, before = _as_array(values).reshape(-1), weighted.edges
+    if before is not edges:
+        nonzero, kept = np.flatnonzero(numbers != 0), before.positions_into(nodes)
+        numbers, now, at = numbers[nonzero], at[nonzero], kept
+        # An edge and its added reverse share an id, but not a source.
+        has_same_ids = np.array_equal(edges.ids_at(now), before.ids_at(kept))
+        if not (has_same_ids and (taken(edges.indices, now) == taken(before.indices, kept)).all()):
+            return False
+    weights = 1 if weighted.weights is None else taken(weighted.weights, at)
+    rounded = np.maximum(numbers.astype(np.float32, copy=False), np.float32(_TINY))
+    return bool((numbers > 0).all() and (rounded == weights).all())
 
 
 def check_entry_per_id(ids: Any, length: int, name: str) -> None:

@@ -133,7 +133,8 @@ def test_one_hop_notices_writes_through_numpy(method, through, is_typed, monkeyp
         csc = getattr(graph, method)(seeds, T([1] * (1 + is_typed)), probs_name="w").sampled_csc
         return (csc["a:r:a"] if is_typed else csc).indices.tolist()
 
-    for two, three, expected in [(0, 1, [3]), (1, 0, [2]), (1e-20, 1, [3]), (1, 1e-20, [2])]:
+    # The last weight is so small that it is rounded up.
+    for two, three, expected in [(0, 1, [3]), (1, 0, [2]), (1, 1e-20, [2]), (1e-40, 1, [3])]:
         weights[sources == 2], weights[sources == 3] = two, three
         assert picked() == expected
         with monkeypatch.context() as patch:  # With no write, a hop must not read every weight.
