@@ -90,8 +90,8 @@ class NeighborSums:
 
         def attend(rows: Tensor, shares: list[tuple[np.ndarray, slice]], first: int | None) -> None:
             """Skips the graph's loops if it is told the number of the `first` row's node."""
-            sent = *self._messages_and_keys(rows, attention), vector.detach()
-            given, calls = [*(own.numpy() for own in sent), attention.slope], []
+            messages, keys = (own.numpy() for own in self._messages_and_keys(rows, attention))
+            given, calls = (messages, keys, vector.detach().numpy(), attention.slope), []
             for edges, at in shares:
                 loop = _NO_LOOP if first is None else block.start + at.start - first
                 kept = sums[at].numpy(), softmax[at].numpy()

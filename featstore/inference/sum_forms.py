@@ -120,7 +120,7 @@ def _linear_around_sum(linear: Any) -> tuple[RowFunction | None, RowFunction]:
 
 
 def _by_head(rows: Tensor, heads: int) -> Tensor:
-    return rows.unflatten(-1, (heads, -1))
+    return torch.unflatten(rows, -1, (heads, -1))
 
 
 def _gat(source: Any, target: Any, source_vector: Tensor, target_vector: Tensor) -> Attention:

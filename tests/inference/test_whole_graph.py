@@ -83,7 +83,7 @@ PYG_LAYERS = {
     "gcn unnormalised": lambda nn: nn.GCNConv(WIDTH, 8, normalize=False),
     "gcn that widens": lambda nn: nn.GCNConv(WIDTH, 64),
     "gat": lambda nn: nn.GATConv(WIDTH, 4, heads=2, dropout=0.5),
-    "gat with two weights": lambda nn: nn.GATConv((WIDTH, WIDTH), 4, 2, negative_slope=0.5),
+    "gat without loops": lambda nn: nn.GATConv((WIDTH, WIDTH), 4, 2, add_self_loops=False),
 }
 
 
@@ -332,7 +332,7 @@ def test_a_lazy_layer_that_is_never_called_does_no_harm():
     check(infer([layer]), layer(X))
 
 
-@pytest.mark.parametrize("name", ["sage", "sage max", "gcn without loops", "gat"])
+@pytest.mark.parametrize("name", ["sage", "sage max", "gcn without loops", "gat without loops"])
 def test_layers_run_on_a_gpu(pyg, gpu, tmp_path, name):
     def on_gpu(rows):
         places.add(rows.device.type)
