@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ import torch.distributed as dist
 
 import featstore as fs
 from featstore.cli.top import fetch_workers
+from featstore.monitor.dashboard.document import ReportFile
+from featstore.monitor.dashboard.job import JobState
 from tests.monitor.browser import CHROMIUM, open_page
 from tests.monitor.doubles import eventually, fake_cuda
 from tests.monitor.job import (
@@ -301,6 +304,23 @@ def test_a_rank_that_compiles_is_shown_as_compiling(page, monkeypatch):
         with stopping(server_of(url)):
             page.visit(url)
             expect_text(page, "article .title", "in Tritoncompiling")
+
+
+def test_the_report_of_a_long_run_shows_an_early_spike_under_the_pointer(page, tmp_path):
+    record, now = asdict(fs.MemoryMonitor().workers()[0]), [0]
+    state = JobState(stall_seconds=10, clock=lambda: now[0])
+    for now[0] in range(1, 7201):
+        size = 9 * 10**9 if now[0] == 3600 else 10**9
+        host = record["memory"]["host"] | {"current_bytes": size, "peak_bytes": size}
+        state.post(record | {"steps": now[0], "memory": {"host": host}})
+    ReportFile(tmp_path / "run.html", state)
+    open_report(page, tmp_path)
+    page.hover("#host-chart .line")
+    span = r"steps ([\d,]+).([\d,]+)"
+    steps = expect_text(page, "#host-chart .tooltip", f"{CLOCK} to .*Rank 0 9 GB {span}").groups()[
+        1:
+    ]
+    assert int(steps[0].replace(",", "")) <= 3600 <= int(steps[1].replace(",", ""))
 
 
 def test_a_rank_on_another_host_is_followed_when_cut_off_and_when_killed(folder):

@@ -8,6 +8,7 @@ const MOST_LABELS = 8;
 const TICK_SECONDS = [5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 43200];
 const DAY_SECONDS = 86400;
 const HOVER_PIXELS = 24;
+const SPIKE_PIXELS = 5;
 
 function shape(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -86,9 +87,14 @@ export class Chart {
   drawHover() {
     const distance = (point) => Math.abs(this.x(point.time_seconds) - this.pointer);
     const nearest = (points) => points.reduce((a, b) => (distance(b) < distance(a) ? b : a));
+    // In a long run, several points share a pixel. The highest is the one that the eye picks out.
+    const pointed = ({ points, value }) => {
+      const close = points.filter((point) => distance(point) <= SPIKE_PIXELS);
+      return close.reduce((a, b) => (value(b) > value(a) ? b : a), nearest(points));
+    };
     const found = (this.pointer == null ? [] : (this.series ?? []))
       .filter((one) => one.points.length)
-      .map((one) => ({ ...one, point: nearest(one.points) }))
+      .map((one) => ({ ...one, point: this.stacked ? nearest(one.points) : pointed(one) }))
       .filter(({ point }) => distance(point) < HOVER_PIXELS);
     if (!found.length) return update(this.hover, []);
 
