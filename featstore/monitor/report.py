@@ -60,7 +60,7 @@ def format_report(workers: Sequence[WorkerStats]) -> Report:
             for start, rates in _periods(live)
             if rates.row_shares
         ],
-        "Features: the memory that each holds, and where its rows came from since it was made": (
+        "Features, over all ranks: each one's memory, and its rows' sources since it was made": (
             _feature_rows(live)
         ),
         "GPUs, now": _gpu_rows(live),

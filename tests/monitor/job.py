@@ -30,6 +30,8 @@ def obey(rank, folder):
         time.sleep(0.05)
     if (folder / f"raise-{rank}").exists():
         raise ValueError(MARKUP)
+    if (folder / f"leave-{rank}").exists():
+        sys.exit()
 
 
 def train(rank, folder):

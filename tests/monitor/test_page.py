@@ -198,6 +198,13 @@ def test_a_rank_that_raises_under_torchrun_shows_its_exception_and_line(page, fo
         assert page.texts("img, #features b") == []
 
 
+def test_a_rank_that_left_before_the_crash_is_named_too(page, folder):
+    with torchrun(folder) as launcher, watching(page, folder):
+        (folder / "leave-1").touch()
+        assert launcher.wait() != 0
+        expect_text(page, ".alert b", r"^Rank 0 .*\nRank 1 had finished before that\.$")
+
+
 def test_a_job_that_is_killed_whole_leaves_a_report_and_no_green_page(page, tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: MARKUP)
     with fs.MemoryMonitor() as monitor:

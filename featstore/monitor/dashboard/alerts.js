@@ -48,6 +48,13 @@ function endings(workers) {
     const raised = element("code", "error", error);
     return alertLine(index ? "" : "bad", headline, ...codeAt(" It was at ", location), raised);
   });
+  // An exit code cannot be seen from inside a process, so `sys.exit(1)` may count as finishing.
+  const early = having("finished").filter((worker) => worker.end_time < crashed[0]?.end_time);
+  if (early.length) {
+    const headline = `${ranksAre(early, "had", "had")} finished before that.`;
+    const hint = " A rank that leaves early, by sys.exit or with fewer batches, brings the others down.";
+    lines.push(alertLine("", headline, hint));
+  }
   const terminated = having("terminated");
   if (terminated.length) {
     const headline = `${ranksAre(terminated, "was", "were")} terminated afterwards.`;
