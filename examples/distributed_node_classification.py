@@ -20,7 +20,7 @@ import synthetic
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from node_classification import BATCH_SIZE, FANOUTS, GraphSAGE
+from node_classification import BATCH_SIZE, FANOUTS, GraphSAGE, batch_size, labelled_task
 from torch.nn.parallel import DistributedDataParallel
 
 import featstore as fs
@@ -47,9 +47,10 @@ class Model(torch.nn.Module):
 def make_loader(
     dataset: Dataset, items: fs.ItemSet, device: torch.device, training: bool = False
 ) -> fs.DataLoader:
+    size = batch_size(items, dist.get_world_size()) if training else BATCH_SIZE
     # Training steps are collective, so ranks need equally many. Reads are not.
     return fs.DataLoader(
-        fs.DistributedItemSampler(items, BATCH_SIZE, shuffle=training, drop_uneven_inputs=training)
+        fs.DistributedItemSampler(items, size, shuffle=training, drop_uneven_inputs=training)
         .sample_neighbor(dataset.graph, FANOUTS)
         .fetch_feature(dataset.feature, node_feature_keys=["feat"])
         .copy_to(device)
@@ -70,13 +71,14 @@ def accuracy(model: Model, loader: fs.DataLoader, device: torch.device) -> float
 def train(
     dataset: Dataset, embedding: fs.Embedding | None, device: torch.device, args: argparse.Namespace
 ) -> None:
-    task = dataset.tasks[0]
+    task = labelled_task(dataset)
     train_loader = make_loader(dataset, task.train_set, device, training=True)
     if not len(train_loader):
-        raise ValueError(f"{len(task.train_set)} seeds are too few for a batch on every rank")
+        raise ValueError(f"there are more ranks than training nodes ({len(task.train_set)})")
     validation_loader = make_loader(dataset, task.validation_set, device)
     (width,) = dataset.feature.size("node", None, "feat")
     model = Model(width, task.metadata["num_classes"], embedding).to(device)
+    model.sage.fit_scale(dataset.feature["feat"])
     replicated = DistributedDataParallel(model)
     optimizers = [torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)]
     optimizers += [embedding.optimizer] if embedding else []

@@ -6,6 +6,7 @@ It computes one layer at a time, so every neighbour is used and nothing is compu
 from __future__ import annotations
 
 import argparse
+import copy
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,9 @@ def infer(
     model: GraphSAGE, dataset: Dataset, path: Path, cpu_cache: int | str = "auto"
 ) -> fs.Feature:
     """Writes every node's logits to `path`."""
-    first, second = model.convs
+    first, second = copy.deepcopy(model.convs)
+    for linear in (first.lin_l, first.lin_r):  # Scaling the weights saves a pass over the file.
+        linear.weight.data *= model.scale
     layers, feat = [first, torch.relu, second], dataset.feature["feat"]
     return fs.infer(layers, dataset.graph, feat, path, cpu_cache=cpu_cache, overwrite=True)
 

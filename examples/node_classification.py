@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import math
 import tempfile
 from collections.abc import Sequence
 
@@ -17,7 +18,7 @@ from torch_geometric.nn import SAGEConv
 from tqdm import tqdm
 
 import featstore as fs
-from featstore.datasets import Dataset
+from featstore.datasets import Dataset, Task
 
 FANOUTS = [10, 10]
 BATCH_SIZE = 512
@@ -27,17 +28,39 @@ class GraphSAGE(torch.nn.Module):
     def __init__(self, features: int, classes: int, hidden: int = 128) -> None:
         super().__init__()
         self.convs = torch.nn.ModuleList([SAGEConv(features, hidden), SAGEConv(hidden, classes)])
+        self.scale: torch.Tensor
+        self.register_buffer("scale", torch.ones(features))
+
+    def fit_scale(self, feature: fs.Feature) -> None:
+        """Shrinks columns of large values, such as prices, which would drown out the others."""
+        ids = torch.arange(0, feature.count(), math.ceil(feature.count() / 1000))
+        rms = feature.read(ids).double().square().mean(0).sqrt()
+        self.scale[: len(rms)] = 1 / rms.clamp(min=1)
 
     def forward(self, batch: fs.MiniBatch) -> torch.Tensor:
         (first, *convs), (outermost, *layers) = self.convs, batch.sampled_subgraphs
         if batch.aggregated_features:  # The store has taken the first layer's mean already.
             own, neighbors = batch.aggregated_features["feat"].to(torch.float32)
-            x = first.lin_l(neighbors) + first.lin_r(own)
+            x = first.lin_l(neighbors * self.scale) + first.lin_r(own * self.scale)
         else:
-            x = first(*outermost.to_pyg(batch.node_features["feat"].float()))
+            x = first(*outermost.to_pyg(batch.node_features["feat"].float() * self.scale))
         for conv, layer in zip(convs, layers, strict=True):
             x = conv(*layer.to_pyg(F.dropout(x.relu(), 0.8, self.training)))
         return x
+
+
+def labelled_task(dataset: Dataset) -> Task:
+    if not dataset.tasks or not dataset.tasks[0].metadata.get("num_classes"):
+        raise SystemExit(
+            "This script needs nodes with classes, and the dataset has none.\n"
+            "Convert it again with --labels FILE or --label-column COLUMN."
+        )
+    return dataset.tasks[0]
+
+
+def batch_size(items: fs.ItemSet, ranks: int = 1) -> int:
+    """Returns BATCH_SIZE, or less for a small set, so that each rank still takes a few steps."""
+    return min(BATCH_SIZE, math.ceil(len(items) / (4 * ranks)))
 
 
 def make_loader(
@@ -45,7 +68,7 @@ def make_loader(
 ) -> fs.DataLoader:
     aggregate = "mean" if dataset.feature["feat"].dtype.is_floating_point else None
     return fs.DataLoader(
-        fs.ItemSampler(items, batch_size=BATCH_SIZE, shuffle=shuffle)
+        fs.ItemSampler(items, batch_size(items) if shuffle else BATCH_SIZE, shuffle=shuffle)
         .sample_neighbor(dataset.graph, FANOUTS)
         .fetch_feature(dataset.feature, node_feature_keys=["feat"], aggregate=aggregate)
         .copy_to(device)
@@ -55,24 +78,25 @@ def make_loader(
 @torch.no_grad()
 def accuracy(model: GraphSAGE, loader: fs.DataLoader, name: str) -> float:
     model.eval()
-    batches = tqdm(loader, desc=name, leave=False)
+    batches = tqdm(loader, desc=name, leave=False, disable=None)
     correct = [model(batch).argmax(1) == batch.labels.view(-1) for batch in batches]
     return torch.cat(correct).float().mean().item()
 
 
 def train(dataset: Dataset, device: str, epochs: int) -> GraphSAGE:
-    task = dataset.tasks[0]
+    task = labelled_task(dataset)
     train_loader = make_loader(dataset, task.train_set, device, shuffle=True)
     validation_loader = make_loader(dataset, task.validation_set, device)
     (width,) = dataset.feature.size("node", None, "feat")
     model = GraphSAGE(width, task.metadata["num_classes"]).to(device)
+    model.fit_scale(dataset.feature["feat"])
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
     monitor = fs.MemoryMonitor()
 
     best, best_weights = 0.0, model.state_dict()
     for epoch in range(1, epochs + 1):
         model.train()
-        for batch in tqdm(train_loader, desc=f"epoch {epoch}", leave=False):
+        for batch in tqdm(train_loader, desc=f"epoch {epoch}", leave=False, disable=None):
             loss = F.cross_entropy(model(batch), batch.labels.view(-1).long())
             optimizer.zero_grad()
             loss.backward()

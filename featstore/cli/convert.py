@@ -11,6 +11,7 @@ from typing import Any
 from featstore.cli import info
 from featstore.datasets.append import append
 from featstore.datasets.convert import Options, convert
+from featstore.datasets.formats import read_spec
 from featstore.datasets.narrowing import DTYPES
 from featstore.datasets.spec import SET_NAMES, TypeName
 from featstore.datasets.tabular.input_file import InputFile, names_files
@@ -20,6 +21,9 @@ from featstore.runtime.limits import parse_bytes
 from featstore.terminal import aligned, printable
 
 _WIDEST_CELL = 40
+_NO_TASK = """
+No labels were found, so the dataset has no task to train on. To get one, convert again with
+--overwrite and either --label-column COLUMN, --labels FILE or, to predict links, --split."""
 _SETS = dict(zip(("train", "valid", "test"), SET_NAMES, strict=True))
 
 
@@ -152,6 +156,8 @@ def run(args: argparse.Namespace) -> None:
             error.filename = str(args.out)
         raise
     print(f"\n{info.describe(args.out)}")
+    if args.edges and not args.append and not read_spec(args.out).tasks:
+        print(_NO_TASK)
 
 
 def _first_rows(error: UnclearError) -> str:

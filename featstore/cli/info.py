@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import textwrap
 from pathlib import Path
 
 from featstore.datasets.array_files import ArrayFile
@@ -12,9 +13,10 @@ from featstore.datasets.formats import read_spec
 from featstore.datasets.spec import TIME_UNIT, FeatureSpec, TaskSpec, TypeName
 from featstore.dtypes import scaled_shape
 from featstore.runtime.limits import format_bytes
-from featstore.terminal import aligned
+from featstore.terminal import aligned, printable
 
 _MOST_CHARACTERS = 120
+_LINE_WIDTH = 100
 _SHOWN_KEYS = ("vocabulary", TIME_UNIT)
 
 
@@ -51,10 +53,22 @@ def describe(folder: Path) -> str:
     for task in spec.tasks:
         rows += _task(task)
     rows += [("note", _shown(note)) for note in spec.notes]
+    rows = _wrapped(rows)
     if (cache := DerivedCache(folder).folder).is_dir():
         size = sum(file.stat().st_size for file in cache.glob("[!.]*/*"))
         rows.append(("derived files", f"{format_bytes(size)} in {cache}"))
     return aligned(rows)
+
+
+def _wrapped(rows: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Continues long values, such as a list of classes, on rows of their own."""
+    width = max(_LINE_WIDTH - 2 - max(len(name) for name, _ in rows), _LINE_WIDTH // 2)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    return [
+        ("" if number else name, line)
+        for name, value in rows
+        for number, line in enumerate(wrapper.wrap(printable(value)) or [""])
+    ]
 
 
 def _feature(feature: FeatureSpec, expected_rows: int | None) -> str:

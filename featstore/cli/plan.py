@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
     relations = dataset.graph.relations.values()
     arrays = (array for edges in relations for array in edges.arrays)
     rows = sum(table.profile.misses(0) for table in tables)
-    print(f"An epoch is {batches:,} batches of about {rows:,.0f} feature rows each.")
+    print(f"Batches per epoch: {batches:,}. A batch reads about {rows:,.0f} feature rows.")
     print(f"The node features take {format_bytes(total)}.", end=" ")
     print(f"The graph takes {format_bytes(sum(a.nbytes for a in arrays))}, outside the budget.\n")
     print(_table(forecasts[_AS_STORED], total, batches))

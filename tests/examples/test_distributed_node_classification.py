@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.examples.customers import convert_customers
 from tests.monitor.job import saved_run
 from tests.support.processes import ROOT
 
@@ -46,3 +47,17 @@ def test_it_learns_and_reports_every_rank(tmp_path, launcher, options, partition
     if "--report" in options:
         statuses = [worker["status"] for worker in saved_run(tmp_path / "run.html")["workers"]]
         assert statuses == ["finished", "finished"]
+
+
+@pytest.mark.slow
+def test_it_learns_from_fewer_nodes_than_one_batch(tmp_path):
+    data = convert_customers(tmp_path, "--label-column", "segment")
+    variables = {"FEATSTORE_CACHE_DIR": str(tmp_path / "derived"), "GLOO_SOCKET_IFNAME": "lo"}
+
+    output = subprocess.check_output(
+        [sys.executable, SCRIPT, "--dataset", data, "--device", "cpu", "--epochs", "10"],
+        env=os.environ | variables,
+        text=True,
+    )
+
+    assert float(re.search(r"^test accuracy: (.*)$", output, re.MULTILINE)[1]) > 0.8

@@ -25,11 +25,12 @@ def data(example, tmp_path):
 
 def test_the_logits_on_disk_equal_full_graph_inference(example, data, tmp_path):
     model = example.GraphSAGE(32, 4)
+    model.scale.copy_(torch.linspace(0.1, 1, 32))
     dataset = fs.open_dataset(data, cpu_cache="512KiB")
     example.infer(model, dataset, tmp_path / "logits.npy", "1MiB")
 
     x, edges = (torch.from_numpy(np.load(data / f"{name}.npy")) for name in ("feat", "edges"))
-    hidden = model.convs[0](x, edges).relu()
+    hidden = model.convs[0](x * model.scale, edges).relu()
     written = torch.from_numpy(np.load(tmp_path / "logits.npy"))
     torch.testing.assert_close(written, model.convs[1](hidden, edges), rtol=1e-4, atol=1e-4)
 

@@ -12,6 +12,7 @@ import torch
 
 import featstore as fs
 from featstore import cli
+from tests.examples.customers import convert_customers
 from tests.support.layers import assert_aggregated
 from tests.support.reports import assert_fits_and_ends_with_a_report, table
 
@@ -129,3 +130,20 @@ def test_with_no_arguments_it_learns_and_leaves_no_data_behind(tmp_path):
     assert printed_accuracy(output) > 0.8
     assert_fits_and_ends_with_a_report(output)
     assert not list(tmp_path.rglob("*.npy"))
+
+
+def test_it_learns_a_small_table_beside_a_column_of_large_values(example, tmp_path, capsys):
+    convert_customers(tmp_path, "--label-column", "segment")
+    assert max(map(len, capsys.readouterr().out.split("\n\n")[-1].splitlines())) <= 100
+
+    example.main(["--dataset", str(tmp_path / "data"), "--epochs", "5"])
+
+    assert printed_accuracy(capsys.readouterr().out) > 0.8
+
+
+def test_convert_and_the_script_both_say_how_to_name_missing_labels(example, tmp_path, capsys):
+    convert_customers(tmp_path)
+    assert "--label-column" in capsys.readouterr().out
+
+    with pytest.raises(SystemExit, match="--label-column"):
+        example.main(["--dataset", str(tmp_path / "data")])
