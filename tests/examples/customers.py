@@ -10,7 +10,7 @@ SEGMENTS = [f"customers_who_{verb}_within_the_last_year" for verb in ("left", "j
 def convert_customers(folder, *options):
     """Writes `folder / "data"`, from 300 customers whose `score` tells their `segment`."""
     rng = np.random.default_rng(0)
-    nodes, edges = ["customer_id,income,score,segment"], ["referrer,referred"]
+    nodes, edges = ["customer_id,income,score,segment"], ["source,target"]
     for i in range(300):
         segment = SEGMENTS[i % 3] if i % 5 else ""
         income, score = rng.normal(50_000, 15_000), rng.normal(i % 3 - 1, 0.2)
