@@ -100,6 +100,8 @@ def train(
     score = accuracy(model, make_loader(dataset, task.test_set, device), device)
     say(f"test accuracy: {score:.3f}")
     say(monitor.report())
+    if args.report:
+        say(f"\nThe live page ends with the job. Open {args.report} to see a copy.")
 
 
 def say(text: str) -> None:
