@@ -33,6 +33,7 @@ bench: .venv/.ready
 	$(BIN)/python -m bench
 
 .venv/.ready: pyproject.toml
+	@echo "Installing torch and the other packages into .venv. This takes a few minutes, once."
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
 	touch $@
