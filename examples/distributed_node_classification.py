@@ -101,7 +101,7 @@ def train(
     say(f"test accuracy: {score:.3f}")
     say(monitor.report())
     if args.report:
-        say(f"\nThe live page ends with the job. Open {args.report} to see a copy.")
+        say(f"\nOpen {args.report} to see the live page after the job has ended.")
 
 
 def say(text: str) -> None:
