@@ -24,8 +24,8 @@ class Attribute(NamedTuple):
 
     values: dict[Kind, Any]
     by_position: bool = False
-    filled: frozenset[Kind] = frozenset()
-    """The types whose values were computed from the filler. They are weights, but not times."""
+    unclear: frozenset[Kind] = frozenset()
+    """The types whose values may stem from the filler. They serve as weights, but not as times."""
 
 
 class _Joined(NamedTuple):
@@ -167,22 +167,21 @@ class Attributes(MutableMapping[str, Tensor]):
         counts = self._counts()
         self._check_length(name, tensor, sum(counts.values()))
         parts = {kind: tensor[self._positions(kind)] for kind in counts}
-        filled = self._still_filled(name, tensor, parts)
-        before = self._stored.get(self._shown_as(tensor) or name, Attribute(parts))
-        absent = filled | (counts.keys() - before.values.keys())
-        # A type that had no values must not acquire the filler, which would count as a time.
-        parts = {
-            k: own for k, own in parts.items() if k not in absent or (own != self.filler).any()
-        }
+        unclear = self._unclear_types(tensor, parts)
+        if before := self._stored.get(self._shown_as(tensor) or name):
+            # A type that had no values must not acquire the filler, which would count as a time.
+            for kind in counts.keys() - before.values.keys():
+                if (parts[kind] == self.filler).all():
+                    del parts[kind]
         self.add(name, parts, by_position=True)
-        self._stored[name] = self._stored[name]._replace(filled=frozenset(filled & parts.keys()))
+        self._stored[name] = self._stored[name]._replace(unclear=frozenset(unclear & parts.keys()))
         self._remember(name, tensor)
 
-    def _still_filled(self, name: str, tensor: Tensor, parts: Mapping[Kind, Tensor]) -> set[Kind]:
-        """The types whose part of `tensor` only stems from the filler in a joined attribute.
+    def _unclear_types(self, tensor: Tensor, parts: Mapping[Kind, Tensor]) -> set[Kind]:
+        """The types whose part of `tensor` may stem from the filler in a joined attribute.
 
-        A shift or a change of unit moves the filler along with the times, and keeps their order.
-        An edit of a type's own entries alone gives it times.
+        Arithmetic on that attribute turns the filler into another value, the same for the whole
+        type. Such a value is surely meant only if the types that had values were left alone.
         """
         found: set[Kind] = set()
         for source, (*_, old) in self._joined.items():
@@ -190,15 +189,12 @@ class Attributes(MutableMapping[str, Tensor]):
                 continue
             lacking = self._without_own_values(source)
             changed = {k for k in parts if (parts[k].cpu() != old[self._positions(k)]).any()}
-            if changed - lacking and _keeps_order(old, tensor.cpu()):
-                found |= lacking
-            elif source == name or changed <= lacking:
-                found |= lacking - changed
-        return found
+            found |= lacking if changed - lacking else lacking - changed
+        return {kind for kind in found if (parts[kind] == parts[kind][:1]).all()}
 
     def _without_own_values(self, name: str) -> set[Kind]:
-        typed, _, filled = self._stored[name]
-        return {k for k, count in self._counts().items() if count and k not in typed} | filled
+        typed, _, unclear = self._stored[name]
+        return {k for k, count in self._counts().items() if count and k not in typed} | unclear
 
     def _recheck_parts(self, name: str) -> None:
         parts = self._stored[name].values.values()
@@ -322,14 +318,6 @@ def _rows_at(tensor: Tensor, positions: Tensor) -> Tensor:
 
 def _could_be_times(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.dtype == torch.bool)
-
-
-def _keeps_order(old: Tensor, new: Tensor) -> bool:
-    """Whether `new` is a rising function of `old`, and not one value throughout."""
-    old, order = old.flatten().sort()
-    new = new.flatten()[order]
-    is_kept = torch.where(old[1:] == old[:-1], new[1:] == new[:-1], new[1:] >= new[:-1])
-    return bool(is_kept.all() and new[0] < new[-1])
 
 
 def _as_tensor(values: Any) -> Tensor:

@@ -47,27 +47,25 @@ def _merged(
     for name in given.keys() - old.names:
         raise ValueError(f"no {old.domain} attribute {name!r}; the graph has {old.names}")
     merged = {}
-    for name, (_, _, filled) in old.all_stored().items():
+    for name, stored in old.all_stored().items():
         if (rows := given.get(name, {})) is None:
             continue
         new.add(name, rows)
         before, after, values = old.typed(name), new.typed(name), {}
         for kind in before | after:
             at, of_type = places.get(kind, np.empty(0, np.int64)), f" of {kind}" * bool(kind)
-            if (kind not in before or kind in filled) and kind in after and old.count(kind):
-                raise ValueError(f"the old {old.domain}s{of_type} have no {name!r}")
-            if kind in filled:
-                after[kind] = before[kind][:1].repeat_interleave(len(at), dim=0)
             if kind not in after and len(at):
                 raise ValueError(
                     f"the new {old.domain}s{of_type} need their {name!r}: give it in "
                     f"{old.domain}_attributes, or None there to leave it out"
                 )
+            if kind not in before and old.count(kind):
+                raise ValueError(f"the old {old.domain}s{of_type} have no {name!r}")
             parts = [typed[kind] for typed in (before, after) if kind in typed]
             if parts[0].shape[1:] != parts[-1].shape[1:]:
                 raise ValueError(f"the rows of {name} have the shape {tuple(parts[0].shape[1:])}")
             values[kind] = _interleaved(torch.cat(parts), at)
-        merged[name] = Attribute(values, by_position=True, filled=filled)
+        merged[name] = Attribute(values, by_position=True, unclear=stored.unclear)
     return merged
 
 

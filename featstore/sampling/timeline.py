@@ -68,8 +68,13 @@ def timelines(
 def times_by_type(attributes: Attributes, name: str | None) -> dict[Kind, Ids]:
     if name is None:
         return {}
-    typed, filled = attributes.typed(name), attributes.stored(name).filled
-    return {kind: as_times(values, name) for kind, values in typed.items() if kind not in filled}
+    if unclear := attributes.stored(name).unclear:
+        raise ValueError(
+            f"it is unclear whether {sorted(map(str, unclear))} have times in {name!r}, as their "
+            "one value may be the filler of an attribute that left them out. Give the times as a "
+            "dict by type"
+        )
+    return {kind: as_times(values, name) for kind, values in attributes.typed(name).items()}
 
 
 def as_times(values: Any, name: str) -> Ids:

@@ -165,8 +165,8 @@ def partly_timed():
     return graph
 
 
-@pytest.mark.parametrize("way", ["in place", "numpy", "replaced", "renamed", "twice"])
-def test_arithmetic_gives_no_times_to_a_relation_without_any(way):
+@pytest.mark.parametrize("way", ["in place", "numpy", "replaced", "renamed", "twice", "edited"])
+def test_a_filler_that_may_have_been_computed_with_is_refused_as_a_time(way):
     graph = partly_timed()
     attributes = graph.edge_attributes
     if way == "in place":
@@ -179,16 +179,24 @@ def test_arithmetic_gives_no_times_to_a_relation_without_any(way):
         graph.add_edge_attribute("u", attributes["t"] * 2, order="csc")
         del attributes["t"]
         attributes["t"] = attributes["u"]
+    elif way == "edited":
+        times = attributes["t"]
+        times[0] = 99
+        times += 5
     else:
         attributes["t"] += 20
         attributes["t"] += 25
     more = {"a:r:a": ([1], [2]), "a:s:a": ([1], [2])}
-    longer = graph.extended(
-        more, edge_attributes={name: {"a:r:a": T([7])} for name in attributes.names}
-    )
-    for own in (graph, pickle.loads(pickle.dumps(graph)), longer):
-        assert seen(own, 95, time_window=10) == [2, 3, 4]
-        assert seen(own, 0) == [3, 4]
+    times = dict.fromkeys(attributes.names, dict.fromkeys(more, T([7])))
+    for own in (
+        pickle.loads(pickle.dumps(graph)),
+        graph.extended(more, edge_attributes=times),
+        graph,
+    ):
+        with pytest.raises(ValueError, match=r"unclear whether \['a:s:a'\] have times in 't'"):
+            seen(own, 95)
+    graph.add_edge_attribute("t", {"a:r:a": T([20, 90])})
+    assert seen(graph, 95, time_window=10) == [2, 3, 4]
 
 
 def test_a_relation_can_still_be_given_one_time_for_all_its_edges():
@@ -198,8 +206,12 @@ def test_a_relation_can_still_be_given_one_time_for_all_its_edges():
     assert seen(graph, 7) == []
     graph = partly_timed()
     assert graph.edge_attributes["t"].tolist() == [10, 45, 1, 1]
-    graph.add_edge_attribute("t", T([11, 46, 30, 30]), order="csc")
-    assert seen(graph, 30) == [1]
+    graph.add_edge_attribute("t", T([100, 450, 50, 50]), order="csc")
+    with pytest.raises(ValueError, match="dict by type"):
+        seen(graph, 7)
+    graph.add_edge_attribute("t", {"a:r:a": T([100, 450]), "a:s:a": T([50, 50])})
+    assert seen(graph, 7) == []
+    assert seen(graph, 60) == [3, 4]
 
 
 def test_arithmetic_reaches_the_weights_of_a_relation_without_any():
@@ -212,7 +224,7 @@ def test_arithmetic_reaches_the_weights_of_a_relation_without_any():
     }
 
 
-def test_arithmetic_gives_no_times_to_a_node_type_without_any():
+def test_a_shifted_filler_is_refused_as_the_time_of_a_node_type():
     edges = {"a:r:a": ([1], [0]), "b:s:a": ([0], [0])}
     graph = fs.Graph.from_edges(edges, num_nodes={"a": 2, "b": 1})
     graph.add_node_attribute("t", {"a": T([10, 20])})
@@ -220,5 +232,5 @@ def test_arithmetic_gives_no_times_to_a_node_type_without_any():
     pipe = fs.ItemSampler(
         fs.HeteroItemSet({"a": fs.ItemSet(([0], [50]), ("seeds", "timestamp"))}), 1
     )
-    (batch,) = pipe.temporal_sample_neighbor(graph, [5], node_timestamp_attr_name="t")
-    assert {kind: ids.tolist() for kind, ids in batch.input_nodes.items()} == {"a": [0], "b": [0]}
+    with pytest.raises(ValueError, match=r"unclear whether \['b'\] have times"):
+        list(pipe.temporal_sample_neighbor(graph, [5], node_timestamp_attr_name="t"))
