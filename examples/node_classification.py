@@ -1,6 +1,6 @@
 """Train GraphSAGE on features that stay on disk, behind a CPU cache and a GPU cache.
 
-With no arguments it trains on a generated graph whose features are several times its cache.
+With no arguments it trains on a generated graph whose features are over twice its cache.
 """
 
 from __future__ import annotations

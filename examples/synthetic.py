@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-CACHE = "32MiB"
+CACHE = "64MiB"
+"""Under half of the features, and enough to read the next batches' rows ahead."""
 """About a fifth of the features at the default size."""
 
 
