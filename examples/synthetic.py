@@ -9,8 +9,7 @@ import numpy as np
 import yaml
 
 CACHE = "64MiB"
-"""Under half of the features, and enough to read the next batches' rows ahead."""
-"""About a fifth of the features at the default size."""
+"""Under half of the features at the default size, and enough to read the next batches ahead."""
 
 
 def write_dataset(
