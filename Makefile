@@ -15,14 +15,14 @@ test-slow: .venv/.ready
 	$(BIN)/python -m pytest -m "slow and not dgl"
 
 test-bounds: .venv/.ready
-	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -m "not slow and not dgl" --ignore tests/bench
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -m "not slow and not dgl"
 
 # DGL needs an older torch, so these run in an environment that micromamba builds.
 test-dgl: .venv/.ready
 	"$$($(BIN)/python -m bench.environments dgl)" -m pytest -m dgl tests/interop tests/inference tests/datasets/test_graphbolt.py
 
 test-oldest test-newest: test-%: .venv-%/.ready
-	.venv-$*/bin/python -m pytest -m "not slow and not dgl" --ignore tests/bench
+	.venv-$*/bin/python -m pytest -m "not slow and not dgl"
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -11,6 +11,8 @@ from bench import ROOT
 from bench.against import __main__ as against
 from bench.against.jobs import SUITES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def commit(monkeypatch):
@@ -58,7 +60,6 @@ def test_an_export_has_the_packages_and_no_benchmarks(tmp_path):
     assert {path.name for path in (tmp_path / "tree").iterdir()} == {"featstore", "kernels"}
 
 
-@pytest.mark.slow
 def test_a_slower_commit_shows_on_its_own_side(commit, tmp_path):
     commit.append(
         "import time, featstore\n"
@@ -71,7 +72,6 @@ def test_a_slower_commit_shows_on_its_own_side(commit, tmp_path):
     assert all(row["commit, ms"] > 5 > row["checkout, ms"] and row["ratio"] < 1 for row in rows)
 
 
-@pytest.mark.slow
 def test_a_side_that_fails_is_reported_with_its_output(commit, tmp_path):
     commit.append("raise RuntimeError('a broken commit')\n")
     status, suites = compare(tmp_path, "one-row")
@@ -79,7 +79,6 @@ def test_a_side_that_fails_is_reported_with_its_output(commit, tmp_path):
     assert "a broken commit" in suites["one-row"]["failures"][0]
 
 
-@pytest.mark.slow
 def test_every_suite_reports_its_targets(commit, tmp_path):
     pytest.importorskip("torch_geometric")
     status, suites = compare(tmp_path)

@@ -7,11 +7,12 @@ from bench.calls import areas
 from bench.calls._cases import OURS, cases_of, time_case
 from bench.harness import Run
 
+pytestmark = pytest.mark.slow
+
 TOY = 0.001
 CASES = [(area, case) for area in areas() for case in cases_of(area)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("area", "case"), CASES, ids=[case.name for _, case in CASES])
 def test_a_case_times_us_and_a_rival_at_each_size(area, case):
     if case.environment is None:

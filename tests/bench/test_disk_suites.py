@@ -3,6 +3,8 @@ import pytest
 from bench import disk, workloads
 from bench.suites import budgets, dependency, reads
 
+pytestmark = pytest.mark.slow
+
 SCALE = 0.01
 
 
@@ -30,7 +32,6 @@ def test_reads_are_set_beside_the_disks_limits():
     assert all(row["rows/s"] > 0 and row["disk GB/s"] > 0 for row in rows)
 
 
-@pytest.mark.slow
 def test_each_dependency_is_set_beside_independent_batches():
     rows = dependency.count_bytes("papers-like", SCALE)
     assert [row["batch_dependency"] for row in rows] == [*dependency.DEPENDENCIES] * 2

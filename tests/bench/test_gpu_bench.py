@@ -10,6 +10,8 @@ from bench.gpu import checks
 from bench.gpu.__main__ import PARTS, main
 from bench.harness import MeasurementError, Run
 
+pytestmark = pytest.mark.slow
+
 STEPS = [step for part in PARTS.values() for step in part]
 
 
@@ -18,7 +20,6 @@ def results_in(folder):
     return json.loads(path.read_text()), path.with_suffix(".log").read_text()
 
 
-@pytest.mark.slow
 def test_the_toy_run_goes_through_every_part_and_claims_nothing(tmp_path, capsys):
     pytest.importorskip("triton")
 
@@ -79,7 +80,6 @@ def test_a_child_that_hangs_says_where(tmp_path, monkeypatch):
         run.execute([sys.executable, "-c", code], {"PYTHONFAULTHANDLER": "1"})
 
 
-@pytest.mark.slow
 def test_the_tests_go_on_after_a_crash_and_after_an_illegal_address(tmp_path, monkeypatch):
     (tmp_path / "test_card.py").write_text("""if True:
         import os, torch

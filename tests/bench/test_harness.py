@@ -10,6 +10,8 @@ from bench import environments, machine, peers, suites
 from bench.__main__ import main
 from bench.harness import MeasurementError, Run
 
+pytestmark = pytest.mark.slow
+
 GOOD_SUITE = """
 def main(run):
     run.table("Speeds", [{"contender": "a", "GB/s": 12.345}, {"contender": "b", "rows": 10000}])

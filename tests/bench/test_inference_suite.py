@@ -2,10 +2,11 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("torch_geometric")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("share", [None, 0.8])
 def test_inference_and_requests_are_timed(share):
     from bench.contenders import inference

@@ -11,6 +11,8 @@ from bench.contenders import ours
 from bench.harness import Run
 from bench.suites import gather, training
 
+pytestmark = pytest.mark.slow
+
 TOY = 0.002
 
 
@@ -37,7 +39,6 @@ def test_our_model_computes_what_pygs_layer_does():
     torch.testing.assert_close(model._apply(conv, layer, x), conv(*layer.to_pyg(x)))
 
 
-@pytest.mark.slow
 def test_fused_and_unfused_training_reach_the_same_loss():
     pytest.importorskip("torch_geometric")
     fused, unfused = (training.time_ours(TOY, 0, fused) for fused in (True, False))
@@ -58,7 +59,6 @@ def test_a_gather_of_wrong_rows_is_not_timed(monkeypatch):
         gather.time_cases(gather.TENSOR, [(512, 10)], 1 << 20, seconds=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["gather", "startup", "commands", "distributed", "embedding", "scaling"]
 )
@@ -68,7 +68,6 @@ def test_a_suite_reports_tables_and_targets(name, tmp_path):
     assert section["targets"][0]["value"] > 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("train", [False, True])
 def test_the_peers_load_batches_of_about_our_size(train):
     if not all(environments.folder(name).exists() for name in environments.PACKAGES):
@@ -82,7 +81,6 @@ def test_the_peers_load_batches_of_about_our_size(train):
         assert timing.rows_per_batch == pytest.approx(mine["rows_per_batch"], rel=0.25)
 
 
-@pytest.mark.slow
 def test_an_append_and_a_whole_conversion_are_timed(tmp_path):
     from bench.suites import append
 

@@ -3,6 +3,8 @@ import pytest
 
 from bench import generate, workloads
 
+pytestmark = pytest.mark.slow
+
 SCALE = 0.004
 
 

@@ -35,6 +35,7 @@ def test_the_logits_on_disk_equal_full_graph_inference(example, data, tmp_path):
     torch.testing.assert_close(written, model.convs[1](hidden, edges), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_it_trains_infers_and_keeps_the_files(example, data, tmp_path, capsys):
     output = tmp_path / "out"
     example.main(["--dataset", str(data), "--cpu-cache", "1MiB", "--output", str(output)])

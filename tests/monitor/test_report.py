@@ -27,6 +27,8 @@ def worker():
     return replace(
         MemoryMonitor().workers()[0],
         steps=70,
+        host_held_bytes=1500,
+        host_capacity_bytes=25 * 10**9,
         memory=dict.fromkeys(KINDS, Gauge(1500, 2_340_000, 2_340_000, NOON, 42)),
         recent_rates=rates_of(recent),
         total_rates=rates_of(total),
