@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass, field, fields, replace
 
 from featstore.terminal import aligned
@@ -167,29 +166,22 @@ class WaitClock:
         # attribute, so that another thread never counts a wait twice.
         self._state: tuple[dict[str, float], float, Callable[[], str] | None] = {}, 0.0, None
 
-    @contextlib.contextmanager
-    def waiting(self, stage: Callable[[], str]) -> Iterator[dict[str, float]]:
-        """Counts the `with` block as a wait for whichever stage `stage()` names.
-
-        If the block puts weights in the dict that it gets, those share out the wait at its end.
-        """
-        weights: dict[str, float] = {}
+    def begin(self, stage: Callable[[], str]) -> float:
+        """Starts a wait for whichever stage `stage()` names, and returns the time of its start."""
         self._state = self._state[0], time.perf_counter(), stage
-        try:
-            yield weights
-        finally:
-            self._state = self._seconds(weights), 0.0, None
+        return self._state[1]
 
-    def seconds(self) -> dict[str, float]:
-        return self._seconds({})
+    def end(self, weights: Mapping[str, float] | None = None) -> None:
+        """Ends the wait. Any `weights` share it out among the stages."""
+        self._state = self.seconds(weights), 0.0, None
 
-    def _seconds(self, weights: Mapping[str, float]) -> dict[str, float]:
+    def seconds(self, weights: Mapping[str, float] | None = None) -> dict[str, float]:
         now = time.perf_counter()
         ended, start, stage = self._state
-        seconds = ended.copy()
-        if stage is not None:
-            weights = weights if any(weights.values()) else {stage(): 1.0}
-            share = max(now - start, 0.0) / sum(weights.values())
-            for name, weight in weights.items():
-                seconds[name] = seconds.get(name, 0.0) + weight * share
+        seconds = {**ended}
+        if stage is not None and now > start:
+            if not weights or not (total := sum(weights.values())):
+                weights, total = {stage(): 1.0}, 1.0
+            for name in weights:
+                seconds[name] = seconds.get(name, 0.0) + (now - start) * weights[name] / total
         return seconds

@@ -95,12 +95,12 @@ class SlotIndex:
         Also returns the positions of the slots that the caller must fill and publish.
         """
         slots, _ = self._lease(rows, False, self._hot_sets)
-        absent, unfilled = np.flatnonzero(slots == -1), slots < -1
+        absent, unfilled = (slots == -1).nonzero()[0], slots < -1
         slots[unfilled] = -2 - slots[unfilled]
         slots[slots >= self._size] = -1  # A shared row needs no slot here.
         new = self.clock.reserve(min(len(absent), most_new), urgent)
         slots[absent[: len(new)]], unfilled[absent[: len(new)]] = new + self.num_hot, True
-        return slots, np.flatnonzero(unfilled)
+        return slots, unfilled.nonzero()[0]
 
     def publish(self, rows: Ids, slots: Slots, used: bool) -> None:
         if self._hot is not None:

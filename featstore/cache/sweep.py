@@ -154,8 +154,8 @@ class SlotTarget(SweepTarget):
         held = self.load(self.slots, rows.astype(np.int64))
         slots, leased = self.slots.clock.lease(requested.astype(np.int64), used=False)
         self.slots.release(held)
-        stops = np.cumsum([0, *map(len, requests)])
-        stops -= np.flatnonzero(slots < 0).searchsorted(stops)  # Some rows may have found no room.
+        stops = np.array([0, *map(len, requests)]).cumsum()
+        stops -= (slots < 0).nonzero()[0].searchsorted(stops)  # Some rows may have found no room.
         # A view would keep the leases of all the requests in memory until the last had ended.
         return [leased[start:stop].copy() for start, stop in itertools.pairwise(stops.tolist())]
 
@@ -329,7 +329,7 @@ class Sweep:
             leases = target.hold([rows for _, rows in wanted], passed)
             for (group, _), lease in zip(wanted, leases, strict=True):
                 group.leases[i].append(lease)
-                group.lease_counts[i] += len(lease)
+                group.lease_counts[i] += lease.size
         self._unread.difference_update(turns)
         return max([group.stop for group in groups if group.turns.stop <= turns.stop], default=0)
 

@@ -181,18 +181,18 @@ class DataLoader:
         """Yields the batches with these numbers."""
         out_of_memory = torch.cuda.OutOfMemoryError  # At exit, globals may go before this does.
         epochs = self.datapipe.epochs
-        under_way: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+        under_way: dict[int, Job] = {}
 
         def track(job: Job) -> Job:
-            return under_way.setdefault(job.number, job)
-
-        def stage_of(number: int) -> str:
-            return under_way.get(number, Job).stage
+            under_way[job.number] = job
+            return job
 
         try:
-            # A table that fits its cache is loaded here.
-            with self._waits.waiting(lambda: FetchFeature.name if schedule.fetches else Job.stage):
+            self._waits.begin(lambda: FetchFeature.name if schedule.fetches else Job.stage)
+            try:  # A table that fits its cache is loaded here.
                 prefetcher = self._prefetcher_for(schedule) if numbers else None
+            finally:
+                self._waits.end()
             self._kept = self._kept_samples(schedule, numbers.start) if prefetcher else None
             with ThreadGroup(self._workers) as threads:
                 jobs: Iterator[Job] = map(track, epochs.jobs(numbers))
@@ -201,7 +201,7 @@ class DataLoader:
                     jobs = self._start_prefetcher(prefetcher, schedule, jobs, numbers, threads)
                 prepared = self._prepare(schedule, jobs, prefetcher, threads)
                 for number in numbers:
-                    yield self._next(schedule, prepared, partial(stage_of, number))
+                    yield self._next(schedule, prepared, number, under_way)
         except out_of_memory as error:
             raise type(error)(f"{error}\n{self._memory_advice()}") from error
         self._paused = prefetcher
@@ -348,15 +348,25 @@ class DataLoader:
         prefetcher.start(threads, numbers.start, upcoming, schedule.device)
         return replay.take_from(numbers.start, prefetcher.wait_for) if replay else jobs
 
-    def _next(self, schedule: Schedule, prepared: Iterator[Job], stage: Callable[[], str]) -> Any:
-        with self._waits.waiting(stage) as blame:
-            start = time.perf_counter()
+    def _next(
+        self, schedule: Schedule, prepared: Iterator[Job], number: int, under_way: dict[int, Job]
+    ) -> Any:
+        """Waits for batch `number`, and takes its job out of `under_way`."""
+        blame: dict[str, float] = {}
+        start = self._waits.begin(lambda: under_way.get(number, Job).stage)
+        try:
             job = next(prepared)
             # A wait is shared out among the stages by the time that each spent on this batch.
             share = (time.perf_counter() - start) / (sum(job.seconds.values()) or 1)
-            blame.update((name, seconds * share) for name, seconds in job.seconds.items())
+            blame = {name: seconds * share for name, seconds in job.seconds.items()}
             job.seconds = blame  # Later stages run here, so all their time is waiting.
             batch = schedule.deliver(job)
+        except BaseException:
+            under_way.clear()  # The traceback must not keep the coming batches in memory.
+            raise
+        finally:
+            self._waits.end(blame)
+        del under_way[number]
         self._batches += 1
         self.datapipe.epochs.mark_delivered(job.number)
         return batch

@@ -7,7 +7,6 @@ with one set of launches, and the host learns only afterwards where to cut them.
 from __future__ import annotations
 
 import functools
-import math
 import mmap
 import threading
 from collections.abc import Mapping, Sequence
@@ -279,8 +278,9 @@ class PaddedSamples:
         return self._device.to_device(padded)
 
     def _empty(self, *shape: int) -> Tensor:
-        self._matrix_bytes += 8 * math.prod(shape)
-        return self._device.empty(shape, torch.int64)
+        matrix = self._device.empty(shape, torch.int64)
+        self._matrix_bytes += matrix.nbytes
+        return matrix
 
 
 class _LazyEdgeIds:

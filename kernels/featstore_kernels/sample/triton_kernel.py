@@ -133,8 +133,9 @@ def number_nodes(
 
 def numbering_bytes(known: Tensor, ids: Tensor, deduplicate: bool, nodes: Tensor) -> int:
     """The memory that `number_nodes` takes for itself, and frees when it returns."""
-    cells = 2 * nodes.numel() + len(nodes) if deduplicate else 0
-    return 4 * (2 * (known.numel() + ids.numel()) + len(nodes)) + ids.element_size() * cells
+    batches, room = nodes.shape
+    cells = batches * (2 * room + 1) if deduplicate else 0
+    return 4 * (2 * (known.numel() + ids.numel()) + batches) + ids.element_size() * cells
 
 
 def load_edge_ids(edge_ids: Tensor, edges: Tensor, out: Tensor) -> None:
