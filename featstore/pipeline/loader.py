@@ -188,8 +188,8 @@ class DataLoader:
             return job
 
         try:
-            self._waits.begin(lambda: FetchFeature.name if schedule.fetches else Job.stage)
             try:  # A table that fits its cache is loaded here.
+                self._waits.begin(lambda: FetchFeature.name if schedule.fetches else Job.stage)
                 prefetcher = self._prefetcher_for(schedule) if numbers else None
             finally:
                 self._waits.end()
@@ -204,6 +204,8 @@ class DataLoader:
                     yield self._next(schedule, prepared, number, under_way)
         except out_of_memory as error:
             raise type(error)(f"{error}\n{self._memory_advice()}") from error
+        finally:
+            under_way.clear()  # A traceback must not keep the coming batches in memory.
         self._paused = prefetcher
         self._epochs_prefetched += prefetcher is not None
         epochs.end()
@@ -353,17 +355,14 @@ class DataLoader:
     ) -> Any:
         """Waits for batch `number`, and takes its job out of `under_way`."""
         blame: dict[str, float] = {}
-        start = self._waits.begin(lambda: under_way.get(number, Job).stage)
         try:
+            start = self._waits.begin(lambda: under_way.get(number, Job).stage)
             job = next(prepared)
             # A wait is shared out among the stages by the time that each spent on this batch.
             share = (time.perf_counter() - start) / (sum(job.seconds.values()) or 1)
             blame = {name: seconds * share for name, seconds in job.seconds.items()}
             job.seconds = blame  # Later stages run here, so all their time is waiting.
             batch = schedule.deliver(job)
-        except BaseException:
-            under_way.clear()  # The traceback must not keep the coming batches in memory.
-            raise
         finally:
             self._waits.end(blame)
         del under_way[number]

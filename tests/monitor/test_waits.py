@@ -78,16 +78,18 @@ def test_a_wait_counts_while_it_lasts_and_only_once(clock, place):
     assert worker.recent_rates.wait_share == pytest.approx(0.8)
 
 
-def test_a_wait_ends_with_an_error_too(clock):
+@pytest.mark.parametrize("place", range(3), ids=["first", "after sampling", "after fetching"])
+def test_a_wait_ends_with_an_error_too_and_keeps_its_stage(clock, place):
     def fail(batch):
         clock[0] += 2
         raise KeyError
 
-    loader = fs.DataLoader(pipe_with(fail, 2))
+    loader = fs.DataLoader(pipe_with(fail, place))
     with pytest.raises(KeyError):
         list(loader)
     clock[0] += 100
-    assert sum(loader.stats().wait_seconds.values()) == 2
+    waits = loader.stats().wait_seconds
+    assert waits["transform"] == sum(waits.values()) == 2
 
 
 def test_loaders_that_wait_at_once_do_not_pass_all_the_time(clock):
