@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from featstore.monitor.memory import KINDS
 from featstore.monitor.ranks import summarize
-from featstore.monitor.records import SOURCES, FeatureUsage, Gauge, Rates, WorkerStats
+from featstore.monitor.records import SOURCES, FeatureUsage, Rates, WorkerStats
 from featstore.terminal import aligned, printable
 
 WIDTH = 100
@@ -76,6 +76,7 @@ def format_report(workers: Sequence[WorkerStats]) -> Report:
 
 
 def _rank_row(worker: WorkerStats) -> Row:
+    """Its peak is the whole run's, as on the page's cards."""
     host = worker.memory["host"]
     return {
         "<rank": str(worker.rank),
@@ -84,8 +85,8 @@ def _rank_row(worker: WorkerStats) -> Row:
         "<status": worker.status,
         "steps": str(worker.steps),
         "RAM now": _UNKNOWN if worker.status in _GONE else _size(host.current_bytes),
-        "peak": _size(host.peak_bytes),
-        **_peak_moment(host),
+        "peak": _size(host.lifetime_peak_bytes),
+        **_moment(host.lifetime_peak_step, host.lifetime_peak_time),
     }
 
 
@@ -184,15 +185,16 @@ def _memory_rows(workers: Sequence[WorkerStats]) -> list[Row]:
             cells = {f"{name} now": _size(now.get(name)) for name in ("avg", "max")}
             cells |= {f"{name} peak": _size(peak[name]) for name in ("min", "max")}
             cells["on rank"] = str(peak["max_rank"])
-        cells |= _peak_moment(gauges[int(peak["max_rank"])])
+        highest = gauges[int(peak["max_rank"])]
+        cells |= _moment(highest.peak_step, highest.peak_time)
         if was_reset:
             cells["lifetime"] = _size(lifetime_peak)
         rows.append({"<kind": label} | cells)
     return rows
 
 
-def _peak_moment(gauge: Gauge) -> Row:
-    return {"at step": _number(gauge.peak_step, "{}"), "at time": _clock(gauge.peak_time)}
+def _moment(step: int | None, seconds: float | None) -> Row:
+    return {"at step": _number(step, "{}"), "at time": _clock(seconds)}
 
 
 def _host_notes(workers: Sequence[WorkerStats]) -> list[str]:

@@ -29,7 +29,7 @@ def worker():
         steps=70,
         host_held_bytes=1500,
         host_capacity_bytes=25 * 10**9,
-        memory=dict.fromkeys(KINDS, Gauge(1500, 2_340_000, 2_340_000, NOON, 42)),
+        memory=dict.fromkeys(KINDS, Gauge(1500, 2_340_000, 2_340_000, NOON, 42, NOON, 42)),
         recent_rates=rates_of(recent),
         total_rates=rates_of(total),
     )
@@ -53,6 +53,13 @@ def test_each_figure_has_its_period_and_a_unit_that_suits_it(worker):
     assert ["pinned", "1.5 kB", "2.34 MB", "42", "12:00:00"] in table(report, "Memory")
 
 
+def test_a_ranks_peak_is_the_whole_runs_after_a_reset(worker):
+    gauge = Gauge(1500, 2000, 9000, NOON + 60, 69, NOON, 42)
+    report = format_report([replace(worker, memory=dict.fromkeys(KINDS, gauge))])
+    assert table(report, "Ranks")[0][-3:] == ["9 kB", "42", "12:00:00"]
+    assert ["pinned", "1.5 kB", "2 kB", "69", "12:01:00", "9 kB"] in table(report, "Memory")
+
+
 def test_a_feature_is_summed_over_the_ranks(worker):
     first = replace(worker, features=[feature("x", 400, 30, cpu=1, disk=0), feature("idle")])
     second = replace(worker, rank=1, features=[feature("x", 800, 10, cpu=0, disk=1)])
@@ -73,7 +80,7 @@ def test_a_feature_is_summed_over_the_ranks(worker):
     ],
 )
 def test_a_dead_rank_has_its_ending_and_peaks_but_no_rate_or_size(worker, status, error, ending):
-    memory = dict.fromkeys(KINDS, Gauge(9 * 10**9, 10**10, 10**10, NOON, 69))
+    memory = dict.fromkeys(KINDS, Gauge(9 * 10**9, 10**10, 10**10, NOON, 69, NOON, 69))
     dead = replace(worker, rank=1, status=status, error=error, heard_time=NOON + 1, memory=memory)
     dead = replace(dead, location="train.py:7 in f")
     report = format_report([worker, dead])
