@@ -76,7 +76,7 @@ def format_report(workers: Sequence[WorkerStats]) -> Report:
 
 
 def _rank_row(worker: WorkerStats) -> Row:
-    """Its peak is the whole run's, as on the page's cards."""
+    """Returns a row of "Ranks". Its peak covers the whole run, even after `reset_peaks()`."""
     host = worker.memory["host"]
     return {
         "<rank": str(worker.rank),
