@@ -10,6 +10,7 @@ import sys
 import textwrap
 import threading
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -124,6 +125,32 @@ def test_break_and_an_error_in_the_users_loop_leave_nothing(store):
         for _ in loader:
             raise KeyboardInterrupt
     world.assert_at_rest(store)
+
+
+@pytest.mark.parametrize("ending", ["an error", "close"])
+def test_the_coming_batches_are_freed_while_the_error_or_the_iterator_is_kept(store, ending):
+    sampled, calls = [], itertools.count()
+
+    def note(batch):
+        sampled.append(weakref.ref(batch.input_nodes))
+        return batch
+
+    def fail_second(batch):
+        if next(calls) == 1:
+            raise KeyError
+        return batch
+
+    pipe = world.sampled().transform(note).fetch_feature(store, ["feat"]).transform(fail_second)
+    batches = iter(fs.DataLoader(pipe, lookahead=8))
+    next(batches)
+    if ending == "close":
+        batches.close()
+    else:
+        with pytest.raises(KeyError) as kept:
+            next(batches)
+        assert kept.tb
+    assert len(sampled) > 2
+    assert [nodes for nodes in sampled[2:] if nodes() is not None] == []
 
 
 PRELUDE = """
