@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from featstore.dtypes import Ids
 from featstore.runtime.tracing import refuse_tracers
-from featstore_kernels.intrinsics import Integers, kernel
+from featstore_kernels.compiling import kernel
+from featstore_kernels.intrinsics import Integers
 
 _INT64 = np.dtype(np.int64)
 POSITION_BITS = 24

@@ -11,10 +11,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def _numba_cache():
-    """Numba's own key misses edits to callees in other files, and the bounds-check switch."""
+    """A folder for each environment and bounds-check switch, so that they keep their own code."""
     key = hashlib.sha256(f"{sys.prefix} {os.environ.get('NUMBA_BOUNDSCHECK')}".encode())
-    for source in sorted((ROOT / "kernels").rglob("*.py")):
-        key.update(source.read_bytes())
     return ROOT / "kernels" / "__pycache__" / f"numba-{key.hexdigest()[:16]}"
 
 

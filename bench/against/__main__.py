@@ -85,7 +85,7 @@ def _launch(suite: str, index: int, scratch: Path, scale: float, launch: int) ->
     job, cases = SUITES[suite][index], {}
     with contextlib.ExitStack() as stack:
         sides = []
-        # Both sides compile afresh, as Numba's cache misses edits to a kernel's callees.
+        # Each side compiles into a folder of its own, so that neither loads the other's code.
         for tree, compiled in ((scratch / "commit", "numba-commit"), (ROOT, "numba-checkout")):
             sides.append(Side(tree, scratch / compiled, suite, index, job.ranks, scale))
             stack.callback(sides[-1].close)

@@ -18,7 +18,7 @@ from featstore.datasets.memory_limit import MemoryLimit
 from featstore.datasets.sort import sort_records
 from featstore.datasets.spec import DatasetSpec, TypeName, end_types, file_stem
 from featstore.ids import index_dtype
-from featstore_kernels.intrinsics import kernel
+from featstore_kernels.compiling import kernel
 from featstore_kernels.random import random_bits
 
 Reverses = Literal["none", "missing", "all"]

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy import uint64
 
+from featstore_kernels.compiling import inlined, kernel
 from featstore_kernels.copying import LINE
-from featstore_kernels.intrinsics import Integers, address, inlined, kernel, prefetch
+from featstore_kernels.intrinsics import Integers, address, prefetch
 
 _EDGES_AHEAD = 8
 _MOST_PREFETCHED_BYTES = 1024

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from featstore_kernels.compiling import inlined
 from featstore_kernels.intrinsics import (
     copy_bytes,
     fence,
-    inlined,
     prefetch,
     stream_16_bytes,
     stream_64_bytes,

@@ -12,8 +12,9 @@ import numpy as np
 from numba import literal_unroll
 from numpy import uint64
 
+from featstore_kernels.compiling import kernel
 from featstore_kernels.copying import LINE
-from featstore_kernels.intrinsics import Integers, address_of, kernel, prefetch
+from featstore_kernels.intrinsics import Integers, address_of, prefetch
 
 _RUN = 16
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import int64, types, void
@@ -14,33 +13,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
 from numpy.typing import NDArray
 
+from featstore_kernels.compiling import inlined, kernel
+
 Integers = NDArray[np.integer[Any]]
-F = TypeVar("F", bound=Callable[..., Any])
 _BYTE, _INT, _LONG, _WIDE = (ir.IntType(bits) for bits in (8, 32, 64, 128))
 MOST_ARGUMENTS = 16
-
-
-def kernel(function: F) -> F:
-    """Compiles `function` to run without the GIL, and caches the machine code on disk.
-
-    It cannot allocate: Numba's runtime is off, because its atomic reference counts can cost ten
-    times the loop that they end up in.
-    """
-    return cast(F, compiled(numba.njit, function, nogil=True))
-
-
-def compiled(decorator: Any, function: Any, *signature: Any, **options: Any) -> Any:
-    """`function` under one of Numba's decorators, with the options that all kernels share."""
-    options |= {"error_model": "numpy", "_nrt": False}
-    try:
-        return decorator(*signature, cache=True, **options)(function)
-    except RuntimeError:  # No folder can keep the machine code, as in a read-only container.
-        return decorator(*signature, **options)(function)
-
-
-def inlined(function: F) -> F:
-    """Compiles `function` into its callers."""
-    return cast(F, numba.njit(function, inline="always", error_model="numpy"))
 
 
 def intrinsic(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy import float32
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import inlined, kernel, scale
+from featstore_kernels.compiling import inlined, kernel
+from featstore_kernels.intrinsics import scale
 
 GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _MANTISSA_BITS = 23

@@ -19,16 +19,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-import numba
 from numba import types
 
+from featstore_kernels.compiling import c_function, inlined
 from featstore_kernels.intrinsics import (
     MOST_ARGUMENTS,
     call_function,
     call_with_arguments,
-    compiled,
     fetch_add,
-    inlined,
     int64_pointer,
 )
 
@@ -124,7 +122,7 @@ class TeamKernel:
         """Compiles at the first call. It takes no lock, as a fork could leave one held."""
         self._entry = _compiled_entry()
         self._run_alone = self._entry.ctypes
-        kernel = compiled(numba.cfunc, self._function, types.void(types.int64, *self._types))
+        kernel = c_function(self._function, types.int64, *self._types)
         # Threads that compile at once all use the first result, which `self` keeps alive.
         self._address = int(vars(self).setdefault("_kernel", kernel).address)
         return self._address
@@ -138,7 +136,7 @@ def _enter_kernel(block_at: int) -> None:
 
 @functools.cache
 def _compiled_entry() -> Any:
-    return compiled(numba.cfunc, _enter_kernel, "void(int64)")
+    return c_function(_enter_kernel, types.int64)
 
 
 # A team is the address of these int64 values: the address of `omp_get_thread_num` or 0, the

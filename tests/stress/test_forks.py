@@ -8,7 +8,7 @@ import torch
 from numba.core.compiler_lock import global_compiler_lock
 
 import featstore as fs
-from featstore_kernels.intrinsics import inlined
+from featstore_kernels.compiling import inlined
 from tests.pipeline import world
 from tests.support.processes import run_child
 from tests.support.tables import assert_same, random_table

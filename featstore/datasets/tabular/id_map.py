@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from featstore.datasets.lazy_array import Array
 from featstore.datasets.memory_limit import MemoryLimit
-from featstore_kernels.intrinsics import address, inlined, kernel, prefetch
+from featstore_kernels.compiling import inlined, kernel
+from featstore_kernels.intrinsics import address, prefetch
 from featstore_kernels.random import random_bits
 
 _PREFETCH_DISTANCE = 8

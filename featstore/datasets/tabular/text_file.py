@@ -27,7 +27,7 @@ from featstore.datasets.tabular.text_blocks import (
     records,
 )
 from featstore.datasets.tabular.text_layout import SPACES, find_layout, has_open_quote
-from featstore_kernels.intrinsics import kernel
+from featstore_kernels.compiling import kernel
 
 _MOST_THREADS = 4
 _TOTAL = re.compile(rb'(?i)[\s,;|"]*(grand |sub)?(totals?|sum)\b *:?"?\s*[,;|\t ]')

@@ -14,8 +14,9 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
+from featstore_kernels.compiling import inlined, kernel
 from featstore_kernels.copying import LINE, copy_row, stream_row
-from featstore_kernels.intrinsics import address_of, claim, fence, inlined, kernel, prefetch
+from featstore_kernels.intrinsics import address_of, claim, fence, prefetch
 
 _PAGE = 4096
 _ROWS_AHEAD = 6

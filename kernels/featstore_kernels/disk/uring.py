@@ -17,15 +17,9 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
+from featstore_kernels.compiling import kernel
 from featstore_kernels.disk import NO_FAILURE, deliver, last_errno, read_fully
-from featstore_kernels.intrinsics import (
-    address_of,
-    claim,
-    kernel,
-    load_acquire,
-    stack_int64,
-    store_release,
-)
+from featstore_kernels.intrinsics import address_of, claim, load_acquire, stack_int64, store_release
 
 DEPTH = 128
 _SETUP, _ENTER = 425, 426

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import kernel
+from featstore_kernels.compiling import kernel
 
 ROWS_PER_BLOCK = 512
 

@@ -8,14 +8,13 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
+from featstore_kernels.compiling import inlined, kernel
 from featstore_kernels.copying import LINE, copy_row, stream_row
 from featstore_kernels.intrinsics import (
     Integers,
     address_of,
     fence,
-    inlined,
     int64_pointer,
-    kernel,
     opaque,
     pointer_address,
     prefetch,

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
+from featstore_kernels.compiling import inlined
 from featstore_kernels.copying import LINE
-from featstore_kernels.intrinsics import (
-    inlined,
-    pointer_address,
-    prefetch,
-    stack_int64,
-)
+from featstore_kernels.intrinsics import pointer_address, prefetch, stack_int64
 from featstore_kernels.threads import Float32Pointer, Int64Pointer, Team, TeamKernel, claim_next
 from featstore_kernels.vectors import LANES, load, repeated, sqrt, store
 

@@ -8,8 +8,9 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
+from featstore_kernels.compiling import inlined, kernel
 from featstore_kernels.csc import expand_columns
-from featstore_kernels.intrinsics import Integers, address_of, inlined, kernel, prefetch
+from featstore_kernels.intrinsics import Integers, address_of, prefetch
 from featstore_kernels.random import random_below, random_bits
 
 _AHEAD, _HASHES_AHEAD, _SPANS_AHEAD = 64, 16, 8

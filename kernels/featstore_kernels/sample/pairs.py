@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import Integers, inlined, kernel
+from featstore_kernels.compiling import inlined, kernel
+from featstore_kernels.intrinsics import Integers
 from featstore_kernels.random import random_below, random_bits
 
 

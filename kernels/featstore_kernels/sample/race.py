@@ -15,7 +15,8 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import Integers, address_of, inlined, kernel, prefetch, scale
+from featstore_kernels.compiling import inlined, kernel
+from featstore_kernels.intrinsics import Integers, address_of, prefetch, scale
 from featstore_kernels.random import random_bits
 
 Floats = NDArray[np.float32]

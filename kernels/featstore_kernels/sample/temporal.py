@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from numpy import uint64
 
-from featstore_kernels.intrinsics import Integers, address_of, inlined, kernel, prefetch
+from featstore_kernels.compiling import inlined, kernel
+from featstore_kernels.intrinsics import Integers, address_of, prefetch
 
 EARLIEST = -(2**63)
 _AHEAD = 16

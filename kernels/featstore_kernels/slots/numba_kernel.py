@@ -8,7 +8,8 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from featstore_kernels.intrinsics import address_of, count_bits, inlined, kernel, prefetch, scale
+from featstore_kernels.compiling import inlined, kernel
+from featstore_kernels.intrinsics import address_of, count_bits, prefetch, scale
 from featstore_kernels.random import GOLDEN_RATIO
 
 Ids = NDArray[np.int64]
