@@ -8,8 +8,9 @@ TORCH ?= torch==2.13.0
 example: .venv/.ready
 	$(BIN)/python examples/node_classification.py
 
+# A file's tests stay in one process, as they share fixtures that take seconds to build.
 test: .venv/.ready
-	$(BIN)/python -m pytest -m "not slow and not dgl"
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow and not dgl"
 
 test-slow: .venv/.ready
 	$(BIN)/python -m pytest -m "slow and not dgl"
