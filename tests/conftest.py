@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def _numba_cache():
-    """A folder for each environment and bounds-check switch, so that they keep their own code."""
+    """In one folder, environments and bounds-checked runs would overwrite each other's code."""
     key = hashlib.sha256(f"{sys.prefix} {os.environ.get('NUMBA_BOUNDSCHECK')}".encode())
     return ROOT / "kernels" / "__pycache__" / f"numba-{key.hexdigest()[:16]}"
 

@@ -12,9 +12,8 @@ from numba.core.ccallback import CFunc
 
 F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_SOURCES_DIGEST = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("[!.]*.py")))
-).digest()
+_SOURCES = sorted(path for path in Path(__file__).parent.rglob("*.py") if path.is_file())
+_SOURCES_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).digest()
 
 
 def kernel(function: F) -> F:
@@ -24,7 +23,8 @@ def kernel(function: F) -> F:
     times the loop that they end up in.
     """
     dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
-    _cache_on_disk(dispatcher)
+    if not numba.config.DISABLE_JIT:
+        _cache_on_disk(dispatcher)
     return cast(F, dispatcher)
 
 
@@ -50,12 +50,12 @@ def _cache_on_disk(compiled: Any) -> None:
 
 
 class _LabelledFiles:
-    """Wraps a function's files in Numba's cache, so that code is used only for what it was made.
+    """Wraps a function's files in Numba's cache, so that the wrong code is never loaded from them.
 
-    Numba alone can load the wrong code in two ways. It numbers the files without a lock, so ranks
-    that compile a kernel for different types at once can both take the same number. And it notices
-    changes to a kernel's own source file, but not to the functions that it calls in other files.
-    So each file gets a label, and code with the wrong label is compiled again.
+    Numba keeps a numbered file for each set of argument types, and picks the numbers without a
+    lock. So two ranks that compile a kernel for different types at once can write the same file.
+    Numba also misses changes to the functions that a kernel calls in other source files. Here the
+    code is saved with a label, and is compiled again if that label does not match.
     """
 
     def __init__(self, files: Any) -> None:
@@ -63,13 +63,14 @@ class _LabelledFiles:
         self.flush = files.flush
 
     def save(self, key: object, code: object) -> None:
-        self._files.save(key, (self._label(key), code))
+        # Under Numba's own key, a checkout of another release would take the pair for plain code.
+        self._files.save(("labelled", key), (self._label(key), code))
 
     def load(self, key: object) -> object:
-        saved = self._files.load(key)
-        return saved[1] if saved and saved[0] == self._label(key) else None
+        label, code = self._files.load(("labelled", key)) or (None, None)
+        return code if label == self._label(key) else None
 
     def _label(self, key: object) -> object:
-        """Numba's `key` names the types and the CPU, and its stamp the kernel's own source file."""
-        compiler = numba.__version__, numba.config.BOUNDSCHECK
-        return key, self._files._source_stamp, _SOURCES_DIGEST, compiler
+        """Returns all that the code depends on. Numba's `key` holds the types and the CPU."""
+        sources = self._files._source_stamp, _SOURCES_DIGEST  # Its own file, and this package.
+        return key, sources, numba.__version__, numba.config.BOUNDSCHECK

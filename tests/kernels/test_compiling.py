@@ -1,6 +1,8 @@
 """Machine code from an earlier run is reused, but only for the types and sources that it had."""
 
+import importlib
 import shutil
+import sys
 
 import numba
 import numpy as np
@@ -43,6 +45,34 @@ def test_code_that_another_rank_saved_for_other_types_is_compiled_again(cache):
     for_integers, for_floats = sorted(cache.rglob("*.nbc"))
     shutil.copy(for_floats, for_integers)
     assert [run_on_two_types() for _ in range(2)] == [([7, 7], 1), ([7, 7], 2)]
+
+
+def test_code_without_bounds_checks_does_not_stand_in_for_code_with_them(cache, monkeypatch):
+    monkeypatch.setattr(numba.config, "BOUNDSCHECK", 0)
+    kernel(first)(np.ones(1))
+    monkeypatch.setattr(numba.config, "BOUNDSCHECK", 1)
+    with pytest.raises(IndexError):
+        kernel(first)(np.ones(1)[:0])
+
+
+def test_outdated_code_is_not_loaded_while_another_rank_replaces_it(cache, monkeypatch):
+    def compile_and_call(value):
+        (cache / "edited.py").write_text(f"VALUE = {value}\ndef call(): return VALUE")
+        monkeypatch.delitem(sys.modules, "edited", raising=False)
+        return kernel(importlib.import_module("edited").call)()
+
+    monkeypatch.syspath_prepend(cache)
+    assert compile_and_call(1) == 1
+    [file] = cache.rglob("*.nbc")
+    outdated = file.read_bytes()
+    assert compile_and_call(22) == 22
+    file.write_bytes(outdated)  # Numba saves its index first, and the code a moment later.
+    assert compile_and_call(22) == 22
+
+
+def test_numbas_switch_for_debugging_leaves_the_function_as_it_is(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
+    assert kernel(first) is first
 
 
 def test_a_kernel_follows_an_edit_to_a_function_in_another_file(cache):
