@@ -85,7 +85,7 @@ def _launch(suite: str, index: int, scratch: Path, scale: float, launch: int) ->
     job, cases = SUITES[suite][index], {}
     with contextlib.ExitStack() as stack:
         sides = []
-        # Each side compiles into a folder of its own, so that neither loads the other's code.
+        # The commit's copy has no compiled kernels, so the checkout starts without them too.
         for tree, compiled in ((scratch / "commit", "numba-commit"), (ROOT, "numba-checkout")):
             sides.append(Side(tree, scratch / compiled, suite, index, job.ranks, scale))
             stack.callback(sides[-1].close)
